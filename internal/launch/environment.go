@@ -1,0 +1,54 @@
+package launch
+
+import (
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/tcpverbs/tcpverbs/internal/settings"
+)
+
+// A Variable is an environment variable.
+type Variable struct{ Name, Value string }
+
+// Environment returns the variables that put a program on tcpverbs: the two of
+// the dynamic loader, and each setting that getenv shows to be set. What
+// getenv has in the loader's lists is kept, and nothing is added twice.
+//
+// Both lists are needed: the path alone loses to a program's RPATH, and
+// preloading alone misses a dlopen of "libibverbs.so".
+func Environment(libs Libraries, s settings.Settings, getenv func(string) string) ([]Variable, error) {
+	if s.KeyFile != "" { // the program may change its directory
+		path, err := filepath.Abs(s.KeyFile)
+		if err != nil {
+			return nil, fmt.Errorf("key file %s: %w", s.KeyFile, err)
+		}
+		s.KeyFile = path
+	}
+	// The user's preloads stay in front: a sanitizer's runtime must be first.
+	preload := strings.FieldsFunc(getenv("LD_PRELOAD"), func(r rune) bool { return r == ':' || r == ' ' })
+	if !slices.Contains(preload, libs.preload()) {
+		preload = append(preload, libs.preload())
+	}
+	path := []string{string(libs)}
+	if old := getenv("LD_LIBRARY_PATH"); old != "" { // an empty entry would mean the working directory
+		path = append(path, slices.DeleteFunc(strings.Split(old, ":"), func(dir string) bool { return dir == string(libs) })...)
+	}
+	vars := []Variable{{"LD_PRELOAD", strings.Join(preload, ":")}, {"LD_LIBRARY_PATH", strings.Join(path, ":")}}
+	for _, d := range settings.Definitions() {
+		if getenv(d.Variable()) != "" {
+			vars = append(vars, Variable{d.Variable(), s.Get(d)})
+		}
+	}
+	return vars, nil
+}
+
+// preload returns the entry for LD_PRELOAD. That list splits at spaces, so in
+// a folder with one the loader is left to find the alias by LD_LIBRARY_PATH.
+func (l Libraries) preload() string {
+	if strings.Contains(string(l), " ") {
+		return alias
+	}
+	return l.Path(Front)
+}

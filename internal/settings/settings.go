@@ -1,0 +1,189 @@
+// Package settings is the one definition of what a user can set. Each setting
+// is an environment variable, a flag of both commands and an option of the Go
+// API; all three go through [Settings.Set].
+package settings
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/internal/diag"
+)
+
+// Prefix starts the name of every variable.
+const Prefix = "TCPVERBS_"
+
+// IO names a way of doing socket I/O.
+type IO string
+
+// The I/O engines.
+const (
+	IOAuto  IO = "auto" // io_uring where it is allowed, else epoll
+	IOUring IO = "uring"
+	IOEpoll IO = "epoll"
+)
+
+// PortRange is a range of TCP ports that includes both ends.
+type PortRange struct{ First, Last uint16 }
+
+// Len returns the number of ports.
+func (r PortRange) Len() int { return int(r.Last) - int(r.First) + 1 }
+
+// String returns the range as FIRST-LAST.
+func (r PortRange) String() string { return fmt.Sprintf("%d-%d", r.First, r.Last) }
+
+// Settings holds values whose form has been checked. Whether this machine has
+// the address, the key file or the congestion control is for package host.
+type Settings struct {
+	Addr      string    // an IP address or an interface; empty picks one
+	Ports     PortRange // at least two ports
+	IO        IO
+	Timeout   time.Duration // the least time given to a silent peer
+	Log       diag.Level
+	KeyFile   string // empty for plain text
+	CC        string // empty for the system's
+	Rate      uint64 // bits a second; 0 for no limit
+	Multipath bool
+}
+
+// Default returns the settings of an empty environment.
+func Default() Settings {
+	return Settings{Ports: PortRange{24000, 26047}, IO: IOAuto, Timeout: 10 * time.Second, Log: diag.Warn}
+}
+
+// A Definition describes one setting.
+type Definition struct {
+	Name    string   // the flag, without dashes
+	Arg     string   // what help calls the value; empty for a switch
+	Usage   string   // one line of help
+	Choices []string // the values, where there are few
+
+	set func(*Settings, string) error
+	get func(*Settings) string
+}
+
+// Variable returns the name of the setting's environment variable.
+func (d Definition) Variable() string {
+	return Prefix + strings.ToUpper(strings.ReplaceAll(d.Name, "-", "_"))
+}
+
+// define ties a Definition to a field. An empty value restores the default.
+func define[T any](d Definition, field func(*Settings) *T, parse func(string) (T, error), format func(T) string) Definition {
+	d.get = func(s *Settings) string { return format(*field(s)) }
+	d.set = func(s *Settings, text string) error {
+		if text == "" {
+			initial := Default()
+			*field(s) = *field(&initial)
+			return nil
+		}
+		v, err := parse(text)
+		if err == nil {
+			*field(s) = v
+		}
+		return err
+	}
+	return d
+}
+
+func asIs[T ~string](v T) string { return string(v) }
+
+var definitions = []Definition{
+	define(Definition{Name: "addr", Arg: "ADDRESS", Usage: "IP address or interface of the device; that of the default route if not given"},
+		func(s *Settings) *string { return &s.Addr }, parseAddr, asIs),
+	define(Definition{Name: "ports", Arg: "FIRST-LAST", Usage: "TCP port range, the same on every host"},
+		func(s *Settings) *PortRange { return &s.Ports }, parsePorts, PortRange.String),
+	define(Definition{Name: "io", Arg: "ENGINE", Usage: "I/O engine: auto, uring or epoll", Choices: []string{"auto", "uring", "epoll"}},
+		func(s *Settings) *IO { return &s.IO }, parseIO, asIs),
+	define(Definition{Name: "timeout", Arg: "DURATION", Usage: "least time given to a silent peer"},
+		func(s *Settings) *time.Duration { return &s.Timeout }, parseTimeout, time.Duration.String),
+	define(Definition{Name: "log", Arg: "LEVEL", Usage: "messages on standard error: error, warn, info or debug", Choices: []string{"error", "warn", "info", "debug"}},
+		func(s *Settings) *diag.Level { return &s.Log }, parseLevel, diag.Level.String),
+	define(Definition{Name: "key-file", Arg: "FILE", Usage: "shared key that authenticates and encrypts all traffic"},
+		func(s *Settings) *string { return &s.KeyFile }, parsePath, asIs),
+	define(Definition{Name: "cc", Arg: "NAME", Usage: "TCP congestion control; the system's if not given"},
+		func(s *Settings) *string { return &s.CC }, parseCC, asIs),
+	define(Definition{Name: "rate", Arg: "RATE", Usage: "pacing limit for each QP in bits a second, such as 500M or 1gbit"},
+		func(s *Settings) *uint64 { return &s.Rate }, parseRate, formatRate),
+	define(Definition{Name: "multipath", Usage: "use Multipath TCP"},
+		func(s *Settings) *bool { return &s.Multipath }, parseSwitch, strconv.FormatBool),
+}
+
+// Definitions returns every setting, in the order of the manual.
+func Definitions() []Definition { return slices.Clone(definitions) }
+
+func lookup(name string) (Definition, bool) {
+	for _, d := range definitions {
+		if name == d.Name || name == d.Variable() {
+			return d, true
+		}
+	}
+	return Definition{}, false
+}
+
+// A ValueError reports a value that a setting cannot take.
+type ValueError struct {
+	Name, Value string
+	Reason      error
+}
+
+func (e *ValueError) Error() string {
+	return fmt.Sprintf("%s=%.80q: %v", e.Name, e.Value, e.Reason)
+}
+
+// Set reads a value as a person would type it. The name is that of the
+// variable ("TCPVERBS_KEY_FILE") or of the flag ("key-file"), and errors repeat
+// it. An empty value restores the default. After an error s is unchanged.
+func (s *Settings) Set(name, value string) error {
+	d, ok := lookup(name)
+	if !ok {
+		return unknownName(name)
+	}
+	if err := d.set(s, tidy(value)); err != nil {
+		return &ValueError{Name: name, Value: value, Reason: err}
+	}
+	return nil
+}
+
+// Get returns a setting's value in a form that Set reads back.
+func (s *Settings) Get(d Definition) string { return d.get(s) }
+
+// FromEnv reads the TCPVERBS_ variables of environ, a list such as
+// [os.Environ] returns. An unknown name is an error, since a misspelt
+// TCPVERBS_KEY_FILE must not lead to plain text. The error names every fault,
+// on one line, and the result then holds the values that were good.
+func FromEnv(environ []string) (Settings, error) {
+	s := Default()
+	var faults []string
+	for _, entry := range environ {
+		name, value, _ := strings.Cut(entry, "=")
+		if !strings.HasPrefix(name, Prefix) {
+			continue
+		}
+		if err := s.Set(name, value); err != nil {
+			faults = append(faults, err.Error())
+		}
+	}
+	if faults != nil {
+		return s, errors.New(strings.Join(faults, "; "))
+	}
+	return s, nil
+}
+
+func unknownName(name string) error {
+	bare := func(s string) string {
+		return strings.NewReplacer("_", "", "-", "").Replace(strings.ToUpper(strings.TrimPrefix(s, Prefix)))
+	}
+	typed := bare(name)
+	var all []string
+	for _, d := range definitions {
+		if known := bare(d.Name); len(typed) > 2 && (strings.HasPrefix(known, typed) || strings.HasPrefix(typed, known)) {
+			return fmt.Errorf("unknown setting %.80q: did you mean %s?", name, d.Variable())
+		}
+		all = append(all, d.Variable())
+	}
+	return fmt.Errorf("unknown setting %.80q: the settings are %s", name, strings.Join(all, ", "))
+}
