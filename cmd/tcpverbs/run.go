@@ -1,0 +1,60 @@
+package main
+
+import (
+	"errors"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tcpverbs/tcpverbs/internal/diag"
+	"github.com/tcpverbs/tcpverbs/internal/launch"
+	"github.com/tcpverbs/tcpverbs/internal/settings/flags"
+)
+
+func newRun() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "run [flags] -- COMMAND [ARG...]",
+		Short: "Run a verbs program over TCP",
+		Long: `Run replaces itself with COMMAND, with the tcpverbs libraries loaded into it and
+into the programs that it starts. Signals and the exit status are the command's.
+Your own LD_PRELOAD is kept.
+
+Each flag is also a variable: --key-file is TCPVERBS_KEY_FILE. The flag wins.`,
+		Example: `  tcpverbs run -- ib_send_lat           # on one host
+  tcpverbs run -- ib_send_lat host1     # on another
+  tcpverbs run --addr eth1 --cc bbr -- rping -s`,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) == 0 {
+				return errors.New("name a command to run, as in: tcpverbs run -- ibv_devinfo")
+			}
+			return nil
+		},
+	}
+	cmd.Flags().SetInterspersed(false) // flags after COMMAND are its own
+	cmd.Flags().SortFlags = false
+	given := flags.Bind(cmd, cmd.Flags())
+	cmd.RunE = work(func(_ *cobra.Command, args []string) error {
+		s, err := given.Apply()
+		if err != nil {
+			return err
+		}
+		libs, err := launch.Find()
+		if err != nil {
+			return err
+		}
+		vars, err := launch.Environment(libs, s, os.Getenv)
+		if err != nil {
+			return err
+		}
+		path, err := launch.LookPath(args[0])
+		if err != nil {
+			return err
+		}
+		// It is still run: it may only be the launcher of a program that we reach.
+		if why := launch.Unreachable(path, libs); why != "" {
+			diag.New(s.Log).Warnf("%s, so tcpverbs cannot be loaded into it, and it will find no tcpverbs device", why)
+		}
+		return launch.Exec(path, args, vars)
+	})
+	return cmd
+}
