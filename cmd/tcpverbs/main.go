@@ -12,6 +12,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/launch"
+	"github.com/tcpverbs/tcpverbs/internal/manual"
 	"github.com/tcpverbs/tcpverbs/internal/version"
 )
 
@@ -34,7 +35,7 @@ runs over ordinary TCP. It needs no RDMA card, kernel module, daemon or root.`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(newRun(), newEnv())
+	root.AddCommand(newRun(), newEnv(), manual.Command())
 	return root
 }
 
