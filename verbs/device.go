@@ -1,0 +1,64 @@
+package verbs
+
+import "time"
+
+// DeviceAttr holds a device's identity and limits.
+type DeviceAttr struct {
+	GUID      uint64
+	Interface string // the network interface that has the device's address
+	SpeedMbps int    // that interface's speed, or a guess where it has none
+	MTU       MTU    // the largest datagram
+
+	MaxMessage uint32
+	MaxInline  int
+	MaxSGE     int
+	MaxWR      int // in a send, receive or shared receive queue
+	MaxCQE     int
+	// MaxRdAtomic bounds the reads and atomics in flight each way on a QP.
+	MaxRdAtomic int
+
+	MaxQP, MaxCQ, MaxPD, MaxMR, MaxMW, MaxSRQ, MaxAH int
+	// MaxMcastAttach bounds the attachments of QPs to groups, in all.
+	MaxMcastAttach int
+}
+
+// QPStats is a snapshot of a queue pair and its connection.
+type QPStats struct {
+	QPN   uint32
+	Type  QPType
+	State QPState
+
+	PeerGID     GID    // zero for UD, and before RTR
+	PeerQPN     uint32 // likewise
+	Connections int    // open TCP connections: at most one, but for UD
+
+	Cap        QPCap
+	SendQueued int // requests posted and not yet finished
+	RecvQueued int // receives posted and not yet used, here or in the SRQ
+
+	// The payload that left and arrived. Writes and sends count where they
+	// complete; a read or atomic counts as a message each way, and its result
+	// as bytes from responder to requester.
+	SentMessages     uint64
+	SentBytes        uint64
+	ReceivedMessages uint64
+	ReceivedBytes    uint64
+
+	RNRWaits      uint64 // times the peer had no receive for us
+	RNRRefusals   uint64 // times we had none for the peer
+	Dropped       uint64 // unreliable messages dropped here, either way
+	Reconnects    uint64 // broken connections resumed
+	ZeroCopySends uint64
+	LastError     string // why the QP last failed, or empty
+
+	TCP TCPStats // of one open connection; zero if there is none
+}
+
+// TCPStats is the kernel's view of a connection.
+type TCPStats struct {
+	RTT               time.Duration
+	Window            uint32 // the congestion window, in segments
+	Retransmits       uint32
+	CongestionControl string
+	Multipath         bool
+}

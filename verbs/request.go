@@ -1,0 +1,137 @@
+package verbs
+
+// Opcode is the operation of a send work request.
+type Opcode uint8
+
+// The operations. RC takes them all. UC takes the sends, the writes and the
+// two that act on memory windows. UD takes OpSend and OpSendImm.
+const (
+	OpWrite       Opcode = 0
+	OpWriteImm    Opcode = 1
+	OpSend        Opcode = 2
+	OpSendImm     Opcode = 3
+	OpRead        Opcode = 4
+	OpCompareSwap Opcode = 5
+	OpFetchAdd    Opcode = 6
+	OpLocalInv    Opcode = 7
+	OpBindMW      Opcode = 8
+	OpSendInv     Opcode = 9
+	OpAtomicWrite Opcode = 15
+)
+
+var opcodeNames = map[Opcode]string{
+	OpWrite: "RDMA_WRITE", OpWriteImm: "RDMA_WRITE_WITH_IMM", OpSend: "SEND", OpSendImm: "SEND_WITH_IMM",
+	OpRead: "RDMA_READ", OpCompareSwap: "ATOMIC_CMP_AND_SWP", OpFetchAdd: "ATOMIC_FETCH_AND_ADD",
+	OpLocalInv: "LOCAL_INV", OpBindMW: "BIND_MW", OpSendInv: "SEND_WITH_INV", OpAtomicWrite: "ATOMIC_WRITE",
+}
+
+func (o Opcode) String() string { return name(opcodeNames, "Opcode", o) }
+
+// SendFlags modify a send work request.
+type SendFlags uint32
+
+const (
+	// SendFence holds the request until earlier reads and atomics complete.
+	SendFence SendFlags = 1 << 0
+	// SendSignaled asks for a completion on success. A failure always has one.
+	SendSignaled SendFlags = 1 << 1
+	// SendSolicited wakes a receiver that armed its CQ for solicited messages.
+	SendSolicited SendFlags = 1 << 2
+)
+
+// SGE is a scatter-gather element: a range of a registered memory region.
+type SGE struct {
+	Addr   uint64
+	Length uint32
+	LKey   uint32
+}
+
+// SendWR is a work request for a send queue. Posting copies it, so it may be
+// reused at once; the memory that SGList names is in use until it completes.
+type SendWR struct {
+	ID     uint64 // returned in the completion
+	Opcode Opcode
+	Flags  SendFlags
+
+	// SGList is the payload of a send or write, or where the result of a read
+	// or an atomic goes.
+	SGList []SGE
+	// Inline, if not nil, is the payload of a send or write, in place of
+	// SGList. It needs no registration, and is copied during the post.
+	Inline []byte
+
+	RemoteAddr uint64 // the target of a write, read or atomic
+	RKey       uint32 // the key that covers RemoteAddr
+
+	Imm            uint32 // for OpSendImm and OpWriteImm
+	InvalidateRKey uint32 // for OpSendInv and OpLocalInv
+
+	CompareAdd uint64 // what OpFetchAdd adds, or OpCompareSwap compares with
+	Swap       uint64 // what OpCompareSwap or OpAtomicWrite stores
+
+	Dest Dest  // where a datagram goes
+	Bind *Bind // for OpBindMW
+}
+
+// RecvWR is a work request for a receive queue.
+type RecvWR struct {
+	ID     uint64 // returned in the completion
+	SGList []SGE
+}
+
+// Dest is the destination of a datagram.
+type Dest struct {
+	GID GID
+	QPN uint32 // MulticastQPN for a multicast GID
+	// QKey must equal the receiver's. If its top bit is set, the sending QP's
+	// own is used.
+	QKey         uint32
+	TrafficClass uint8
+	SL           uint8
+}
+
+// MulticastQPN is the QP number of every multicast destination.
+const MulticastQPN = 0xFFFFFF
+
+// GRHSize is the length of the header that starts every received datagram. It
+// is laid out as an IPv6 header, with the sender's GID at byte 8 and the
+// destination's at byte 24.
+const GRHSize = 40
+
+// Bind describes the binding of a memory window to part of a region.
+type Bind struct {
+	WindowKey uint32 // the window's present key
+	NewKey    uint32 // its key from now on; only the low 8 bits may differ
+	RegionKey uint32 // the LKey of a region that has AccessMWBind
+	Addr      uint64
+	Length    uint64 // 0 unbinds a window of type 1
+	Access    Access
+}
+
+// MWType is the type of a memory window.
+type MWType uint8
+
+const (
+	// MWType1 serves every QP of its protection domain, and can be bound again.
+	MWType1 MWType = 1
+	// MWType2 serves the QP that bound it, until it is invalidated.
+	MWType2 MWType = 2
+)
+
+// Access is a set of rights to memory. Reading locally is always allowed.
+type Access uint32
+
+// The rights, and the flags that go with them at registration.
+const (
+	AccessLocalWrite   Access = 1 << 0
+	AccessRemoteWrite  Access = 1 << 1 // needs AccessLocalWrite
+	AccessRemoteRead   Access = 1 << 2
+	AccessRemoteAtomic Access = 1 << 3 // needs AccessLocalWrite
+	AccessMWBind       Access = 1 << 4
+	AccessZeroBased    Access = 1 << 5 // addresses count from the start of the range
+	AccessOnDemand     Access = 1 << 6 // the range may have unmapped holes
+	AccessHugeTLB      Access = 1 << 7 // accepted; it changes nothing
+
+	// AccessRemote is every remote right, with the local one that they need.
+	AccessRemote = AccessLocalWrite | AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic
+)
