@@ -1,0 +1,93 @@
+// Package host checks settings against this machine and holds the result: the
+// address, ports, key and socket options that every connection of a device shares.
+package host
+
+import (
+	"fmt"
+	"net/netip"
+
+	"github.com/tcpverbs/tcpverbs/internal/diag"
+	"github.com/tcpverbs/tcpverbs/internal/netif"
+	"github.com/tcpverbs/tcpverbs/internal/secure"
+	"github.com/tcpverbs/tcpverbs/internal/settings"
+	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
+)
+
+// maxSlots is what the ten slot bits of a QP number can name.
+const maxSlots = 1 << 10
+
+// Host is one device's place on the network. It does not change, and may be copied.
+type Host struct {
+	Settings settings.Settings // Multipath is false where it cannot be had
+	Log      *diag.Logger
+	Addr     netip.Addr // never IPv4-mapped, never with a zone
+	Iface    netif.Interface
+	Key      *secure.Key // nil for plain text
+
+	table *netif.Table
+}
+
+// New picks the address, reads the key, and checks the congestion control and
+// Multipath TCP. It opens nothing that lasts.
+func New(s settings.Settings) (*Host, error) {
+	table, err := netif.Read()
+	if err != nil {
+		return nil, err
+	}
+	iface, err := table.Select(s.Addr)
+	if err != nil {
+		return nil, fmt.Errorf("TCPVERBS_ADDR: %w", err)
+	}
+	if err := tcpbind.CheckCC(s.CC); err != nil {
+		return nil, fmt.Errorf("TCPVERBS_CC: %w", err)
+	}
+	h := &Host{Settings: s, Log: diag.New(s.Log), Addr: iface.Addr, Iface: iface, table: table}
+	if err := h.loadKey(); err != nil {
+		return nil, fmt.Errorf("TCPVERBS_KEY_FILE: %w", err)
+	}
+	h.checkMultipath()
+	return h, nil
+}
+
+func (h *Host) loadKey() (err error) {
+	path := h.Settings.KeyFile
+	if path == "" {
+		return nil
+	}
+	if h.Key, err = secure.Load(path); err == nil && secure.Exposed(path) {
+		h.Log.Warnf("every user of this machine may read the key file %s; chmod 600 it", path)
+	}
+	return err
+}
+
+func (h *Host) checkMultipath() {
+	if !h.Settings.Multipath {
+		return
+	}
+	if h.Settings.Rate != 0 {
+		h.Log.Warnf("the kernel cannot limit the rate of Multipath TCP; using plain TCP, since TCPVERBS_RATE is set")
+		h.Settings.Multipath = false
+	} else if err := tcpbind.CheckMultipath(); err != nil {
+		h.Log.Warnf("Multipath TCP is not available (%v); using plain TCP", err)
+		h.Settings.Multipath = false
+	}
+}
+
+// Slots returns how many devices with queue pairs can share the address.
+func (h *Host) Slots() int { return min(h.Settings.Ports.Len()/2, maxSlots) }
+
+// SlotPort returns the TCP port of a slot, which must be below Slots.
+func (h *Host) SlotPort(slot int) uint16 { return h.Settings.Ports.First + uint16(slot) }
+
+// CMPorts returns the ports after the slots, where the connection manager listens.
+func (h *Host) CMPorts() settings.PortRange {
+	return settings.PortRange{First: h.SlotPort(h.Slots()), Last: h.Settings.Ports.Last}
+}
+
+// Options returns the socket options that the settings ask for.
+func (h *Host) Options() tcpbind.Options {
+	return tcpbind.Options{CC: h.Settings.CC, Rate: h.Settings.Rate, Multipath: h.Settings.Multipath}
+}
+
+// IsLocal reports whether addr belonged to this machine when New was called.
+func (h *Host) IsLocal(addr netip.Addr) bool { return h.table.Contains(addr) }
