@@ -1,0 +1,147 @@
+package stat
+
+import (
+	"cmp"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// SocketPrefix starts the name of every process's socket. Its pid follows, then
+// a slash and a random word, so that nobody can take the name first.
+const SocketPrefix = "@tcpverbs/stat/"
+
+const (
+	writeLimit  = 10 * time.Second       // for a reader to take its answer
+	acceptPause = 100 * time.Millisecond // while descriptors or memory are short
+)
+
+// A Source is an open device. Snapshot is called from another goroutine, and
+// may be running, or about to, when the Source is unregistered.
+type Source interface{ Snapshot() Snapshot }
+
+// A Snapshot is the state of a device at one moment.
+type Snapshot struct {
+	Device, Addr, IO string
+	QPs              []verbs.QPStats
+}
+
+// registry is the process's sources. The listener is open while it has any.
+var registry struct {
+	sync.Mutex
+	sources  []*Source
+	listener *fds.Socket
+}
+
+// Register makes s visible to "tcpverbs stat" until unregister is called. It
+// costs one descriptor for the whole process, and no time until somebody asks.
+// If there can be no socket, the process merely stays unseen.
+func Register(s Source) (unregister func()) {
+	registry.Lock()
+	defer registry.Unlock()
+	registry.sources = append(registry.sources, &s)
+	if registry.listener == nil {
+		if l, err := listen(); err == nil {
+			registry.listener = l
+			go serve(l)
+		}
+	}
+	return func() {
+		registry.Lock()
+		defer registry.Unlock()
+		registry.sources = slices.DeleteFunc(registry.sources, func(other *Source) bool { return other == &s })
+		if len(registry.sources) == 0 && registry.listener != nil {
+			_ = registry.listener.Close()
+			registry.listener = nil
+		}
+	}
+}
+
+func listen() (*fds.Socket, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	fd = fds.Adopt(fd)
+	name := fmt.Sprintf("%s%d/%s", SocketPrefix, os.Getpid(), rand.Text())
+	if err = unix.Bind(fd, &unix.SockaddrUnix{Name: name}); err == nil {
+		err = unix.Listen(fd, 64)
+	}
+	if err != nil {
+		_ = fds.Close(fd)
+		return nil, err
+	}
+	return fds.NewSocket(fd), nil
+}
+
+func serve(l *fds.Socket) {
+	for {
+		var fd int
+		err := l.WhenReadable(func(listener int) (err error) {
+			fd, _, err = unix.Accept4(listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+			return err
+		})
+		switch {
+		case errors.Is(err, net.ErrClosed), errors.Is(err, unix.EBADF), errors.Is(err, unix.ENOTSOCK):
+			return // by us, or by a program that closes every descriptor
+		case err != nil:
+			time.Sleep(acceptPause)
+		case !mayRead(fd):
+			_ = unix.Close(fd)
+		default:
+			go answer(fds.NewSocket(fds.Adopt(fd)))
+		}
+	}
+}
+
+// mayRead reports whether the peer of a connection is our own user or root.
+func mayRead(fd int) bool {
+	peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+	if err != nil {
+		return false
+	}
+	return peer.Uid == 0 || (int(peer.Uid) == os.Geteuid() && !standsForOthers(peer.Uid))
+}
+
+// standsForOthers reports whether uid is also how this process sees every user
+// from outside its user namespace.
+func standsForOthers(uid uint32) bool {
+	if strconv.FormatUint(uint64(uid), 10) != cmp.Or(readLine("/proc/sys/kernel/overflowuid"), "65534") {
+		return false
+	}
+	return !slices.Equal(strings.Fields(readLine("/proc/self/uid_map")), []string{"0", "0", "4294967295"})
+}
+
+// readLine returns the text of a small file of /proc, or "" if it has none.
+func readLine(path string) string {
+	text, _ := os.ReadFile(path)
+	return strings.TrimSuffix(string(text), "\n")
+}
+
+func answer(conn *fds.Socket) {
+	defer conn.Close()
+	registry.Lock()
+	sources := slices.Clone(registry.sources)
+	registry.Unlock() // a device may hold its own lock while it unregisters
+
+	p := Process{PID: os.Getpid(), Command: readLine("/proc/self/comm"), Devices: []Device{}}
+	for _, s := range sources {
+		p.Devices = append(p.Devices, newDevice((*s).Snapshot()))
+	}
+	if conn.SetWriteDeadline(time.Now().Add(writeLimit)) == nil {
+		_ = json.NewEncoder(conn).Encode(p) // the reader reports a short answer
+	}
+}
