@@ -11,8 +11,13 @@ import (
 
 // Abort closes a socket with a reset, dropping whatever is unsent.
 func Abort(fd int) {
-	_ = unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+	ResetOnClose(fd)
 	_ = fds.Close(fd)
+}
+
+// ResetOnClose makes a later close act as Abort does.
+func ResetOnClose(fd int) {
+	_ = unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
 }
 
 // Linger takes over fd and rest, and ends the connection in the background: it
