@@ -1,0 +1,145 @@
+package mem
+
+import (
+	"math"
+	"syscall"
+
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+const (
+	knownAccess = verbs.AccessRemote | verbs.AccessMWBind | verbs.AccessZeroBased | verbs.AccessOnDemand | verbs.AccessHugeTLB
+	// optionalAccess is IBV_ACCESS_OPTIONAL_RANGE: hints that a device may ignore.
+	optionalAccess verbs.Access = 1<<30 - 1<<20
+
+	remoteChange = verbs.AccessRemoteWrite | verbs.AccessRemoteAtomic
+	remoteRights = remoteChange | verbs.AccessRemoteRead
+)
+
+// Range is memory to register.
+type Range struct {
+	Addr   uintptr
+	Length uint64
+	IOVA   uint64 // the address by which requests name its first byte
+	Bytes  []byte // the same memory, if it is Go's: this keeps it alive
+}
+
+// Region is a registered range.
+type Region struct {
+	table   *Table
+	key     uint32
+	grant   *grant // nil once closed
+	windows int    // bound to it
+}
+
+// Register checks a range and gives it a key.
+func (d *Domain) Register(r Range, access verbs.Access) (*Region, error) {
+	region := &Region{table: d.table}
+	g, err := region.newGrant(d, r, access)
+	if err != nil {
+		return nil, err
+	}
+	d.table.mu.Lock()
+	defer d.table.mu.Unlock()
+	if err := d.table.insert(g); err != nil {
+		return nil, err
+	}
+	region.key, region.grant = g.key, g
+	return region, nil
+}
+
+func (r *Region) newGrant(d *Domain, span Range, access verbs.Access) (*grant, error) {
+	access &^= optionalAccess
+	onDemand := access&verbs.AccessOnDemand != 0
+	if access&verbs.AccessZeroBased != 0 {
+		span.IOVA = 0
+	}
+	switch {
+	case access&^knownAccess != 0:
+		return nil, fault.Limit(syscall.EINVAL, "unknown access flags %#x", uint32(access&^knownAccess))
+	case access&remoteChange != 0 && access&verbs.AccessLocalWrite == 0:
+		return nil, fault.Invalid("remote write and atomic access need IBV_ACCESS_LOCAL_WRITE too")
+	case span.Length > math.MaxUint64-uint64(span.Addr), span.Length > 0 && span.Length-1 > math.MaxUint64-span.IOVA:
+		return nil, fault.Invalid("%d bytes at %#x pass the end of the address space", span.Length, max(uint64(span.Addr), span.IOVA))
+	}
+	g := &grant{domain: d, access: access, Range: span, region: r}
+	if onDemand || span.Length == 0 {
+		return g, nil
+	}
+	if err := checkMapped(span.Addr, span.Length, access&verbs.AccessLocalWrite != 0); err != nil {
+		return nil, err
+	}
+	g.base = pointer(span.Addr)
+	return g, nil
+}
+
+// Key returns the region's key, which is both its lkey and its rkey.
+func (r *Region) Key() uint32 { return r.key }
+
+// Describe returns what the region was registered with. It is zero once closed.
+func (r *Region) Describe() (Range, verbs.Access) {
+	if g := r.table.lookup(r.key); g != nil && g.region == r {
+		return g.Range, g.access
+	}
+	return Range{}, 0
+}
+
+// Change registers the region anew under the same key. On an error it is as it was.
+func (r *Region) Change(d *Domain, span Range, access verbs.Access) error {
+	g, err := r.newGrant(d, span, access)
+	if err != nil {
+		return err
+	}
+	r.table.mu.Lock()
+	defer r.table.mu.Unlock()
+	if err := r.checkFree(); err != nil {
+		return err
+	}
+	g.key, r.grant = r.key, g
+	r.table.slot(r.key).Store(g)
+	return nil
+}
+
+// Close removes the key.
+func (r *Region) Close() error {
+	r.table.mu.Lock()
+	defer r.table.mu.Unlock()
+	if err := r.checkFree(); err != nil {
+		return err
+	}
+	r.table.remove(r.key)
+	r.grant = nil
+	return nil
+}
+
+func (r *Region) checkFree() error {
+	switch {
+	case r.grant == nil:
+		return fault.ErrClosed
+	case r.windows > 0:
+		return fault.New(syscall.EBUSY, "%d memory windows are bound to the region", r.windows)
+	}
+	return nil
+}
+
+// Prefetch checks that an element lies in an on-demand region, and faults its pages in.
+func (d *Domain) Prefetch(sge verbs.SGE, write bool) error {
+	var want verbs.Access
+	if write {
+		want = verbs.AccessLocalWrite
+	}
+	user := User{Domain: d}
+	span, ok := user.Resolve(sge, want)
+	switch {
+	case !ok:
+		return fault.New(syscall.EFAULT, "%v", user.Explain(sge, want))
+	case span.grant == nil:
+		return nil
+	case span.grant.access&verbs.AccessOnDemand == 0:
+		return fault.Invalid("the region of key %#x is not on demand", sge.LKey)
+	case !populate(span.addr(), uint64(sge.Length), write):
+		return fault.New(syscall.EFAULT, "%d bytes at %#x are not all mapped", sge.Length, sge.Addr)
+	}
+	return nil
+}

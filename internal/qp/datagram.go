@@ -1,0 +1,196 @@
+package qp
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// Datagrams beyond these many bytes, unsent, are dropped.
+const (
+	MaxQueuedPerPath = 8 << 20
+	MaxQueuedPerQP   = 64 << 20
+	// Every path may queue this much, whatever the slow ones hold.
+	pathReserve = 64 << 10
+)
+
+// Path is the Stream between a UD queue pair and one other, or a multicast group.
+type Path struct {
+	q        *QP
+	from, to verbs.GID // of what arrives
+
+	queue   []byte // whole frames
+	count   uint64 // of them
+	decoder framing.Decoder
+	midway  bool
+	partial []byte // the payload so far, where the stream cut it
+}
+
+// NewPath returns a path to the port that has the GID peer.
+func (q *QP) NewPath(peer verbs.GID) *Path { return &Path{q: q, from: peer, to: q.config.GID} }
+
+// sendDatagrams copies each posted datagram to its path, and completes it.
+func (q *QP) sendDatagrams() {
+	for q.attr.State == verbs.StateRTS && q.sq.Len() > 0 {
+		w := q.sq.Front()
+		status, err := q.checkLocal(w, framing.MaxDatagram)
+		if err == nil {
+			err = q.sendDatagram(w)
+		}
+		if err != nil {
+			q.FailSend(status, err)
+			return
+		}
+		q.finishSend(verbs.Success)
+		q.req.next, q.req.begun = q.sq.Head(), q.sq.Head()
+	}
+}
+
+func (q *QP) sendDatagram(w *sendWQE) error {
+	const ownQKey = 1 << 31
+	dest := &w.rare.dest
+	p := q.owner.Route(dest)
+	if p == nil || len(p.queue) >= MaxQueuedPerPath || q.queued >= MaxQueuedPerQP && len(p.queue) >= pathReserve {
+		q.stats.Dropped++
+		return nil
+	}
+	h := framing.Header{Opcode: framing.OpDatagram, Length: uint32(w.total), QKey: dest.QKey, SrcQPN: q.config.Num, Imm: w.imm}
+	if w.op == verbs.OpSendImm {
+		h.Opcode = framing.OpDatagramImm
+	}
+	if w.flags&verbs.SendSolicited != 0 {
+		h.Flags = framing.FlagSolicited
+	}
+	if dest.QKey&ownQKey != 0 {
+		h.QKey = q.attr.QKey
+	}
+	queue := append(h.Append(p.queue), w.inline...)
+	for sge := range slice(w.list.get(), 0, h.Length) {
+		span, ok := q.user.Resolve(sge, 0)
+		if ok {
+			queue, ok = load(queue, span, sge.Length)
+		}
+		if !ok {
+			return q.user.Explain(sge, 0)
+		}
+	}
+	q.queued += len(queue) - len(p.queue)
+	p.queue = queue
+	p.count++
+	return nil
+}
+
+// Urgency implements Stream.
+func (p *Path) Urgency() Urgency {
+	if len(p.queue) > 0 {
+		return Frames
+	}
+	return Nothing
+}
+
+// Fill implements Stream.
+func (p *Path) Fill(out *Output) {
+	out.Append(p.queue)
+	p.empty()
+}
+
+// Drop discards the datagrams that wait.
+func (p *Path) Drop() {
+	p.q.stats.Dropped += p.count
+	p.empty()
+}
+
+func (p *Path) empty() {
+	const keep = 1 << 20
+	p.q.queued -= len(p.queue)
+	if p.queue, p.count = p.queue[:0], 0; cap(p.queue) > keep {
+		p.queue = nil
+	}
+}
+
+// Sent implements Stream.
+func (p *Path) Sent() {}
+
+// Target implements Stream. Datagrams are too short for it.
+func (p *Path) Target(parts [][]byte) ([][]byte, bool) { return parts, false }
+
+// Placed implements Stream.
+func (p *Path) Placed(int) {}
+
+// Receive implements Stream.
+func (p *Path) Receive(b []byte) (int, error) {
+	h := p.decoder.Header()
+	for done := 0; done < len(b); {
+		if !p.midway && p.q.wouldOutrun() {
+			return done, nil
+		}
+		piece, n, err := p.decoder.Next(b[done:])
+		if piece.Start && h.Opcode != framing.OpDatagram && h.Opcode != framing.OpDatagramImm {
+			err = violation("%v is not for a UD QP", h.Opcode)
+		}
+		if done += n; err != nil {
+			return done, err
+		}
+		payload := piece.Payload
+		if p.midway = !piece.End; p.midway || len(p.partial) > 0 {
+			p.partial = append(p.partial, payload...)
+			payload = p.partial
+		}
+		if piece.End {
+			p.q.Deliver(p.from, p.to, h, payload)
+			p.partial = p.partial[:0]
+		}
+	}
+	return len(b), nil
+}
+
+// Deliver gives a datagram to the QP, which drops it if it has no use for it.
+func (q *QP) Deliver(from, to verbs.GID, h *framing.Header, payload []byte) {
+	s := &q.resp
+	if !q.Receiving() || h.QKey != q.attr.QKey || !q.takeReceive() {
+		q.stats.Dropped++
+		return
+	}
+	wc := verbs.WC{
+		Opcode: verbs.WCRecv, Flags: verbs.WCGRH, ByteLen: verbs.GRHSize + uint32(len(payload)), SrcQPN: h.SrcQPN, SLID: from.LID(),
+	}
+	if uint64(wc.ByteLen) > s.held.room { // any sender can cause this, so the QP carries on
+		wc.Status = verbs.LocLenErr
+		_ = q.report(wc.Status, tooLong(wc.ByteLen, &s.held))
+		q.finishReceive(&wc, false)
+		return
+	}
+	grh := routeHeader(from, to, len(payload))
+	err := s.sink.open(&q.rq.user, s.held.list.get(), wc.ByteLen, verbs.AccessLocalWrite)
+	if err == nil {
+		err = s.sink.put(grh[:])
+	}
+	if err == nil {
+		err = s.sink.put(payload)
+	}
+	if err != nil {
+		q.cause = q.report(verbs.LocProtErr, fmt.Errorf("the receive with wr_id %#x: %w", s.held.id, err))
+		q.finishReceive(&verbs.WC{Status: verbs.LocProtErr, Opcode: verbs.WCRecv}, false)
+		q.enterError()
+		return
+	}
+	if h.Opcode.HasImm() {
+		wc.Flags, wc.Imm = wc.Flags|verbs.WCWithImm, h.Imm
+	}
+	q.finishReceive(&wc, h.Flags&framing.FlagSolicited != 0)
+	q.carriedOut(h, uint32(len(payload)))
+}
+
+func routeHeader(from, to verbs.GID, payload int) (grh [verbs.GRHSize]byte) {
+	const (
+		version, nextHeader, hopLimit = 6 << 4, 0x1B, 64
+		overhead                      = 24 // InfiniBand's BTH, DETH and CRC
+	)
+	grh[0], grh[6], grh[7] = version, nextHeader, hopLimit
+	binary.BigEndian.PutUint16(grh[4:], uint16(payload+3)&^3+overhead)
+	copy(grh[8:], from[:])
+	copy(grh[24:], to[:])
+	return grh
+}

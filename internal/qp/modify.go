@@ -1,0 +1,184 @@
+package qp
+
+import (
+	"encoding/binary"
+	"net/netip"
+	"syscall"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+const (
+	psnMask = 1<<24 - 1
+
+	portAttrs  = verbs.AttrPKeyIndex | verbs.AttrPort
+	pathAttrs  = verbs.AttrAH | verbs.AttrPathMTU | verbs.AttrDestQPN | verbs.AttrRQPSN
+	retryAttrs = verbs.AttrTimeout | verbs.AttrRetryCount | verbs.AttrRNRRetry | verbs.AttrMaxRdAtomic
+	replyAttrs = verbs.AttrMaxDestRdAtomic | verbs.AttrMinRNRTimer
+	rightAttrs = verbs.AttrAccess | verbs.AttrQKey
+	liveAttrs  = rightAttrs | verbs.AttrCurState | verbs.AttrMinRNRTimer | verbs.AttrPathMigState | verbs.AttrRateLimit
+)
+
+type transition struct{ from, to verbs.QPState }
+
+// transitions holds the attributes that each move needs and those that it also
+// takes, for all transports together. Any state may move to RESET or ERR.
+var transitions = map[transition]struct{ needs, takes verbs.QPAttrMask }{
+	{verbs.StateReset, verbs.StateInit}: {needs: portAttrs | rightAttrs},
+	{verbs.StateInit, verbs.StateInit}:  {takes: portAttrs | rightAttrs},
+	{verbs.StateInit, verbs.StateRTR}:   {pathAttrs | replyAttrs, rightAttrs | verbs.AttrPKeyIndex | verbs.AttrRateLimit},
+	{verbs.StateRTR, verbs.StateRTS}:    {verbs.AttrSQPSN | retryAttrs, liveAttrs},
+	{verbs.StateRTS, verbs.StateRTS}:    {takes: liveAttrs},
+	{verbs.StateRTS, verbs.StateSQD}:    {takes: verbs.AttrNotifySQDrained},
+	{verbs.StateSQD, verbs.StateRTS}:    {takes: liveAttrs},
+	{verbs.StateSQD, verbs.StateSQD}:    {takes: liveAttrs | portAttrs | retryAttrs | replyAttrs | verbs.AttrAH},
+	{verbs.StateSQE, verbs.StateRTS}:    {takes: rightAttrs | verbs.AttrCurState},
+}
+
+// foreign holds the attributes that a transport does not have.
+var foreign = map[verbs.QPType]verbs.QPAttrMask{
+	verbs.RC: verbs.AttrQKey,
+	verbs.UC: verbs.AttrQKey | retryAttrs | replyAttrs,
+	verbs.UD: verbs.AttrAccess | pathAttrs | retryAttrs | replyAttrs | verbs.AttrPathMigState,
+}
+
+// Needs returns the attributes that a transport needs to climb one state, to `to`.
+func Needs(t verbs.QPType, to verbs.QPState) verbs.QPAttrMask {
+	return verbs.AttrState | transitions[transition{to - 1, to}].needs&^foreign[t]
+}
+
+// Query returns the QP's attributes.
+func (q *QP) Query() verbs.QPAttr {
+	a := q.attr
+	a.CurState, a.Cap, a.SQDraining = a.State, q.config.Cap, q.draining()
+	return a
+}
+
+// Check returns the attributes that the QP would have after a modification, or
+// why it is refused. It changes nothing.
+func (q *QP) Check(a verbs.QPAttr, mask verbs.QPAttrMask) (verbs.QPAttr, error) {
+	from, next := q.attr.State, q.attr
+	if mask&verbs.AttrState != 0 {
+		next.State = a.State
+	}
+	rule, allowed := transitions[transition{from, next.State}]
+	needs := rule.needs &^ foreign[q.config.Type]
+	extra := mask &^ (verbs.AttrState | needs | rule.takes&^foreign[q.config.Type])
+	switch {
+	case !allowed && next.State != verbs.StateReset && next.State != verbs.StateErr:
+		return next, fault.Invalid("a QP cannot move from %v to %v", from, next.State)
+	case mask&verbs.AttrAltPath != 0:
+		return next, fault.Limit(syscall.EOPNOTSUPP, "IBV_QP_ALT_PATH is not supported")
+	case needs&^mask != 0:
+		return next, fault.Invalid("moving an %v QP from %v to %v needs %v", q.config.Type, from, next.State, needs&^mask)
+	case extra != 0:
+		return next, fault.Invalid("moving an %v QP from %v to %v does not take %v", q.config.Type, from, next.State, extra)
+	case mask&verbs.AttrCurState != 0 && a.CurState != from:
+		return next, fault.Invalid("cur_qp_state is %v, but the QP is in %v", a.CurState, from)
+	}
+	next.NotifySQDrained = next.NotifySQDrained && next.State == from
+	merge(&next, &a, mask)
+	if err := checkRanges(&next, mask); err != nil || mask&verbs.AttrAH == 0 {
+		return next, err
+	}
+	peer, err := Destination(q.config.GID, &next.AH)
+	switch {
+	case err != nil:
+		return next, err
+	case peer.IsMulticast():
+		return next, fault.Invalid("an %v QP cannot be aimed at the multicast group %v", q.config.Type, peer)
+	case from == verbs.StateSQD && peer != q.peer:
+		return next, fault.Invalid("the QP is connected to %v, and cannot move to %v", q.peer, peer)
+	}
+	return next, nil
+}
+
+func merge(dst, src *verbs.QPAttr, mask verbs.QPAttrMask) {
+	take(&dst.NotifySQDrained, src.NotifySQDrained, mask&verbs.AttrNotifySQDrained)
+	take(&dst.Access, src.Access, mask&verbs.AttrAccess)
+	take(&dst.PKeyIndex, src.PKeyIndex, mask&verbs.AttrPKeyIndex)
+	take(&dst.Port, src.Port, mask&verbs.AttrPort)
+	take(&dst.QKey, src.QKey, mask&verbs.AttrQKey)
+	take(&dst.AH, src.AH, mask&verbs.AttrAH)
+	take(&dst.PathMTU, src.PathMTU, mask&verbs.AttrPathMTU)
+	take(&dst.Timeout, src.Timeout, mask&verbs.AttrTimeout)
+	take(&dst.RetryCount, src.RetryCount, mask&verbs.AttrRetryCount)
+	take(&dst.RNRRetry, src.RNRRetry, mask&verbs.AttrRNRRetry)
+	take(&dst.RQPSN, src.RQPSN&psnMask, mask&verbs.AttrRQPSN)
+	take(&dst.SQPSN, src.SQPSN&psnMask, mask&verbs.AttrSQPSN)
+	take(&dst.MaxRdAtomic, src.MaxRdAtomic, mask&verbs.AttrMaxRdAtomic)
+	take(&dst.MaxDestRdAtomic, src.MaxDestRdAtomic, mask&verbs.AttrMaxDestRdAtomic)
+	take(&dst.MinRNRTimer, src.MinRNRTimer, mask&verbs.AttrMinRNRTimer)
+	take(&dst.DestQPN, src.DestQPN, mask&verbs.AttrDestQPN)
+	take(&dst.RateLimit, src.RateLimit, mask&verbs.AttrRateLimit)
+}
+
+func take[T any](field *T, value T, selected verbs.QPAttrMask) {
+	if selected != 0 {
+		*field = value
+	}
+}
+
+func checkRanges(a *verbs.QPAttr, mask verbs.QPAttrMask) error {
+	for _, r := range []struct {
+		attr               verbs.QPAttrMask
+		value, least, most uint32
+	}{
+		{verbs.AttrPort, uint32(a.Port), 1, 1},
+		{verbs.AttrPKeyIndex, uint32(a.PKeyIndex), 0, 0},
+		{verbs.AttrPathMTU, uint32(a.PathMTU), uint32(verbs.MTU256), uint32(verbs.MTU4096)},
+		{verbs.AttrDestQPN, a.DestQPN, 0, verbs.MulticastQPN},
+		{verbs.AttrTimeout, uint32(a.Timeout), 0, 31},
+		{verbs.AttrRetryCount, uint32(a.RetryCount), 0, 7},
+		{verbs.AttrRNRRetry, uint32(a.RNRRetry), 0, 7},
+		{verbs.AttrMinRNRTimer, uint32(a.MinRNRTimer), 0, 31},
+		{verbs.AttrMaxRdAtomic, uint32(a.MaxRdAtomic), 0, framing.MaxReads},
+		{verbs.AttrMaxDestRdAtomic, uint32(a.MaxDestRdAtomic), 0, framing.MaxReads},
+	} {
+		if mask&r.attr != 0 && (r.value < r.least || r.value > r.most) {
+			return fault.Invalid("%v is %d, and must be from %d to %d", r.attr, r.value, r.least, r.most)
+		}
+	}
+	return nil
+}
+
+// Apply gives the QP attributes that Check returned.
+func (q *QP) Apply(next verbs.QPAttr) {
+	switch next.State {
+	case verbs.StateReset:
+		q.Reset()
+	case verbs.StateErr:
+		q.enterError()
+	default:
+		q.attr, q.cause = next, nil
+		q.peer, _ = Destination(q.config.GID, &next.AH) // zero until there is one
+		q.advance()
+	}
+}
+
+// Destination returns the GID that an address vector leads to from own.
+func Destination(own verbs.GID, ah *verbs.AHAttr) (verbs.GID, error) {
+	var none verbs.GID
+	switch {
+	case ah.Port > 1:
+		return none, fault.Invalid("ah_attr.port_num is %d, and the only port is 1", ah.Port)
+	case ah.Global && ah.SGIDIndex != 0:
+		return none, fault.Invalid("sgid_index is %d, and the only GID has index 0", ah.SGIDIndex)
+	case ah.Global && ah.GID != none:
+		if !ah.GID.IsMulticast() && ah.GID.Addr().Is4() != own.Addr().Is4() {
+			return none, fault.New(syscall.ENETUNREACH, "%v cannot be reached from the device's address, %v", ah.GID, own)
+		}
+		return ah.GID, nil
+	case ah.LID == 0:
+		return none, fault.Invalid("the address has neither a GID nor a LID")
+	case !own.Addr().Is4():
+		return none, fault.Invalid("on IPv6 an address needs a GID, and not only a LID; most programs take a GID index of 0")
+	case ah.LID == own.LID():
+		return own, nil
+	}
+	addr := own.Addr().As4()
+	binary.BigEndian.PutUint16(addr[2:], ah.LID)
+	return verbs.GIDOf(netip.AddrFrom4(addr)), nil
+}

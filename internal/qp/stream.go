@@ -1,0 +1,216 @@
+package qp
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// DirectFrom is the payload size from which reading straight into a region beats copying.
+const DirectFrom = 16 << 10
+
+// ErrGoodbye is how Receive says that the peer has ended the session.
+var ErrGoodbye = errors.New("the peer's QP was destroyed, reset or moved to ERR")
+
+// Urgency says how soon a stream's output should leave.
+type Urgency uint8
+
+// The urgencies, in rising order.
+const (
+	Nothing   Urgency = iota
+	LazyAck           // an acknowledgement that nobody waits for
+	WantedAck         // one that the peer's program may be polling for
+	Frames            // requests, responses or refusals
+)
+
+// Stream is the protocol's end of one connection: a connected QP, or a Path.
+type Stream interface {
+	// Receive consumes bytes, which may stop anywhere in a frame, and does not
+	// keep them. It stops short only while an unreliable message waits for a
+	// receive. An error is ErrGoodbye or wraps framing.ErrMalformed, and ends the connection.
+	Receive(p []byte) (n int, err error)
+	// Target appends the memory where the next bytes belong, if they are worth
+	// reading straight into it. Bulk says that large payloads are arriving.
+	Target(parts [][]byte) (_ [][]byte, bulk bool)
+	// Placed accounts for n bytes that were read into a Target.
+	Placed(n int)
+
+	// Urgency says whether Fill has anything to add.
+	Urgency() Urgency
+	// Fill adds frames to out, which must all be sent before the next Fill.
+	Fill(out *Output)
+	// Sent says that they have been.
+	Sent()
+}
+
+type frameKind uint8
+
+const (
+	between frameKind = iota
+	discarded
+	request
+	response
+)
+
+func violation(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", framing.ErrMalformed, fmt.Sprintf(format, args...))
+}
+
+// Receive implements Stream.
+func (q *QP) Receive(p []byte) (int, error) {
+	done, h := 0, q.decoder.Header()
+	for done < len(p) && q.Receiving() {
+		if q.config.Type == verbs.UC && q.frame == between && mayTakeReceive(framing.Opcode(p[done])) && q.wouldOutrun() {
+			return done, nil
+		}
+		piece, n, err := q.decoder.Next(p[done:])
+		if done += n; piece.Start {
+			err = q.beginFrame(h)
+		}
+		if err != nil {
+			return done, err
+		}
+		switch {
+		case len(piece.Payload) == 0:
+		case q.frame == request:
+			q.placeRequest(piece.Payload)
+		case q.frame == response:
+			q.placeResponse(piece.Payload)
+		}
+		if piece.End {
+			q.endFrame(h)
+		}
+	}
+	return len(p), nil
+}
+
+func mayTakeReceive(op framing.Opcode) bool {
+	return op.Begins() && (isSend(op) || op == framing.OpWriteOnlyImm || op == framing.OpWriteFirst)
+}
+
+func (q *QP) beginFrame(h *framing.Header) error {
+	q.frame = discarded
+	if h.Length > 0 {
+		q.bulk = h.Length >= DirectFrom
+	}
+	reliable := q.config.Type == verbs.RC
+	if reliable {
+		if err := q.acknowledge(h.Ack); err != nil || !q.Receiving() {
+			return err
+		}
+	}
+	switch op := h.Opcode; {
+	case op.IsRequest():
+		return q.beginRequest(h)
+	case op == framing.OpGoodbye:
+		return ErrGoodbye
+	case !reliable, op == framing.OpDatagram, op == framing.OpDatagramImm, op == framing.OpCM:
+		return violation("%v is not for an %v QP", op, q.config.Type)
+	case op == framing.OpAck:
+	case op == framing.OpNak:
+		return q.refused(h)
+	case op == framing.OpReady:
+		q.peerReady(h.MSN)
+	case op == framing.OpStart:
+		q.start(h.PSN)
+	default:
+		return q.beginResponse(h)
+	}
+	return nil
+}
+
+func (q *QP) endFrame(h *framing.Header) {
+	switch {
+	case !h.Opcode.Ends():
+	case q.frame == request:
+		q.finishRequest(h)
+	case q.frame == response:
+		q.finishResponse()
+	}
+	q.frame = between
+}
+
+// arriving returns the sink of the frame being read, or nil.
+func (q *QP) arriving() *sink {
+	switch q.frame {
+	case request:
+		return &q.resp.sink
+	case response:
+		return &q.req.result
+	}
+	return nil
+}
+
+// Target implements Stream.
+func (q *QP) Target(parts [][]byte) ([][]byte, bool) {
+	s := q.arriving()
+	if s == nil || !q.bulk {
+		return parts, q.bulk && q.frame == between
+	}
+	more := s.target(parts, uint32(q.decoder.Remaining()))
+	return more, len(more) > len(parts) || q.decoder.Remaining() <= tailSize
+}
+
+// Placed implements Stream.
+func (q *QP) Placed(n int) {
+	if s := q.arriving(); s != nil {
+		s.done += uint32(n)
+	}
+	// A Target never holds a message's tail, so no message ends here.
+	if q.decoder.Skip(n); q.decoder.Remaining() == 0 {
+		q.frame = between
+	}
+}
+
+// Urgency implements Stream.
+func (q *QP) Urgency() Urgency {
+	switch s := &q.resp; {
+	case !q.Receiving():
+	case s.nak, s.ready, s.refusal != nil, s.replying(), q.sendable() != nil:
+		return Frames
+	case q.config.Type != verbs.RC:
+	case s.ackWanted:
+		return WantedAck
+	case s.acked != s.ack():
+		return LazyAck
+	}
+	return Nothing
+}
+
+// Fill implements Stream. Responses and requests take turns, a frame each.
+func (q *QP) Fill(out *Output) {
+	s := &q.resp
+	for more := true; more && !out.full() && q.Receiving(); {
+		more = q.sendResponse(out)
+		more = q.Receiving() && q.sendRequest(out) || more
+	}
+	if s.refusal != nil && !s.replying() && q.Receiving() {
+		q.failResponder()
+	}
+	if q.config.Type == verbs.RC && q.Receiving() {
+		q.sendVerdicts(out)
+		if !s.replying() && (s.ackWanted || s.acked != s.ack()) {
+			q.control(out, &framing.Header{Opcode: framing.OpAck})
+		}
+	}
+}
+
+// Sent implements Stream. It completes the requests of a UC queue pair.
+func (q *QP) Sent() {
+	if q.config.Type == verbs.UC {
+		for q.sq.Head() != q.req.next {
+			q.finishSend(verbs.Success)
+		}
+		q.advance()
+	}
+}
+
+// Farewell adds the session's last frames: a refusal if one is due, and the goodbye.
+func (q *QP) Farewell(out *Output) {
+	if q.config.Type == verbs.RC {
+		q.sendVerdicts(out)
+	}
+	q.control(out, &framing.Header{Opcode: framing.OpGoodbye})
+}
