@@ -1,7 +1,7 @@
 package secure
 
 import (
-	"bytes"
+	"encoding/binary"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -9,6 +9,7 @@ import (
 	"os"
 	"strings"
 	"unicode"
+	"unicode/utf16"
 )
 
 const (
@@ -61,7 +62,7 @@ func parseKey(data []byte) (secret [secretSize]byte, err error) {
 	if len(data) > maxKeyFile {
 		return secret, fmt.Errorf("not a tcpverbs key: longer than %d KiB", maxKeyFile>>10)
 	}
-	text := normalize(data)
+	text := normalize(decode(data))
 	if text == "" {
 		return secret, errors.New("the file holds no key; `tcpverbs keygen` makes one")
 	}
@@ -82,11 +83,24 @@ func parseKey(data []byte) (secret [secretSize]byte, err error) {
 	return [secretSize]byte(raw), nil
 }
 
-// normalize undoes what editors, mail and Windows do to text. A key is ASCII, so
-// dropping byte-order marks and NULs turns UTF-16 of either order into it.
-func normalize(data []byte) string {
-	data = bytes.ReplaceAll(data, []byte{0}, nil)
-	text := strings.ToValidUTF8(string(data), "")
+// decode reads UTF-16 by its byte-order mark. Anything else is taken as UTF-8,
+// less what is invalid there: the key itself is ASCII.
+func decode(data []byte) string {
+	for _, order := range []binary.ByteOrder{binary.LittleEndian, binary.BigEndian} {
+		if len(data) >= 2 && order.Uint16(data) == '\ufeff' {
+			units := make([]uint16, len(data)/2)
+			for i := range units {
+				units[i] = order.Uint16(data[2*i:])
+			}
+			return string(utf16.Decode(units))
+		}
+	}
+	return strings.ToValidUTF8(string(data), "")
+}
+
+// normalize drops comments, and what editors and mail add: spaces, line breaks,
+// quotes and invisible characters, among them the NULs of unmarked UTF-16.
+func normalize(text string) string {
 	var kept strings.Builder
 	for line := range strings.FieldsFuncSeq(text, func(r rune) bool { return r == '\n' || r == '\r' }) {
 		line, _, _ = strings.Cut(line, "#")

@@ -15,7 +15,7 @@ import (
 type Info struct {
 	RTT         time.Duration // smoothed
 	SinceHeard  time.Duration // since data or an acknowledgement last came from the peer's kernel
-	Window      uint32        // congestion window, in bytes
+	Window      uint32        // congestion window, in segments
 	Retransmits uint32        // segments sent again, in all
 	Unacked     uint32        // segments in flight
 	Probes      uint32        // keepalive or zero-window probes not yet answered
@@ -46,7 +46,7 @@ func ReadInfo(fd int) (Info, error) {
 	}
 	var window uint64
 	for i := range flows {
-		window += uint64(flows[i].Snd_cwnd) * uint64(flows[i].Snd_mss)
+		window += uint64(flows[i].Snd_cwnd)
 		info.Retransmits += flows[i].Total_retrans
 		info.Unacked += flows[i].Unacked
 	}

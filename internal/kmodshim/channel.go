@@ -1,0 +1,100 @@
+package kmodshim
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/tcpverbs/tcpverbs/internal/notify"
+	"github.com/tcpverbs/tcpverbs/internal/pace"
+	"github.com/tcpverbs/tcpverbs/internal/qp"
+)
+
+// maxSpinCQs is the most CQs that a waiter will poll in turn rather than sleep.
+const maxSpinCQs = 8
+
+// Channel is a completion channel. The zero value is ready.
+type Channel struct {
+	events notify.Queue[*CQ]
+	waits  pace.Waits
+
+	mu  sync.Mutex // orders changes to cqs
+	cqs atomic.Pointer[[]*CQ]
+}
+
+func (ch *Channel) members() []*CQ {
+	if cqs := ch.cqs.Load(); cqs != nil {
+		return *cqs
+	}
+	return nil
+}
+
+func (ch *Channel) edit(change func([]*CQ) []*CQ) {
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	ch.cqs.Store(new(change(slices.Clone(ch.members()))))
+}
+
+// FD returns a descriptor from which eight bytes can be read for each event.
+// That read, like a Spin that returns true, entitles the caller to one Take.
+func (ch *Channel) FD() (int, error) { return ch.events.FD() }
+
+// Spin serves the sockets for a moment on behalf of a caller that is about to
+// sleep, and reports whether an event came. If none did, they are the worker's again.
+func (ch *Channel) Spin() bool {
+	cqs, spun := ch.members(), false
+	until := ch.waits.Begin(now())
+	got := ch.events.Spin(func() bool {
+		if len(cqs) > maxSpinCQs || now() >= until {
+			return false
+		}
+		spun = true
+		eachGroup(cqs, func(g *group, c *CQ) {
+			g.rules.Poll(g.clock(), true)
+			g.flush(qp.Frames)
+			g.drive(c)
+		})
+		return true
+	})
+	if spun || !got {
+		eachGroup(cqs, func(g *group, _ *CQ) {
+			if g.rules.Waited(got); !got {
+				g.release()
+			}
+		})
+	}
+	return got
+}
+
+// eachGroup calls f under the lock of each CQ's group, passing over neighbours that share one.
+func eachGroup(cqs []*CQ, f func(*group, *CQ)) {
+	var last *group
+	for _, c := range cqs {
+		if c.group.Load() != last {
+			last = c.lock()
+			f(last, c)
+			last.unlock()
+		}
+	}
+}
+
+// Take returns the CQ of the oldest event, unless that CQ has been closed meanwhile.
+func (ch *Channel) Take() (*CQ, bool) {
+	ch.waits.End(now())
+	return ch.events.Take()
+}
+
+// Wait returns the CQ of the next event.
+func (ch *Channel) Wait(ctx context.Context) (*CQ, error) {
+	if ch.Spin() {
+		if c, ok := ch.Take(); ok {
+			return c, nil
+		}
+	}
+	defer func() { ch.waits.End(now()) }()
+	return ch.events.Wait(ctx)
+}
+
+// Close closes a channel that no CQ uses.
+func (ch *Channel) Close() { ch.events.Close() }

@@ -1,0 +1,222 @@
+package kmodshim
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/internal/cq"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/pace"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// ErrOverrun is the error of a CQ that was full when a completion came, and of its QPs.
+var ErrOverrun = fault.New(syscall.EOVERFLOW, "the CQ overran")
+
+// CQ is a completion queue.
+type CQ struct {
+	member
+	Owner   any // named in its events
+	dev     *Device
+	channel *Channel // or nil
+	waits   pace.Waits
+
+	// The group's lock guards the rest.
+	queue  *cq.Queue
+	closed bool
+	timer  *time.Timer
+	wake   chan struct{} // closed for the sleepers at the next completion
+}
+
+// NewCQ returns a CQ whose events go to channel, if that is not nil.
+func (d *Device) NewCQ(config cq.Config, channel *Channel, owner any) (*CQ, error) {
+	c := &CQ{Owner: owner, dev: d, channel: channel}
+	var err error
+	if c.queue, err = cq.New(config, (*cqOwner)(c)); err != nil {
+		return nil, err
+	}
+	g := &group{dev: d, cqs: map[*CQ]struct{}{c: {}}, qps: map[*QP]struct{}{}, links: map[int]*link{}}
+	c.group.Store(g)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.groups[g] = struct{}{}
+	if channel != nil {
+		channel.edit(func(cqs []*CQ) []*CQ { return append(cqs, c) })
+	}
+	return c, nil
+}
+
+// Poll moves completions into dst. If there are none it first serves the sockets.
+func (c *CQ) Poll(dst []verbs.WC) int {
+	g := c.lock()
+	g.polled(c, len(dst))
+	if g.unsettled { // memory must be let go of before a flush is seen
+		g.settle()
+		g.unsettled = true
+	}
+	n := c.queue.Poll(dst)
+	idle, at := n == 0 && g.passes%4 == 0 && g.rules.Idle(g.now), g.now
+	g.unlock()
+	if idle {
+		offerCore(at)
+	}
+	return n
+}
+
+// Wait is Poll that waits for at least one completion.
+func (c *CQ) Wait(ctx context.Context, dst []verbs.WC) (int, error) {
+	if n := c.Poll(dst); n > 0 || len(dst) == 0 {
+		return n, nil
+	}
+	until := c.waits.Begin(now())
+	defer func() { c.waits.End(now()) }()
+	for {
+		if n := c.Poll(dst); n > 0 {
+			return n, nil
+		}
+		if now() < until {
+			continue
+		}
+		if err := c.sleep(ctx); err != nil {
+			return 0, err
+		}
+	}
+}
+
+// sleep leaves the sockets to the worker until c has a completion.
+func (c *CQ) sleep(ctx context.Context) error {
+	g := c.lock()
+	switch {
+	case c.queue.Len() > 0:
+		g.unlock()
+		return nil
+	case c.closed:
+		g.unlock()
+		return fault.ErrClosed
+	case c.queue.Overrun():
+		g.unlock()
+		return ErrOverrun
+	}
+	if c.wake == nil {
+		c.wake = make(chan struct{})
+		c.queue.Watch()
+	}
+	wake := c.wake
+	g.armed++
+	g.release()
+	g.unlock()
+
+	var err error
+	select {
+	case <-wake:
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	g = c.lock()
+	g.armed--
+	g.unlock()
+	return err
+}
+
+// Arm asks for one event on the CQ's channel.
+func (c *CQ) Arm(solicitedOnly bool) error {
+	g := c.lock()
+	defer g.unlock()
+	switch {
+	case c.closed:
+		return fault.ErrClosed
+	case c.channel == nil: // hardware lets this pass, and the event goes nowhere
+		return nil
+	case !c.queue.Armed():
+		g.armed++
+	}
+	if c.queue.Arm(solicitedOnly); g.rules.Arm() {
+		g.release()
+	}
+	return nil
+}
+
+// With calls f with the queue, for what needs no I/O.
+func (c *CQ) With(f func(*cq.Queue) error) error {
+	defer c.lock().unlock()
+	if c.closed {
+		return fault.ErrClosed
+	}
+	return f(c.queue)
+}
+
+// Close closes a CQ that no QP uses, and withdraws its events.
+func (c *CQ) Close() {
+	c.dev.mu.Lock()
+	g := c.lock()
+	if c.queue.Armed() {
+		g.armed--
+	}
+	c.closed = true
+	(*cqOwner)(c).Arrived()
+	if delete(g.cqs, c); len(g.cqs) == 0 {
+		delete(c.dev.groups, g)
+	}
+	g.unlock()
+	c.dev.mu.Unlock()
+	c.dev.Withdraw(c.Owner)
+	if c.channel != nil {
+		c.channel.edit(func(cqs []*CQ) []*CQ { return slices.DeleteFunc(cqs, func(other *CQ) bool { return other == c }) })
+		c.channel.events.Remove(func(other *CQ) bool { return other == c })
+	}
+}
+
+// failQPs ends the QPs of a CQ that has overrun.
+func (c *CQ) failQPs(g *group) {
+	c.dev.log.Errorf("a CQ of %d entries overran, so its QPs enter ERR; poll it sooner or make it larger", c.queue.Size())
+	c.dev.Events.Push(Event{verbs.EventCQErr, c.Owner})
+	(*cqOwner)(c).Arrived()
+	for q := range g.qps {
+		if q.sendCQ == c || q.recvCQ == c {
+			q.machine.Abort(fmt.Errorf("%w at %d entries", ErrOverrun, c.queue.Size()))
+		}
+	}
+}
+
+// cqOwner has the methods that the queue calls, under the group's lock.
+type cqOwner CQ
+
+func (c *cqOwner) Notify() {
+	g := c.group.Load()
+	g.armed--
+	c.channel.events.Add((*CQ)(c))
+	g.signals, g.unsettled = append(g.signals, c.channel), true
+}
+
+func (c *cqOwner) Arrived() {
+	if c.wake != nil {
+		close(c.wake)
+		c.wake = nil
+	}
+}
+
+func (c *cqOwner) Overrun() {
+	g := c.group.Load()
+	g.overrun, g.unsettled = append(g.overrun, (*CQ)(c)), true
+}
+
+func (c *cqOwner) StartTimer(d time.Duration) {
+	restart(&c.timer, d, func() {
+		_ = (*CQ)(c).With(func(q *cq.Queue) error {
+			q.Timer()
+			return nil
+		})
+	})
+}
+
+// restart sets a timer, which it makes with f if there is none.
+func restart(timer **time.Timer, d time.Duration, f func()) {
+	if *timer == nil {
+		*timer = time.AfterFunc(d, f)
+	} else {
+		(*timer).Reset(d)
+	}
+}

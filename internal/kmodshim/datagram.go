@@ -1,0 +1,248 @@
+package kmodshim
+
+import (
+	"errors"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/greet"
+	"github.com/tcpverbs/tcpverbs/internal/pace"
+	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+const (
+	// maxDatagramLinks bounds the connections that peers may open to one UD queue pair.
+	maxDatagramLinks = 1 << 14
+	// shunTime is how long datagrams are dropped for a destination that was not there.
+	shunTime = 20 * time.Millisecond
+)
+
+type address struct {
+	gid verbs.GID
+	qpn uint32
+}
+
+// route is a UD queue pair's dealings with one other. Each has its own queue and
+// connection, so a slow one delays no other.
+type route struct {
+	address
+	path         *qp.Path
+	link         *link
+	dial         *dial
+	class, level uint8
+	touched      bool
+	lastHeard    pace.Instant
+	shunned      pace.Instant // until then
+}
+
+// datagrams is a UD queue pair's connections.
+type datagrams struct {
+	routes  map[address]*route
+	last    *route
+	links   map[*link]struct{}
+	touched []*route // given datagrams since the last kick
+	waiting map[*route]struct{}
+	groups  map[verbs.GID]*membership
+}
+
+// options returns o, with the class and level of the link's destination if it has its own.
+func (l *link) options(o tcpbind.Options) tcpbind.Options {
+	if l.route != nil {
+		return l.route.options(o)
+	}
+	return o
+}
+
+func (r *route) options(o tcpbind.Options) tcpbind.Options {
+	o.TrafficClass, o.Priority = max(o.TrafficClass, r.class), r.level
+	return o
+}
+
+func (p *datagrams) add(r *route) *route {
+	if p.routes == nil {
+		p.routes, p.links, p.waiting = map[address]*route{}, map[*link]struct{}{}, map[*route]struct{}{}
+	}
+	p.routes[r.address] = r
+	return r
+}
+
+func (p *datagrams) forget(r *route) {
+	if p.routes[r.address] == r {
+		delete(p.routes, r.address)
+	}
+	if delete(p.waiting, r); p.last == r {
+		p.last = nil
+	}
+}
+
+func (p *datagrams) route(q *QP, dest *verbs.Dest) *qp.Path {
+	to, r := address{dest.GID, dest.QPN}, p.last
+	if r == nil || r.address != to {
+		if r = p.routes[to]; r == nil {
+			r = p.add(&route{address: to, path: q.machine.NewPath(dest.GID)})
+		}
+		p.last = r
+	}
+	if r.shunned != 0 && now() < r.shunned {
+		return nil
+	}
+	if r.class != dest.TrafficClass || r.level != dest.SL {
+		if r.class, r.level = dest.TrafficClass, dest.SL; r.link != nil {
+			_ = tcpbind.Tune(r.link.fd, r.options(q.currentOptions()))
+		}
+	}
+	if !r.touched {
+		r.touched, p.touched = true, append(p.touched, r)
+	}
+	return r.path
+}
+
+// kick starts the datagrams that were just queued on their way.
+func (p *datagrams) kick(q *QP, g *group) {
+	for _, r := range p.touched {
+		switch r.touched = false; {
+		case r.link != nil:
+			if g.note(r.link); r.link.blocked {
+				p.await(q, g, r)
+			}
+		case r.gid.IsMulticast():
+			q.sendMulticast(g, r)
+		case r.dial == nil:
+			p.await(q, g, r)
+			r.dial = newDial()
+			q.dev.dialling.Add(1)
+			go q.dialRoute(r, r.dial, r.options(q.currentOptions()))
+		}
+	}
+	clear(p.touched)
+	p.touched = p.touched[:0]
+}
+
+// await has the watchdog look at a route whose datagrams cannot leave yet.
+func (p *datagrams) await(q *QP, g *group, r *route) {
+	if _, ok := p.waiting[r]; !ok {
+		p.waiting[r], r.lastHeard = struct{}{}, now()
+		g.watch(q)
+	}
+}
+
+// check gives up on silent destinations, and reports whether any is still awaited.
+func (p *datagrams) check(q *QP, g *group) bool {
+	for r := range p.waiting {
+		if r.dial == nil && (r.link == nil || !r.link.blocked) {
+			delete(p.waiting, r)
+			continue
+		}
+		if r.lastHeard = max(r.lastHeard, g.lastHeard(r.link, r.dial)); g.now-r.lastHeard <= q.dev.host.Settings.Timeout {
+			g.redialIfSilent(r.link, r.dial)
+			continue
+		}
+		r.path.Drop()
+		if r.dial.stop(); r.link != nil {
+			g.breakLink(r.link, errSilent)
+		}
+	}
+	return len(p.waiting) > 0
+}
+
+// dialRoute connects a route. It goes on if the QP closes meanwhile, since the
+// datagrams that wait have already completed.
+func (q *QP) dialRoute(r *route, d *dial, o tcpbind.Options) {
+	defer q.dev.dialling.Add(-1)
+	defer d.cancel()
+	var l *link
+	to, err := q.dev.address(r.gid, r.qpn)
+	for attempt := 0; err == nil || !absent(err) && d.pause(attempt); attempt++ {
+		l, _, err = d.attempt(q.dev, to, o, attempt, func() framing.Greeting {
+			return framing.Greeting{Kind: datagram, SrcQPN: q.num, DstQPN: r.qpn}
+		})
+		if err == nil {
+			break
+		}
+	}
+	g := q.lock()
+	defer g.unlock()
+	r.dial = nil
+	switch {
+	case err != nil:
+		if errors.Is(err, greet.ErrKey) {
+			q.dev.log.Errorf("%v: %v", q, err)
+		}
+		q.dev.log.Infof("%v: dropped datagrams for %v QP %#x: %v", q, r.gid, r.qpn, err)
+		r.path.Drop()
+		r.shunned = now() + shunTime
+	case q.closed:
+		last := g.tools().output(batchSize)
+		r.path.Fill(last)
+		q.dev.linger(l.fd, l.tls, nil, last.Parts())
+	default:
+		q.bindRoute(g, r, l, nil)
+	}
+}
+
+// acceptDatagrams takes a connection from another UD queue pair. Replies use it
+// too, unless they have one already.
+func (q *QP) acceptDatagrams(conn *greet.Conn, theirs framing.Greeting) framing.Verdict {
+	g := q.lock()
+	defer g.unlock()
+	p := &q.paths
+	if q.closed || len(p.links) >= maxDatagramLinks {
+		return framing.Gone
+	}
+	from := address{verbs.GIDOf(conn.Peer().Addr()), theirs.SrcQPN}
+	fd, tls, err := conn.Detach()
+	if err != nil {
+		q.dev.log.Warnf("%v: cannot take a connection: %v", q, err)
+		return framing.Accepted
+	}
+	r := &route{address: from, path: q.machine.NewPath(from.gid)}
+	if old := p.routes[from]; old == nil || old.link == nil && old.dial == nil {
+		p.last = nil
+		p.add(r)
+	}
+	_ = tcpbind.Tune(fd, q.currentOptions())
+	answer := framing.Greeting{Kind: datagram, Verdict: framing.Accepted, SrcQPN: q.num, DstQPN: from.qpn}
+	q.bindRoute(g, r, &link{fd: fd, tls: tls}, answer.Append(nil))
+	return framing.Accepted
+}
+
+func (q *QP) bindRoute(g *group, r *route, l *link, greeting []byte) {
+	l.qp, l.stream, l.route, r.link = q, r.path, r, l
+	q.paths.links[l] = struct{}{}
+	if err := g.attach(l, greeting); err != nil {
+		q.pathBroken(l, err)
+		return
+	}
+	g.start(l)
+}
+
+// pathBroken forgets a route, whose next datagram will dial again.
+func (q *QP) pathBroken(l *link, why error) {
+	if errors.Is(why, framing.ErrMalformed) {
+		q.dev.log.Warnf("%v: dropped a connection from %v: %v", q, l.route.gid, why)
+	}
+	l.route.path.Drop()
+	l.route.link = nil
+	delete(q.paths.links, l)
+	q.paths.forget(l.route)
+}
+
+// close ends every connection, after the datagrams that wait for it.
+func (p *datagrams) close(q *QP, g *group) {
+	for l := range p.links {
+		last := g.tools().output(batchSize)
+		l.stream.Fill(last)
+		g.hangUp(l, last)
+	}
+	for r := range p.waiting {
+		if r.dial != nil {
+			time.AfterFunc(q.dev.host.Settings.Timeout, r.dial.stop)
+		}
+	}
+	for _, m := range p.groups {
+		m.close()
+	}
+	*p = datagrams{}
+}

@@ -1,0 +1,203 @@
+// Package kmodshim does the part of a kernel module: it binds queue pairs to
+// sockets, drives their progress, manages their connections and raises events.
+//
+// Completion queues that share a QP form a group, with those QPs and their
+// sockets. A group has one lock, and groups share none on the data path.
+//
+// The lock order is Device.mu, then one group (two only while they merge), then
+// an SRQ, a key table, a worker or an event queue.
+package kmodshim
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/internal/pace"
+	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
+)
+
+type group struct {
+	dev *Device
+	mu  sync.Mutex
+
+	cqs   map[*CQ]struct{}
+	qps   map[*QP]struct{}
+	links map[int]*link // by descriptor
+	armed int           // CQs, and goroutines asleep in CQ.Wait
+
+	// These exist while there is a QP.
+	poller *tcpbind.Poller
+	worker *worker
+
+	rules   pace.Rules
+	now     pace.Instant // as of the latest reading under the lock
+	ticking bool         // the worker has this group on its list
+	kit     *kit         // borrowed until unlock
+	lastKit int
+
+	hot     *link // the last to bring input
+	crowded int   // passes left in which to ask the poller each time
+	passes  uint
+	blocked int                   // links that wait for room
+	due     [qp.Frames + 1]duties // links with output, by urgency
+	stalled []*link
+	lends   bool // some link may have a zero-copy send out
+
+	watched  map[*QP]struct{} // those that may have work outstanding
+	watchdog *time.Timer
+
+	// What unlock has still to do.
+	unsettled bool
+	ended     []*QP
+	overrun   []*CQ
+	signals   []*Channel
+}
+
+type duties struct {
+	links []*link
+	since pace.Instant
+}
+
+// member is a CQ or a QP: its group changes when groups merge.
+type member struct{ group atomic.Pointer[group] }
+
+func (m *member) lock() *group {
+	for {
+		g := m.group.Load()
+		if g.lock(); m.group.Load() == g {
+			return g
+		}
+		g.unlock()
+	}
+}
+
+// lock tries for a while before it sleeps. The lock is held for microseconds,
+// and waking a thread takes longer.
+func (g *group) lock() {
+	for range 200 {
+		if g.mu.TryLock() {
+			return
+		}
+		yield()
+	}
+	g.mu.Lock()
+}
+
+// unlock finishes what callbacks have left, and signals events once the woken
+// thread will not find the lock taken.
+func (g *group) unlock() {
+	var few [4]*Channel
+	signals := few[:0]
+	if g.unsettled {
+		g.settle()
+		signals = append(signals, g.signals...)
+		clear(g.signals)
+		g.signals = g.signals[:0]
+	}
+	if g.kit != nil {
+		g.kit.busy.Store(false)
+		g.kit = nil
+	}
+	g.mu.Unlock()
+	for _, c := range signals {
+		c.events.Signal()
+	}
+}
+
+func (g *group) settle() {
+	for len(g.overrun)+len(g.ended) > 0 {
+		overrun, ended := g.overrun, g.ended
+		g.overrun, g.ended = nil, nil
+		for _, c := range overrun {
+			c.failQPs(g)
+		}
+		for _, q := range ended {
+			q.endSession(g)
+		}
+	}
+	g.unsettled = false
+}
+
+func (g *group) clock() pace.Instant {
+	g.now = now()
+	return g.now
+}
+
+// join adds a QP, and gives the group a poller and a worker if it has none.
+func (g *group) join(q *QP) (err error) {
+	if g.poller == nil {
+		if g.poller, err = tcpbind.NewPoller(); err != nil {
+			return err
+		}
+		if g.worker, err = assignWorker(g); err != nil {
+			g.poller.Close()
+			g.poller = nil
+			return err
+		}
+	}
+	q.group.Store(g)
+	g.qps[q] = struct{}{}
+	return nil
+}
+
+// leave removes a QP that has no links left.
+func (g *group) leave(q *QP) {
+	delete(g.watched, q)
+	if delete(g.qps, q); len(g.qps) == 0 {
+		g.retire()
+	}
+}
+
+// retire gives up the poller and the worker.
+func (g *group) retire() {
+	if g.poller != nil {
+		g.worker.drop(g)
+		g.poller.Close()
+	}
+	g.poller, g.worker, g.ticking, g.rules, g.due = nil, nil, false, pace.Rules{}, [len(g.due)]duties{}
+}
+
+// merge makes one group of two CQs' groups, and returns it locked. The caller
+// holds Device.mu.
+func merge(a, b *CQ) *group {
+	g := a.lock()
+	other := b.group.Load()
+	if other == g {
+		return g
+	}
+	if other.lock(); len(other.qps) > len(g.qps) {
+		g, other = other, g
+	}
+	defer other.unlock()
+	g.release()
+	other.release()
+	for c := range other.cqs {
+		c.group.Store(g)
+		g.cqs[c] = struct{}{}
+	}
+	for q := range other.qps {
+		q.group.Store(g)
+		g.qps[q] = struct{}{}
+	}
+	for q := range other.watched {
+		g.enrol(q)
+	}
+	for _, l := range other.links {
+		other.poller.Remove(l.fd)
+		if l.watchingRoom {
+			g.blocked++
+		}
+		g.links[l.fd] = l
+		if err := g.poller.Add(l.fd, l.interest()); err != nil {
+			g.breakLink(l, err)
+		}
+	}
+	g.armed, g.lends = g.armed+other.armed, g.lends || other.lends
+	g.stalled = append(g.stalled, other.stalled...)
+	other.retire()
+	other.cqs, other.qps, other.links, other.watched, other.stalled, other.hot = nil, nil, nil, nil, nil, nil
+	delete(g.dev.groups, other)
+	return g
+}

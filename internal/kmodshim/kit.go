@@ -1,0 +1,129 @@
+package kmodshim
+
+import (
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/internal/pace"
+	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
+)
+
+const readSize = 64 << 10
+
+// kit is what a thread needs to do I/O. There are as many as threads have ever
+// done so at once, whatever the number of QPs.
+type kit struct {
+	busy  atomic.Bool
+	batch *tcpbind.Batch
+
+	buffers [tcpbind.BatchSize][]byte
+	reads   [tcpbind.BatchSize]read
+	plain   []byte // what TLS has opened
+	cipher  []byte // a spare buffer for it to seal into
+	parts   [][]byte
+	events  [64]tcpbind.Event
+	ready   []*link
+	spare   []*qp.Output
+}
+
+// kits is a pool that never shrinks, since a ring cannot be closed.
+type kits struct {
+	uring bool
+	mu    sync.Mutex
+	all   atomic.Pointer[[]*kit]
+}
+
+var uringKits, plainKits = &kits{uring: true}, &kits{}
+
+// take returns a free kit and its index, trying hint first.
+func (p *kits) take(hint int) (*kit, int) {
+	var all []*kit
+	if list := p.all.Load(); list != nil {
+		all = *list
+	}
+	if hint < len(all) && all[hint].busy.CompareAndSwap(false, true) {
+		return all[hint], hint
+	}
+	for i, k := range all {
+		if k.busy.CompareAndSwap(false, true) {
+			return k, i
+		}
+	}
+	k := new(kit)
+	k.busy.Store(true)
+	k.batch, _ = tcpbind.NewBatch(p.uring) // with no descriptor for a ring, it makes plain calls
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if list := p.all.Load(); list != nil {
+		all = *list
+	}
+	grown := append(slices.Clip(all), k)
+	p.all.Store(&grown)
+	return k, len(all)
+}
+
+// tools returns the kit that g has until it is unlocked.
+func (g *group) tools() *kit {
+	if g.kit == nil {
+		g.kit, g.lastKit = g.dev.kits.take(g.lastKit)
+	}
+	return g.kit
+}
+
+func (k *kit) buffer(i int) []byte {
+	if k.buffers[i] == nil {
+		k.buffers[i] = make([]byte, readSize)
+	}
+	return k.buffers[i]
+}
+
+func (k *kit) output(limit int) (out *qp.Output) {
+	if n := len(k.spare); n > 0 {
+		out, k.spare = k.spare[n-1], k.spare[:n-1]
+	} else {
+		out = new(qp.Output)
+	}
+	out.Reset(limit)
+	return out
+}
+
+func (k *kit) recycle(out *qp.Output) {
+	const keep = 4 * tcpbind.BatchSize
+	if len(k.spare) < keep {
+		k.spare = append(k.spare, out)
+	}
+}
+
+var epoch = time.Now()
+
+func now() pace.Instant { return time.Since(epoch) }
+
+// ForeignCallers says that calls come from threads that C started. It is set
+// before any device opens.
+var ForeignCallers bool
+
+var manners pace.Manners
+
+// yield offers the core to other threads.
+func yield() {
+	if !ForeignCallers { // on a thread of C's, this costs two hand-offs and helps nobody
+		runtime.Gosched()
+	}
+	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+}
+
+// offerCore is yield for a caller that has polled in vain for a while.
+func offerCore(at pace.Instant) {
+	if manners.Allowed(at) {
+		yield()
+		manners.Yielded(at, now())
+	} else if !ForeignCallers {
+		runtime.Gosched()
+	}
+}

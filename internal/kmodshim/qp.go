@@ -1,0 +1,330 @@
+package kmodshim
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+const (
+	reliable   = framing.KindRC
+	unreliable = framing.KindUC
+	datagram   = framing.KindUD
+)
+
+var kinds = map[verbs.QPType]framing.Kind{verbs.RC: reliable, verbs.UC: unreliable, verbs.UD: datagram}
+
+// QP is a queue pair and its connections.
+type QP struct {
+	member
+	owner          any // named in its events
+	dev            *Device
+	num            uint32
+	kind           framing.Kind
+	sendCQ, recvCQ *CQ
+
+	// The group's lock guards the rest.
+	machine *qp.QP
+	closed  bool
+	watched bool // it is in group.watched
+	timer   *time.Timer
+
+	options      tcpbind.Options // the device's, with what was set for this QP
+	trafficClass *uint8          // in place of the address vector's
+
+	session session   // of RC and UC
+	paths   datagrams // of UD
+
+	reconnects, zeroCopySends uint64
+}
+
+// NewQP returns a QP in RESET. It fills in the number, the GID and the CQs of config.
+func (d *Device) NewQP(config qp.Config, sendCQ, recvCQ *CQ, owner any) (*QP, error) {
+	q := &QP{owner: owner, dev: d, kind: kinds[config.Type], sendCQ: sendCQ, recvCQ: recvCQ, options: d.host.Options()}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	var err error
+	if q.num, err = d.nextQPN(); err != nil {
+		return nil, err
+	}
+	config.Num, config.GID, config.SendCQ, config.RecvCQ = q.num, d.GID, sendCQ.queue, recvCQ.queue
+	if q.machine, err = qp.New(config, (*qpOwner)(q)); err != nil {
+		return nil, err
+	}
+	g := merge(sendCQ, recvCQ)
+	defer g.unlock()
+	if sendCQ.queue.Overrun() || recvCQ.queue.Overrun() {
+		return nil, fault.Invalid("the CQ has overrun, and takes no new QP")
+	}
+	if err := g.join(q); err != nil {
+		return nil, err
+	}
+	d.qps[q.num] = q
+	d.totals.qps++
+	return q, nil
+}
+
+// Num returns the QP's number.
+func (q *QP) Num() uint32 { return q.num }
+
+// With calls f with the state machine, for reading.
+func (q *QP) With(f func(*qp.QP)) {
+	defer q.lock().unlock()
+	f(q.machine)
+}
+
+// PostSend posts requests up to the first that is refused, and returns how many it took.
+func (q *QP) PostSend(wrs []verbs.SendWR) (int, error) {
+	g := q.lock()
+	n, err := q.postSend(g, wrs)
+	g.unlock()
+	return n, err
+}
+
+// PostSendAll posts all of wrs, or none.
+func (q *QP) PostSendAll(wrs []verbs.SendWR) error {
+	g := q.lock()
+	defer g.unlock()
+	err := q.machine.CheckSends(wrs)
+	if err == nil {
+		_, err = q.postSend(g, wrs)
+	}
+	return err
+}
+
+func (q *QP) postSend(g *group, wrs []verbs.SendWR) (int, error) {
+	if q.closed {
+		return 0, fault.ErrClosed
+	}
+	n, bytes, err := q.machine.PostSend(wrs)
+	if n > 0 {
+		q.kick(g)
+		g.posted(bytes)
+	}
+	return n, err
+}
+
+// PostRecv posts receives up to the first that is refused, and returns how many it took.
+func (q *QP) PostRecv(wrs []verbs.RecvWR) (n int, err error) {
+	g := q.lock()
+	if err = fault.ErrClosed; !q.closed {
+		n, err = q.machine.PostRecv(wrs)
+		q.replenished(g)
+	}
+	g.unlock()
+	return n, err
+}
+
+// replenished tells a peer that waits for a receive to try again.
+func (q *QP) replenished(g *group) {
+	if l := q.session.link; l != nil && !l.listed[qp.Frames] && l.stream.Urgency() == qp.Frames {
+		// A program that polls is likely to post more first, which spares a second refusal.
+		if g.note(l); !g.rules.Leased() {
+			g.flush(qp.Frames)
+		}
+	}
+}
+
+// kick lists the QP's output, or dials for it.
+func (q *QP) kick(g *group) {
+	if q.kind == datagram {
+		q.paths.kick(q, g)
+		return
+	}
+	if g.note(q.session.link); q.machine.Outstanding() {
+		if g.watch(q); q.session.link == nil {
+			q.dial()
+		}
+	}
+}
+
+// Modify changes the QP's state and attributes, or on an error nothing.
+func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
+	g := q.lock()
+	defer g.unlock()
+	if q.closed {
+		return fault.ErrClosed
+	}
+	next, err := q.machine.Check(attr, mask)
+	if err != nil {
+		return err
+	}
+	if mask&(verbs.AttrRateLimit|verbs.AttrAH) != 0 {
+		if err := q.tune(&next); err != nil {
+			return err
+		}
+	}
+	g.clock()
+	g.flush(qp.Frames) // what was posted before the change goes before it
+	switch from := q.machine.State(); {
+	case next.State == verbs.StateReset:
+		q.endSession(g)
+	case next.State == verbs.StateRTR && from == verbs.StateInit:
+		defer q.beginSession()
+	}
+	q.machine.Apply(next)
+	q.kick(g)
+	g.flush(qp.Frames)
+	return nil
+}
+
+// socketOptions returns the options for the QP's sockets under the given attributes.
+func (q *QP) socketOptions(attr *verbs.QPAttr) tcpbind.Options {
+	o := q.options
+	o.TrafficClass, o.Priority = attr.AH.TrafficClass, attr.AH.SL
+	if q.trafficClass != nil {
+		o.TrafficClass = *q.trafficClass
+	}
+	if attr.RateLimit != 0 {
+		o.Rate = 1000 * uint64(attr.RateLimit)
+	}
+	return o
+}
+
+func (q *QP) currentOptions() tcpbind.Options { return q.socketOptions(new(q.machine.Query())) }
+
+func (q *QP) tune(attr *verbs.QPAttr) (err error) {
+	o := q.socketOptions(attr)
+	for l := range q.links {
+		err = errors.Join(err, tcpbind.Tune(l.fd, l.options(o)))
+	}
+	return err
+}
+
+// links yields the QP's open connections.
+func (q *QP) links(yield func(*link) bool) {
+	if l := q.session.link; l != nil {
+		yield(l)
+	}
+	for l := range q.paths.links {
+		if !yield(l) {
+			return
+		}
+	}
+}
+
+// Tune changes the options of the QP's sockets, present and future.
+func (q *QP) Tune(change func(o *tcpbind.Options)) error {
+	return q.retune(func() { change(&q.options) })
+}
+
+// SetTrafficClass overrides the traffic class of the QP's address vector.
+func (q *QP) SetTrafficClass(class uint8) error { return q.retune(func() { q.trafficClass = &class }) }
+
+func (q *QP) retune(change func()) error {
+	defer q.lock().unlock()
+	if q.closed {
+		return fault.ErrClosed
+	}
+	options, class, attr := q.options, q.trafficClass, q.machine.Query()
+	change()
+	err := q.tune(&attr)
+	if err != nil {
+		q.options, q.trafficClass = options, class
+		_ = q.tune(&attr)
+	}
+	return err
+}
+
+// Stats returns a snapshot of the QP and one of its connections.
+func (q *QP) Stats() verbs.QPStats {
+	defer q.lock().unlock()
+	s := q.counters()
+	for l := range q.links {
+		if s.Connections++; s.Connections > 1 {
+			continue
+		}
+		if info, err := tcpbind.ReadInfo(l.fd); err == nil {
+			s.TCP = verbs.TCPStats{
+				RTT: info.RTT, Window: info.Window, Retransmits: info.Retransmits, CongestionControl: info.CC, Multipath: info.Multipath,
+			}
+		}
+	}
+	return s
+}
+
+func (q *QP) counters() verbs.QPStats {
+	s := q.machine.Stats()
+	s.Reconnects, s.ZeroCopySends = q.reconnects, q.zeroCopySends
+	return s
+}
+
+// Close says goodbye to the peer, and withdraws the QP's completions and events.
+// Its memory is not touched afterwards.
+func (q *QP) Close() {
+	d := q.dev
+	d.mu.Lock()
+	g := q.lock()
+	g.flush(qp.Frames)
+	q.endSession(g)
+	q.paths.close(q, g)
+	d.totals.add(new(q.counters()))
+	q.machine.Reset()
+	q.closed = true
+	g.settle()
+	g.unsettled = true
+	g.leave(q)
+	g.unlock()
+	delete(d.qps, q.num)
+	d.mu.Unlock()
+	d.Withdraw(q.owner)
+}
+
+// abort ends the QP for a fault that belongs to no request.
+func (q *QP) abort(why error) {
+	if q.machine.State() != verbs.StateErr {
+		(*qpOwner)(q).Failed(why)
+		(*qpOwner)(q).Raise(verbs.EventQPFatal)
+		q.machine.Abort(why)
+	}
+}
+
+func (q *QP) String() string {
+	if gid, qpn := q.machine.Peer(); gid != (verbs.GID{}) {
+		return fmt.Sprintf("%v QP %#x to %v QP %#x", q.kind, q.num, gid, qpn)
+	}
+	return fmt.Sprintf("%v QP %#x", q.kind, q.num)
+}
+
+// qpOwner has the methods that the state machine calls, under the group's lock.
+type qpOwner QP
+
+func (q *qpOwner) Raise(t verbs.EventType) { q.dev.Events.Push(Event{t, q.owner}) }
+
+func (q *qpOwner) Failed(err error) { q.dev.log.Errorf("%v: %v", (*QP)(q), err) }
+
+func (q *qpOwner) Ended() {
+	g := q.group.Load()
+	g.ended, g.unsettled = append(g.ended, (*QP)(q)), true
+}
+
+func (q *qpOwner) StartTimer(d time.Duration) {
+	restart(&q.timer, d, func() {
+		g := q.lock()
+		defer g.unlock()
+		q.machine.Timer()
+		g.note(q.session.link)
+		g.flush(qp.Frames)
+	})
+}
+
+func (q *qpOwner) Route(dest *verbs.Dest) *qp.Path { return q.paths.route((*QP)(q), dest) }
+
+// PostShared posts receives to a shared queue, and wakes the QPs that went without.
+func PostShared(srq *qp.RecvQueue, wrs []verbs.RecvWR) (int, error) {
+	n, starved, err := srq.Post(wrs)
+	for _, owner := range starved {
+		q := (*QP)(owner.(*qpOwner))
+		g := q.lock()
+		q.machine.Replenished()
+		q.replenished(g)
+		g.unlock()
+	}
+	return n, err
+}

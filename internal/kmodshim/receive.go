@@ -1,0 +1,237 @@
+package kmodshim
+
+import (
+	"errors"
+	"io"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
+)
+
+const (
+	// spillSize is read beyond a directly placed payload: its tail and the next header.
+	spillSize = 256
+	// maxRounds bounds the reads of one socket in one pass.
+	maxRounds = 8
+	// The poller is asked on one pass in askEvery, or on each of the next
+	// crowdedFor once it has named a socket other than the last busy one.
+	askEvery, crowdedFor = 8, 64
+	// maxStall bounds how long unreliable messages wait for a receive.
+	maxStall = 20 * time.Millisecond
+)
+
+var (
+	errUnmapped   = errors.New("registered memory was unmapped or protected while a request used it")
+	errHeldMemory = errors.New("the kernel held on to memory that is being deregistered")
+)
+
+// read is a receive that a batch has queued.
+type read struct {
+	link         *link
+	direct, size int
+	full         bool
+}
+
+// pass reads what has arrived, and lists the output that is due. It stops early
+// once c, if not nil, has a completion: reading ahead of a program only finds it
+// out of receives. It reports whether there was anything to do.
+func (g *group) pass(c *CQ, askPoller bool) (worked bool) {
+	if g.poller == nil {
+		return false
+	}
+	if len(g.stalled) > 0 {
+		worked = g.unstall()
+	}
+	k := g.tools()
+	ready := k.ready[:0]
+	g.passes++
+	if g.hot != nil && !askPoller && g.blocked == 0 && g.crowded == 0 && (g.passes%askEvery != 0 || len(g.links) == 1) && !g.hot.zeroCopy.Busy() {
+		ready = append(ready, g.hot)
+	} else if len(g.links) > 0 {
+		g.crowded = max(0, g.crowded-1)
+		for _, event := range g.poller.Ready(k.events[:]) {
+			if l := g.links[event.FD()]; l != nil {
+				worked = true
+				ready = g.sort(l, &event, ready)
+			}
+		}
+	}
+	k.ready = ready
+	for round := 0; len(ready) > 0 && round < maxRounds && (round == 0 || c == nil || c.queue.Len() == 0); round++ {
+		again := ready[:0]
+		for start := 0; start < len(ready); start += tcpbind.BatchSize {
+			links := ready[start:min(len(ready), start+tcpbind.BatchSize)]
+			worked = g.readLinks(links) > 0 || worked
+			for i := range links {
+				if r := &k.reads[i]; r.full {
+					again = append(again, r.link)
+				}
+			}
+		}
+		ready = again
+	}
+	return worked
+}
+
+// sort acts on the poller's word about l, and adds l to ready if it has input.
+func (g *group) sort(l *link, event *tcpbind.Event, ready []*link) []*link {
+	if l.zeroCopy.Busy() && event.Has(tcpbind.Trouble) {
+		g.reap(l)
+	}
+	if event.Has(tcpbind.Writable) {
+		l.blocked = false
+		g.list(l, qp.Frames)
+	}
+	if !event.Has(tcpbind.Readable | tcpbind.Trouble) {
+		return ready
+	}
+	if g.hot != nil && g.hot != l {
+		g.crowded = crowdedFor
+	}
+	return append(ready, l)
+}
+
+// readLinks reads each of a few links once, and returns how many bytes came.
+func (g *group) readLinks(links []*link) (total int) {
+	k := g.tools()
+	for i, l := range links {
+		r := &k.reads[i]
+		if *r = (read{}); !l.closed && l.stash == nil {
+			r.link = l
+			k.batch.Receive(l.fd, k.plan(r, k.buffer(i)))
+		}
+	}
+	k.batch.Run()
+	var counts [tcpbind.BatchSize]int
+	var errnos [tcpbind.BatchSize]unix.Errno
+	for i, op := 0, 0; i < len(links); i++ {
+		if k.reads[i].link != nil {
+			counts[i], errnos[i] = k.batch.Result(op)
+			op++
+		}
+	}
+	for i := range links {
+		switch r, n := &k.reads[i], counts[i]; {
+		case r.link == nil || r.link.closed, errnos[i] == unix.EAGAIN, errnos[i] == unix.EINTR:
+		case errnos[i] == unix.EFAULT:
+			r.link.qp.abort(errUnmapped)
+			g.breakLink(r.link, errUnmapped)
+		case errnos[i] != 0:
+			g.breakLink(r.link, errnos[i])
+		case n == 0:
+			g.breakLink(r.link, io.EOF)
+		default:
+			total += n
+			r.full = n == r.size
+			g.arrived(r.link, min(n, r.direct), k.buffer(i)[:n-min(n, r.direct)])
+		}
+	}
+	return total
+}
+
+// plan returns where a read goes: straight into a region, or into buffer.
+func (k *kit) plan(r *read, buffer []byte) [][]byte {
+	parts, bulk := k.parts[:0], false
+	if r.link.tls == nil {
+		parts, bulk = r.link.stream.Target(parts)
+	}
+	for _, p := range parts {
+		r.direct += len(p)
+	}
+	if bulk {
+		buffer = buffer[:spillSize]
+	}
+	r.size, k.parts = r.direct+len(buffer), append(parts, buffer)
+	return k.parts
+}
+
+// arrived hands a read to l's stream: placed bytes are already where they belong.
+func (g *group) arrived(l *link, placed int, p []byte) {
+	machine := l.qp.machine
+	before := machine.Delivered()
+	g.hot, l.heard = l, true
+	if placed > 0 {
+		l.stream.Placed(placed)
+	}
+	if l.tls == nil {
+		g.consume(l, p)
+	} else {
+		l.tls.Feed(p)
+		g.open(l)
+	}
+	g.rules.Worked(g.clock(), machine.Delivered() != before)
+	g.note(l)
+}
+
+// open decrypts all that l's TLS stream has been fed.
+func (g *group) open(l *link) {
+	k := g.tools()
+	if k.plain == nil {
+		k.plain = make([]byte, readSize)
+	}
+	for !l.closed {
+		into, bulk := k.plain, false
+		k.parts, bulk = l.stream.Target(k.parts[:0])
+		direct := len(k.parts) > 0
+		if direct {
+			into = k.parts[0]
+		} else if bulk {
+			into = into[:spillSize]
+		}
+		n, err := l.tls.Open(into)
+		switch {
+		case err != nil:
+			g.breakLink(l, err)
+		case n == 0:
+			return
+		case direct:
+			l.stream.Placed(n)
+		default:
+			g.consume(l, into[:n])
+		}
+	}
+}
+
+func (g *group) consume(l *link, p []byte) {
+	if l.stash != nil {
+		l.stash = append(l.stash, p...)
+		return
+	}
+	n, err := l.stream.Receive(p)
+	if err != nil {
+		g.breakLink(l, err)
+	} else if n < len(p) {
+		l.stash, l.stashAt = slices.Clone(p[n:]), g.clock()
+		g.poller.Change(l.fd, l.interest())
+		g.stalled = append(g.stalled, l)
+		g.wantTick()
+	}
+}
+
+// unstall offers stashed input again, and reports whether any was taken.
+func (g *group) unstall() (worked bool) {
+	g.stalled = slices.DeleteFunc(g.stalled, func(l *link) bool {
+		if l.closed {
+			return true
+		}
+		if g.now-l.stashAt > maxStall {
+			l.qp.machine.StopWaiting()
+		}
+		n, err := l.stream.Receive(l.stash)
+		if n > 0 {
+			worked, l.stashAt = true, g.now
+		}
+		if l.stash = l.stash[n:]; err != nil {
+			g.breakLink(l, err)
+		} else if len(l.stash) == 0 {
+			l.stash = nil
+			g.poller.Change(l.fd, l.interest())
+		}
+		return l.stash == nil
+	})
+	return worked
+}

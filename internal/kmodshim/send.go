@@ -1,0 +1,184 @@
+package kmodshim
+
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
+)
+
+const (
+	// batchSize is how much one send offers the kernel. Sealed batches are
+	// smaller, so that they are still in the cache when it copies them.
+	batchSize, sealedBatchSize = 1 << 20, 256 << 10
+
+	// Below zeroCopyFrom, pinning pages costs more than copying them.
+	zeroCopyFrom = 128 << 10
+	maxLent      = 64
+)
+
+// note puts l on the list that its output calls for.
+func (g *group) note(l *link) {
+	if l != nil && !l.blocked && !l.closed && !l.listed[qp.Frames] {
+		g.list(l, l.stream.Urgency())
+	}
+}
+
+func (g *group) list(l *link, u qp.Urgency) {
+	if u == qp.Nothing || l.listed[u] {
+		return
+	}
+	d := &g.due[u]
+	if len(d.links) == 0 {
+		d.since = g.now
+	}
+	l.listed[u], d.links = true, append(d.links, l)
+}
+
+// owes reports whether some link has output of just that urgency. It forgets
+// those whose acknowledgements have found a ride.
+func (g *group) owes(u qp.Urgency) bool {
+	d := &g.due[u]
+	for n := len(d.links); n > 0; n-- {
+		if l := d.links[n-1]; !l.closed && !l.blocked && l.stream.Urgency() >= u {
+			return true
+		}
+		d.pop(u)
+	}
+	return false
+}
+
+func (d *duties) pop(u qp.Urgency) *link {
+	last := len(d.links) - 1
+	l := d.links[last]
+	d.links[last], d.links, l.listed[u] = nil, d.links[:last], false
+	return l
+}
+
+// flush sends one batch on each link whose output is at least that urgent.
+func (g *group) flush(least qp.Urgency) {
+	for u := qp.Frames; u >= least; u-- {
+		for d := &g.due[u]; len(d.links) > 0; {
+			var sending [tcpbind.BatchSize]*link
+			var lending [tcpbind.BatchSize]bool
+			k, n := g.tools(), 0
+			for len(d.links) > 0 && n < len(sending) {
+				if l := d.pop(u); !l.blocked && g.prepare(l) {
+					sending[n], lending[n] = l, l.out.Borrowed() >= zeroCopyFrom && len(l.lent) < maxLent && l.zeroCopy.Usable(l.fd)
+					k.batch.Send(l.fd, l.out.Parts(), lending[n])
+					n++
+				}
+			}
+			k.batch.Run()
+			var failed [tcpbind.BatchSize]unix.Errno
+			for i, l := range sending[:n] {
+				count, errno := k.batch.Result(i)
+				failed[i] = g.sent(l, count, errno, lending[i])
+			}
+			for i, errno := range failed[:n] {
+				if errno != 0 {
+					g.sendFailed(sending[i], errno)
+				}
+			}
+		}
+	}
+	// What rode on those frames is no longer owed.
+	g.owes(qp.WantedAck)
+	g.owes(qp.LazyAck)
+}
+
+// prepare gives l a batch, and reports whether there is anything to send.
+func (g *group) prepare(l *link) bool {
+	if l.closed || l.out != nil {
+		return !l.closed
+	}
+	limit := batchSize
+	if l.tls != nil {
+		limit = sealedBatchSize
+	}
+	out := g.tools().output(limit)
+	if l.stream.Fill(out); len(out.Parts()) == 0 {
+		g.kit.recycle(out)
+		g.setBlocked(l, false)
+		return false
+	}
+	l.out = out
+	g.seal(l)
+	return !l.closed
+}
+
+// seal encrypts l's batch, if l has a key.
+func (g *group) seal(l *link) {
+	if l.tls == nil {
+		return
+	}
+	k := g.tools()
+	cipher, err := l.tls.Seal(k.cipher[:0], l.out.Parts())
+	if k.cipher = l.out.Replace(cipher); err != nil {
+		g.breakLink(l, err)
+	}
+}
+
+// sent accounts for a send, and returns the errno if it broke the connection.
+func (g *group) sent(l *link, n int, errno unix.Errno, lent bool) unix.Errno {
+	switch {
+	case errno == 0 && lent:
+		l.zeroCopy.Sent++
+		l.qp.zeroCopySends++
+		g.lends = true
+	case errno == 0, errno == unix.EAGAIN, errno == unix.EINTR:
+	case lent: // past the memlock limit, or memory that cannot be pinned
+		l.zeroCopy.Stop()
+	default:
+		return errno
+	}
+	if !l.out.Advance(n) {
+		g.setBlocked(l, true)
+		return 0
+	}
+	if l.zeroCopy.Busy() {
+		l.lent = append(l.lent, l.out)
+	} else {
+		g.kit.recycle(l.out)
+	}
+	l.out = nil
+	l.stream.Sent()
+	// More than a batch goes on from the poller, so that no call runs for long.
+	g.setBlocked(l, l.stream.Urgency() == qp.Frames)
+	g.note(l)
+	return 0
+}
+
+// sendFailed first reads what the peer said before it went: that may complete requests.
+func (g *group) sendFailed(l *link, errno unix.Errno) {
+	if errno == unix.EFAULT {
+		l.qp.abort(errUnmapped)
+	}
+	for !l.closed && g.readLinks([]*link{l}) > 0 {
+	}
+	g.breakLink(l, errno)
+}
+
+func (g *group) setBlocked(l *link, blocked bool) {
+	l.blocked = blocked
+	if l.watchingRoom == blocked {
+		return
+	}
+	if l.watchingRoom = blocked; blocked {
+		g.blocked++
+	} else {
+		g.blocked--
+	}
+	g.poller.Change(l.fd, l.interest())
+}
+
+// reap takes back the batches that the kernel has let go of.
+func (g *group) reap(l *link) {
+	if l.zeroCopy.Reap(l.fd); l.zeroCopy.Busy() {
+		return // notices may come out of order, so none is known to be free
+	}
+	for _, out := range l.lent {
+		g.tools().recycle(out)
+	}
+	l.lent = nil
+}

@@ -1,0 +1,74 @@
+package netif
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/tcpverbs/tcpverbs/internal/testenv"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+func TestSelect(t *testing.T) {
+	// eth0 is 10.77.0.1 and eth1 is 10.77.1.1, or their IPv6 forms.
+	for _, c := range []struct {
+		name       string
+		ipv6       bool
+		setup      []string // arguments of ip
+		ask        string
+		addr, link string
+		refusal    string
+	}{
+		{name: "first interface", addr: "10.77.0.1", link: "eth0"},
+		{name: "first interface, IPv6", ipv6: true, addr: "fd77::1", link: "eth0"},
+		{name: "default route", setup: []string{"route add default via 10.77.1.9"}, addr: "10.77.1.1", link: "eth1"},
+		{name: "default route, IPv6", ipv6: true, setup: []string{"-6 route add default via fe80::9 dev eth1"}, addr: "fd77:0:0:1::1", link: "eth1"},
+		{name: "lowest metric", setup: []string{"route add default via 10.77.0.9 metric 9", "route add default via 10.77.1.9 metric 2"}, addr: "10.77.1.1", link: "eth1"},
+		{name: "the gateway's subnet", setup: []string{"addr add 10.9.0.1/24 dev eth1", "route add default via 10.9.0.9"}, addr: "10.9.0.1", link: "eth1"},
+		{name: "stated source", setup: []string{"addr add 10.9.0.1/32 dev lo", "route add default via 10.77.1.9 src 10.9.0.1"}, addr: "10.9.0.1", link: "lo"},
+		{name: "several next hops", setup: []string{"route add default nexthop via 10.77.1.8 nexthop via 10.77.1.9"}, addr: "10.77.1.1", link: "eth1"},
+		{name: "loopback last", setup: []string{"link set eth0 down", "link set eth1 down"}, addr: "127.0.0.1", link: "lo"},
+		{name: "nothing up", setup: []string{"link set eth0 down", "link set eth1 down", "link set lo down"}, refusal: "no network interface is up"},
+		{name: "by name", ask: "ETH1", addr: "10.77.1.1", link: "eth1"},
+		{name: "mapped address", ask: "::ffff:10.77.1.1", addr: "10.77.1.1", link: "eth1"},
+		{name: "any of 127/8", ask: "127.0.0.7", addr: "127.0.0.7", link: "lo"},
+		{name: "IPv6 loopback", ipv6: true, ask: "[::1]", addr: "::1", link: "lo"},
+		{name: "a neighbour's address", ask: "10.77.0.2", refusal: "10.77.0.1 (eth0)"},
+		{name: "unknown name", ask: "eth7\n", refusal: `"eth7\n" is neither`},
+		{name: "interface down", setup: []string{"link set eth1 down"}, ask: "eth1", refusal: "eth1 is down"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			h := testenv.NewNetwork(t, 1, testenv.Options{IPv6: c.ipv6, Links: 2, MTU: 4000}).Hosts[0]
+			for _, line := range c.setup {
+				h.Run(strings.Fields("ip " + line)...)
+			}
+			var (
+				table *Table
+				iface Interface
+			)
+			err := h.Do(func() (err error) {
+				if table, err = Read(); err == nil {
+					iface, err = table.Select(c.ask)
+				}
+				return err
+			})
+			if c.refusal != "" {
+				require.ErrorContains(t, err, c.refusal)
+				return
+			}
+			require.NoError(t, err)
+			assert.Equal(t, c.addr, iface.Addr.String())
+			assert.Equal(t, c.link, iface.Name)
+			assert.True(t, table.Contains(iface.Addr))
+			assert.False(t, table.Contains(h.Addr.Next()))
+			if c.link != "lo" {
+				assert.Equal(t, 4000, iface.MTU)
+				assert.Equal(t, 10000, iface.SpeedMbps, "what veth reports")
+				assert.NotZero(t, iface.MAC)
+			}
+		})
+	}
+}

@@ -1,0 +1,66 @@
+package pace
+
+import (
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// Spin is how long the background thread keeps looking after it found work.
+	Spin = 2 * T
+
+	// From longLease on, the thread sleeps for longSleep with this much timer
+	// Slack, so that it wakes with the kernel's own tick and costs a spinning
+	// caller no interrupt. Together they bound how long work can wait.
+	longLease = 2 * time.Millisecond
+	longSleep = time.Millisecond
+	Slack     = 4 * time.Millisecond
+
+	yieldBan = 20 * time.Millisecond
+)
+
+// Lease is the time between the background thread's looks at a leased group. It
+// grows by a quarter, since doubling makes two peers trade long stalls.
+type Lease struct{ length time.Duration }
+
+// Next returns how long to sleep, and whether with Slack.
+func (l *Lease) Next() (sleep time.Duration, slack bool) {
+	if l.length >= longLease {
+		return longSleep, true
+	}
+	l.length = max(T, l.length+l.length/4)
+	return l.length, false
+}
+
+// Manners says when spinning threads should offer their core. Against a thread
+// that only computes, each offer costs a whole time slice, so a slow one bans
+// them for a while. It is safe for concurrent use.
+type Manners struct{ bannedUntil atomic.Int64 }
+
+// Allowed reports whether yielding is worth trying.
+func (m *Manners) Allowed(now Instant) bool { return int64(now) >= m.bannedUntil.Load() }
+
+// Yielded notes how long an offer took.
+func (m *Manners) Yielded(from, to Instant) {
+	if to-from > Spin {
+		m.bannedUntil.Store(int64(to + yieldBan))
+	}
+}
+
+// Waits says whether a caller about to sleep for an event should first spin for
+// it: it should if the last one came soon. It is safe for concurrent use.
+type Waits struct {
+	began atomic.Int64
+	slow  atomic.Bool
+}
+
+// Begin starts a wait, and returns the end of its spinning, which may be now.
+func (w *Waits) Begin(now Instant) (until Instant) {
+	if w.began.Store(int64(now)); w.slow.Load() {
+		return now
+	}
+	return now + T
+}
+
+// End notes that the event has come.
+func (w *Waits) End(now Instant) { w.slow.Store(now-Instant(w.began.Load()) > 2*T) }
