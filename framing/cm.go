@@ -1,0 +1,178 @@
+package framing
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+)
+
+// CMType says what a connection manager's message does.
+type CMType uint8
+
+// The messages, with the names that InfiniBand gives their counterparts.
+const (
+	CMRequest    CMType = 1 // REQ: asks for a connection, or for a datagram QP's address
+	CMReply      CMType = 2 // REP: accepts a request
+	CMReady      CMType = 3 // RTU: the requester's QP can send and receive
+	CMReject     CMType = 4 // REJ: refuses a request or a reply
+	CMDisconnect CMType = 5 // DREQ and DREP: ends a connection, or agrees to
+)
+
+// CMSpace is a port space of the connection manager.
+type CMSpace uint8
+
+// The port spaces. Both travel over TCP; the names are rdma_cm's.
+const (
+	CMSpaceTCP CMSpace = 6  // connects two RC queue pairs
+	CMSpaceUDP CMSpace = 17 // looks up a UD queue pair
+)
+
+const (
+	cmFixedLen = 76
+
+	cmFlagSRQ         = 1 << 0
+	cmFlagFlowControl = 1 << 1
+)
+
+// CMMessage is the payload of one frame of opcode [OpCM]. Fields that a
+// message's type has no use for are zero. docs/rdma-cm.md gives the exchange.
+type CMMessage struct {
+	Type  CMType
+	Space CMSpace
+	// Reason is why a CMReject refuses, by InfiniBand's numbers: 28 is the
+	// program's own choice.
+	Reason uint16
+
+	// GID, QPN, PSN and QKey describe the sender's queue pair. PSN is that of
+	// its first request.
+	GID            netip.Addr
+	QPN, PSN, QKey uint32
+
+	// ResponderResources and InitiatorDepth are the READs and atomics that the
+	// sender will serve and issue at once.
+	ResponderResources, InitiatorDepth uint8
+	// RetryCount and RNRRetryCount are for the receiver's queue pair.
+	RetryCount, RNRRetryCount uint8
+	TrafficClass              uint8
+	SRQ, FlowControl          bool
+
+	// Source and Destination are a CMRequest's addresses in its port space.
+	Source, Destination netip.AddrPort
+
+	PrivateData []byte
+}
+
+// MaxPrivateData is the most private data that a message of m's type and port
+// space can carry. The figures are those of rdma_cm on InfiniBand.
+func (m *CMMessage) MaxPrivateData() int {
+	udp := m.Space == CMSpaceUDP
+	switch {
+	case m.Type == CMRequest && udp:
+		return 180
+	case m.Type == CMRequest:
+		return 56
+	case udp && (m.Type == CMReply || m.Type == CMReject):
+		return 136
+	case m.Type == CMReply:
+		return 196
+	case m.Type == CMReject:
+		return 148
+	}
+	return 0
+}
+
+// AppendBinary appends m's encoding to b. It refuses a message that
+// [CMMessage.UnmarshalBinary] would refuse.
+func (m *CMMessage) AppendBinary(b []byte) ([]byte, error) {
+	if err := m.check(); err != nil {
+		return b, err
+	}
+	var flags byte
+	if m.SRQ {
+		flags |= cmFlagSRQ
+	}
+	if m.FlowControl {
+		flags |= cmFlagFlowControl
+	}
+	b = append(b, byte(m.Type), byte(m.Space))
+	b = binary.BigEndian.AppendUint16(b, m.Reason)
+	b = binary.BigEndian.AppendUint32(b, m.QPN)
+	b = binary.BigEndian.AppendUint32(b, m.PSN)
+	b = binary.BigEndian.AppendUint32(b, m.QKey)
+	b = append(b, m.ResponderResources, m.InitiatorDepth, m.RetryCount, m.RNRRetryCount,
+		m.TrafficClass, flags, byte(len(m.PrivateData)), 0)
+	for _, addr := range []netip.Addr{m.GID, m.Source.Addr(), m.Destination.Addr()} {
+		raw := addr.As16()
+		b = append(b, raw[:]...)
+	}
+	b = binary.BigEndian.AppendUint16(b, m.Source.Port())
+	b = binary.BigEndian.AppendUint16(b, m.Destination.Port())
+	return append(b, m.PrivateData...), nil
+}
+
+// UnmarshalBinary decodes a frame's payload into m. It does not keep p, and
+// ignores bytes after the private data, which later versions may use. An error
+// wraps [ErrMalformed].
+func (m *CMMessage) UnmarshalBinary(p []byte) error {
+	if len(p) < cmFixedLen || len(p) < cmFixedLen+int(p[22]) {
+		return malformed("a CM message cut short at %d bytes", len(p))
+	}
+	be := binary.BigEndian
+	*m = CMMessage{
+		Type:               CMType(p[0]),
+		Space:              CMSpace(p[1]),
+		Reason:             be.Uint16(p[2:]),
+		QPN:                be.Uint32(p[4:]),
+		PSN:                be.Uint32(p[8:]),
+		QKey:               be.Uint32(p[12:]),
+		ResponderResources: p[16],
+		InitiatorDepth:     p[17],
+		RetryCount:         p[18],
+		RNRRetryCount:      p[19],
+		TrafficClass:       p[20],
+		SRQ:                p[21]&cmFlagSRQ != 0,
+		FlowControl:        p[21]&cmFlagFlowControl != 0,
+		GID:                cmAddr(p[24:]),
+		Source:             netip.AddrPortFrom(cmAddr(p[40:]), be.Uint16(p[72:])),
+		Destination:        netip.AddrPortFrom(cmAddr(p[56:]), be.Uint16(p[74:])),
+		PrivateData:        append([]byte(nil), p[cmFixedLen:cmFixedLen+int(p[22])]...),
+	}
+	if err := m.check(); err != nil {
+		return malformed("%v", err)
+	}
+	return nil
+}
+
+// cmAddr reads a 16-byte address. All zeros means none.
+func cmAddr(p []byte) netip.Addr {
+	addr := netip.AddrFrom16([16]byte(p)).Unmap()
+	if addr.IsUnspecified() {
+		return netip.Addr{}
+	}
+	return addr
+}
+
+func (m *CMMessage) check() error {
+	switch {
+	case m.Type < CMRequest || m.Type > CMDisconnect:
+		return fmt.Errorf("CM message has unknown type %d", m.Type)
+	case m.Space != CMSpaceTCP && m.Space != CMSpaceUDP:
+		return fmt.Errorf("CM message has unknown port space %d", m.Space)
+	case len(m.PrivateData) > m.MaxPrivateData():
+		return fmt.Errorf("%d bytes of private data are more than the %d that fit", len(m.PrivateData), m.MaxPrivateData())
+	case m.QPN > maxQPN || m.PSN >= 1<<24:
+		return fmt.Errorf("QP number %#x or PSN %#x is wider than 24 bits", m.QPN, m.PSN)
+	case m.RetryCount > 7 || m.RNRRetryCount > 7:
+		return fmt.Errorf("retry count %d or RNR retry count %d is above 7", m.RetryCount, m.RNRRetryCount)
+	case (m.Type == CMRequest || m.Type == CMReply) && !cmSpecified(m.GID):
+		return errors.New("CM message has no GID")
+	case m.Type == CMRequest && (!cmSpecified(m.Source.Addr()) || !cmSpecified(m.Destination.Addr())):
+		return errors.New("CM request lacks its source or destination address")
+	}
+	return nil
+}
+
+func cmSpecified(addr netip.Addr) bool {
+	return addr.IsValid() && !addr.Unmap().IsUnspecified()
+}

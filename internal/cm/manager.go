@@ -1,0 +1,47 @@
+// Package cm is the connection manager: it gives queue pairs addresses and
+// ports to meet at, as Linux's rdma_cm does, over TCP streams of its own.
+//
+// It never touches a QP. It raises events and says which attributes a QP should
+// have; librdmacm, or package provider, does the rest. docs/rdma-cm.md describes
+// the messages and how a port is found.
+//
+// An [ID] is the program's handle. A session drives the machine of one
+// connection over whichever stream it has at the time, and may outlive its ID
+// to say goodbye. A door is a TCP listener, and a claim is the ownership of a
+// port among the processes of a host.
+package cm
+
+import (
+	"math/rand/v2"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/host"
+)
+
+// Manager serves one device. It holds nothing open on its own account: sockets
+// and goroutines end with the IDs that need them.
+type Manager struct {
+	host   *host.Host
+	settle func(qpn uint32)
+
+	mu    sync.Mutex // guards every ID, session and door
+	doors map[netip.AddrPort]*door
+}
+
+// New returns a manager for h's device. Before a connection's end is announced,
+// to the peer or to the program, settle is called with the local QP's number. It
+// should send that QP's held acknowledgements and take in those that have come.
+func New(h *host.Host, settle func(qpn uint32)) *Manager {
+	return &Manager{host: h, settle: settle, doors: map[netip.AddrPort]*door{}}
+}
+
+// NewID returns an unbound ID in a port space.
+func (m *Manager) NewID(space framing.CMSpace, handle Handler) *ID {
+	return &ID{m: m, space: space, handle: handle, psn: rand.Uint32N(1 << 24), ackTimeout: defaultAckTimeout}
+}
+
+// patience is how long a peer's library, as against its program, may take.
+func (m *Manager) patience() time.Duration { return max(m.host.Settings.Timeout, time.Second) }
