@@ -1,0 +1,26 @@
+// Package bridge lets the C layer reach below package provider, which sets these
+// functions, so that the Go API need export nothing for C's sake. Each `any` is
+// the provider object of that name.
+package bridge
+
+import (
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/mem"
+	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// The objects behind the provider's.
+var (
+	Device  func(device any) *kmodshim.Device
+	Channel func(channel any) *kmodshim.Channel
+	QP      func(qp any) *kmodshim.QP
+	SRQ     func(srq any) *qp.RecvQueue
+)
+
+// Registration of memory that is no Go slice.
+var (
+	RegMR func(pd any, span mem.Range, access verbs.Access) (mr any, err error)
+	// Rereg changes whichever of the three is not nil.
+	Rereg func(mr, pd any, span *mem.Range, access *verbs.Access) error
+)

@@ -1,0 +1,32 @@
+package provider
+
+import (
+	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// AH is an address handle: a checked way to a port or a multicast group. A Go
+// program may as well fill in a verbs.Dest itself.
+type AH struct {
+	object
+	dest verbs.Dest
+}
+
+// CreateAH returns an address handle. It connects nothing.
+func (pd *PD) CreateAH(attr verbs.AHAttr) (*AH, error) {
+	ah := &AH{dest: verbs.Dest{TrafficClass: attr.TrafficClass, SL: attr.SL}}
+	return made(ah, pd.dev.create(&ah.object, kindAH, []*object{&pd.object}, func() (_ func() error, err error) {
+		ah.dest.GID, err = qp.Destination(pd.dev.GID(), &attr)
+		return nothing, err
+	}))
+}
+
+// Dest returns the destination of datagrams for one QP at the address.
+func (ah *AH) Dest(qpn, qkey uint32) verbs.Dest {
+	dest := ah.dest
+	dest.QPN, dest.QKey = qpn, qkey
+	return dest
+}
+
+// Close closes the handle.
+func (ah *AH) Close() error { return ah.close() }

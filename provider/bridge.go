@@ -1,0 +1,21 @@
+package provider
+
+import (
+	"github.com/tcpverbs/tcpverbs/internal/bridge"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/mem"
+	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+func init() {
+	bridge.Device = func(d any) *kmodshim.Device { return d.(*Device).shim }
+	bridge.Channel = func(ch any) *kmodshim.Channel { return &ch.(*CompChannel).shim }
+	bridge.QP = func(q any) *kmodshim.QP { return q.(*QP).shim }
+	bridge.SRQ = func(s any) *qp.RecvQueue { return s.(*SRQ).queue }
+	bridge.RegMR = func(pd any, span mem.Range, access verbs.Access) (any, error) { return pd.(*PD).register(span, access) }
+	bridge.Rereg = func(mr, pd any, span *mem.Range, access *verbs.Access) error {
+		to, _ := pd.(*PD)
+		return mr.(*MR).change(to, span, access)
+	}
+}

@@ -1,0 +1,202 @@
+package provider
+
+import (
+	"cmp"
+	"math/rand/v2"
+	"syscall"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// QP is a queue pair.
+type QP struct {
+	object
+	tag
+	shim           *kmodshim.QP
+	typ            verbs.QPType
+	granted        verbs.QPCap
+	psn            uint32
+	sendCQ, recvCQ *CQ
+	attached       int // to multicast groups; guarded by Device.mu
+}
+
+// QPInitAttr describes a QP to create. The zero value is an RC queue pair with
+// CQs of its own.
+type QPInitAttr struct {
+	Type verbs.QPType
+	// Cap, if all zero, is 128 requests each way, of 4 elements or 64 inline bytes.
+	Cap verbs.QPCap
+	// SendCQ and RecvCQ may be one CQ. For each that is nil, the QP gets one
+	// that it cannot overrun, which closes with it.
+	SendCQ, RecvCQ *CQ
+	SRQ            *SRQ // where it takes its receives, if not from a queue of its own
+	SignalAll      bool // treat every send request as verbs.SendSignaled
+}
+
+// CreateQP returns a QP in RESET.
+func (pd *PD) CreateQP(attr QPInitAttr) (_ *QP, err error) {
+	d := pd.dev
+	config := qp.Config{
+		Type: cmp.Or(attr.Type, verbs.RC), SignalAll: attr.SignalAll, Domain: pd.domain,
+		Cap: cmp.Or(attr.Cap, verbs.QPCap{MaxSendWR: 128, MaxRecvWR: 128, MaxSendSGE: 4, MaxRecvSGE: 4}),
+	}
+	var own []*CQ
+	for _, c := range []**CQ{&attr.SendCQ, &attr.RecvCQ} {
+		if *c == nil && err == nil {
+			if *c, err = d.CreateCQ(qp.MaxWR); err == nil {
+				own = append(own, *c)
+			}
+		}
+	}
+	q := &QP{typ: config.Type, psn: rand.Uint32N(1 << 24), sendCQ: attr.SendCQ, recvCQ: attr.RecvCQ}
+	if err == nil {
+		uses := []*object{&pd.object, &attr.SendCQ.object, &attr.RecvCQ.object}
+		if attr.SRQ != nil {
+			config.SRQ, uses = attr.SRQ.queue, append(uses, &attr.SRQ.object)
+		}
+		err = d.create(&q.object, kindQP, uses, func() (_ func() error, err error) {
+			q.shim, err = d.shim.NewQP(config, attr.SendCQ.shim, attr.RecvCQ.shim, q)
+			return func() error { return q.destroy(own) }, err
+		})
+	}
+	if err != nil {
+		for _, c := range own {
+			_ = c.Close()
+		}
+		return nil, err
+	}
+	q.shim.With(func(m *qp.QP) { q.granted = m.Cap() })
+	return q, nil
+}
+
+func (q *QP) destroy(own []*CQ) error {
+	if q.attached > 0 && !q.dev.closed {
+		return fault.New(syscall.EBUSY, "the QP is still attached to a multicast group")
+	}
+	q.shim.Close()
+	q.use()
+	for _, c := range own {
+		_ = c.closeLocked() // unless the program has given it to another QP
+	}
+	return nil
+}
+
+// Close closes a QP that is in no multicast group, and drops its work and
+// completions. Once it returns, their memory is never touched again.
+func (q *QP) Close() error { return q.close() }
+
+// Num returns the QP's number.
+func (q *QP) Num() uint32 { return q.shim.Num() }
+
+// Type returns the QP's transport.
+func (q *QP) Type() verbs.QPType { return q.typ }
+
+// Cap returns the sizes that were granted, which are at least those asked for.
+func (q *QP) Cap() verbs.QPCap { return q.granted }
+
+// SendCQ returns the CQ of the send queue.
+func (q *QP) SendCQ() *CQ { return q.sendCQ }
+
+// RecvCQ returns the CQ of the receives.
+func (q *QP) RecvCQ() *CQ { return q.recvCQ }
+
+// PostSend posts send requests. An error is a *PostError.
+func (q *QP) PostSend(wrs ...verbs.SendWR) error { return posted(q.shim.PostSend(wrs)) }
+
+// PostRecv posts receives, from INIT on. An error is a *PostError.
+func (q *QP) PostRecv(wrs ...verbs.RecvWR) error { return posted(q.shim.PostRecv(wrs)) }
+
+// State returns the QP's state.
+func (q *QP) State() verbs.QPState { return q.Query().State }
+
+// Query returns the QP's attributes.
+func (q *QP) Query() (attr verbs.QPAttr) {
+	q.shim.With(func(m *qp.QP) { attr = m.Query() })
+	return attr
+}
+
+// Err explains the fault that put the QP in ERR or SQE, and matches its
+// verbs.Status. It is nil if there was none.
+func (q *QP) Err() (err error) {
+	q.shim.With(func(m *qp.QP) { err = m.Err() })
+	return err
+}
+
+// Stats returns the QP's counters, and TCP's view of its connection.
+func (q *QP) Stats() verbs.QPStats { return q.shim.Stats() }
+
+// Modify sets the attributes that mask selects, by the rules of ibv_modify_qp(3).
+// On an error nothing changes. Most programs want Connect or Ready instead.
+func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error { return q.shim.Modify(attr, mask) }
+
+// Endpoint returns what the peer needs for its Connect.
+func (q *QP) Endpoint() verbs.Endpoint {
+	return verbs.Endpoint{GID: q.dev.GID(), QPN: q.Num(), PSN: q.psn}
+}
+
+// Connect takes an RC or UC queue pair from RESET or INIT to RTS, aimed at peer.
+// The QP serves every remote operation that a key allows, and waits without limit
+// for the peer's receives. No packet is sent, and either side may be first.
+func (q *QP) Connect(peer verbs.Endpoint) error {
+	if q.typ == verbs.UD {
+		return fault.Invalid("a UD QP has no peer; call Ready")
+	}
+	return q.climb(verbs.QPAttr{
+		Access: verbs.AccessRemote, AH: verbs.AHAttr{Global: true, GID: peer.GID, Port: 1}, PathMTU: verbs.MTU4096,
+		DestQPN: peer.QPN, RQPSN: peer.PSN, MaxRdAtomic: framing.MaxReads, MaxDestRdAtomic: framing.MaxReads,
+		Timeout: 14, RetryCount: 7, RNRRetry: 7, MinRNRTimer: 12,
+	})
+}
+
+// Ready takes a UD queue pair from RESET or INIT to RTS. It receives the datagrams
+// that carry qkey.
+func (q *QP) Ready(qkey uint32) error {
+	if q.typ != verbs.UD {
+		return fault.Invalid("an %v QP needs a peer; call Connect", q.typ)
+	}
+	return q.climb(verbs.QPAttr{QKey: qkey})
+}
+
+func (q *QP) climb(attr verbs.QPAttr) error {
+	if state := q.State(); state > verbs.StateInit {
+		return fault.Invalid("the QP is in %v, not RESET or INIT", state)
+	}
+	attr.Port, attr.SQPSN = 1, q.psn
+	for attr.State = verbs.StateInit; attr.State <= verbs.StateRTS; attr.State++ {
+		if err := q.Modify(attr, qp.Needs(q.typ, attr.State)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// AttachMcast makes a UD queue pair receive a group's datagrams, its own among them.
+func (q *QP) AttachMcast(group verbs.GID) error {
+	q.dev.mu.Lock()
+	defer q.dev.mu.Unlock()
+	if q.dev.attached == maxMcastAttach {
+		return fault.Limit(syscall.ENOMEM, "the device has its limit of %d multicast attachments", maxMcastAttach)
+	}
+	added, err := q.shim.Attach(group)
+	if added {
+		q.attached++
+		q.dev.attached++
+	}
+	return err
+}
+
+// DetachMcast undoes AttachMcast.
+func (q *QP) DetachMcast(group verbs.GID) error {
+	q.dev.mu.Lock()
+	defer q.dev.mu.Unlock()
+	err := q.shim.Detach(group)
+	if err == nil {
+		q.attached--
+		q.dev.attached--
+	}
+	return err
+}

@@ -1,0 +1,43 @@
+package provider
+
+import (
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// SRQ is a receive queue that QPs share.
+type SRQ struct {
+	object
+	tag
+	queue *qp.RecvQueue
+}
+
+// CreateSRQ returns a shared receive queue.
+func (pd *PD) CreateSRQ(attr verbs.SRQAttr) (*SRQ, error) {
+	s, shim := new(SRQ), pd.dev.shim
+	return made(s, pd.dev.create(&s.object, kindSRQ, []*object{&pd.object}, func() (_ func() error, err error) {
+		s.queue, err = qp.NewShared(pd.domain, attr, func() { shim.Events.Push(kmodshim.Event{Type: verbs.EventSRQLimit, Owner: s}) })
+		return always(func() { shim.Withdraw(s) }), err
+	}))
+}
+
+// PostRecv posts receives. An error is a *PostError.
+func (s *SRQ) PostRecv(wrs ...verbs.RecvWR) error {
+	if s.closed.Load() {
+		return posted(0, ErrClosed)
+	}
+	return posted(kmodshim.PostShared(s.queue, wrs))
+}
+
+// Query returns the queue's attributes.
+func (s *SRQ) Query() verbs.SRQAttr { return s.queue.Query() }
+
+// Resize changes how many receives the queue holds.
+func (s *SRQ) Resize(maxWR uint32) error { return s.queue.Modify(&maxWR, nil) }
+
+// SetLimit asks for one verbs.EventSRQLimit, when fewer than limit receives remain.
+func (s *SRQ) SetLimit(limit uint32) error { return s.queue.Modify(nil, &limit) }
+
+// Close closes a queue that no QP uses.
+func (s *SRQ) Close() error { return s.close() }
