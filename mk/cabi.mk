@@ -1,0 +1,46 @@
+# libibverbs.so.1, a thin C front, and the Go engine that it loads.
+
+CFLAGS ?= -O2 -g
+
+FRONT_OBJ := $(BUILD)/obj/front
+FRONT := provider/cabi/front
+FRONT_CFLAGS := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -fPIC -fvisibility=hidden -fno-semantic-interposition
+FRONT_OBJECTS := $(patsubst $(FRONT)/%.c,$(FRONT_OBJ)/%.o,$(wildcard $(FRONT)/*.c)) $(FRONT_OBJ)/absent.o
+
+# Preemption by signal would need the program's SIGURG. The other two would keep a cgroup file open
+# and change the number of Ps that the engine chose.
+ENGINE_GODEBUG := asyncpreemptoff=1,containermaxprocs=0,updatemaxprocs=0
+
+.PHONY: front
+libs: front $(LIB)/libtcpverbs-engine.so
+front: $(LIB)/libibverbs.so.1 $(LIB)/libibverbs.so
+
+# go build knows what is stale, and leaves the file alone when nothing is.
+$(LIB)/libtcpverbs-engine.so: FORCE
+	CGO_ENABLED=1 CC="$(CC)" $(GO) build -buildmode=c-shared -trimpath -buildvcs=false -tags netgo,osusergo \
+		-ldflags "-X runtime.godebugDefault=$(ENGINE_GODEBUG)" -o $@ ./provider/cabi
+	@rm -f $(@:.so=.h)
+
+# nodelete: fork handlers and thread destructors point into the library.
+$(LIB)/libibverbs.so.1: $(FRONT_OBJECTS) $(FRONT_OBJ)/libibverbs.map
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(LDFLAGS) -shared -o $@.tmp $(FRONT_OBJECTS) -pthread -ldl \
+		-Wl,-soname,libibverbs.so.1,--version-script=$(FRONT_OBJ)/libibverbs.map,--no-undefined-version \
+		-Wl,-Bsymbolic-functions,-z,nodelete,-z,now,-z,relro
+	@mv $@.tmp $@
+
+$(LIB)/libibverbs.so: | $(LIB)/libibverbs.so.1
+	ln -sf libibverbs.so.1 $@
+
+$(FRONT_OBJ)/%.o: $(FRONT)/%.c $(wildcard $(FRONT)/*.h provider/cabi/*.h) mk/cabi.mk
+	@mkdir -p $(@D)
+	$(CC) $(FRONT_CFLAGS) $(CFLAGS) -U_FORTIFY_SOURCE -c -o $@ $<
+
+$(FRONT_OBJ)/absent.o: $(FRONT)/symbols.awk $(FRONT)/symbols.txt
+	@mkdir -p $(@D)
+	awk -v make=c -f $^ >$(@:.o=.c)
+	$(CC) $(FRONT_CFLAGS) $(CFLAGS) -c -o $@ $(@:.o=.c)
+
+$(FRONT_OBJ)/libibverbs.map: $(FRONT)/symbols.awk $(FRONT)/symbols.txt
+	@mkdir -p $(@D)
+	awk -v make=map -f $^ >$@

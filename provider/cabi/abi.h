@@ -1,0 +1,152 @@
+/* What the C front and the Go engine share: the objects, and the calls from one to the other. */
+#ifndef TV_ABI_H
+#define TV_ABI_H
+
+#include <infiniband/verbs.h>
+#include <stdint.h>
+
+/*
+ * Each object starts with the struct that the program sees. The front allocates it and fills in
+ * the links between objects; the engine fills in the rest. `go` points to a pinned Go object that
+ * C never looks into, so a call finds its object with one load.
+ */
+
+struct tv_context {
+	/* Newer headers add operations in front of verbs_context, and check sz before using them. */
+	struct verbs_context verbs;
+	void *go;
+	unsigned generation; /* of the engine that made it; see tv_generation */
+};
+
+struct tv_pd {
+	struct ibv_pd ibv;
+	void *go;
+};
+
+struct tv_mr {
+	struct ibv_mr ibv;
+	void *go;
+};
+
+struct tv_mw {
+	struct ibv_mw ibv;
+	void *go;
+};
+
+struct tv_ah {
+	struct ibv_ah ibv;
+	void *go;
+};
+
+struct tv_channel {
+	struct ibv_comp_channel ibv;
+	void *go;
+};
+
+/* One completion of an extended CQ. */
+struct tv_completion {
+	struct ibv_wc wc;
+	uint64_t timestamp; /* on the device's clock, which counts nanoseconds since 1970 */
+};
+
+/* The `events` counts are of events handed to the program. The context's mutex guards them. */
+
+struct tv_cq {
+	struct ibv_cq_ex ibv; /* starts like struct ibv_cq */
+	void *go;
+	uint32_t comp_events, async_events;
+	pthread_mutex_t polling; /* held from ibv_start_poll to ibv_end_poll */
+	struct tv_completion current;
+};
+
+struct tv_srq {
+	struct ibv_srq ibv;
+	void *go;
+	uint32_t events;
+};
+
+struct tv_qp {
+	struct ibv_qp_ex ibv; /* starts with struct ibv_qp */
+	void *newer_ops[4];   /* where newer headers add to struct ibv_qp_ex */
+	void *go;
+	struct ibv_qp_cap cap;
+	int signal_all;
+	uint32_t events;
+	struct tv_batch *batch; /* for ibv_wr_*; NULL unless the QP was made for them */
+};
+
+/* The words by which an exiting thread and the engine talk. Both are futexes. */
+struct tv_exit {
+	uint32_t asked, done;
+};
+
+/* A bitmap of the descriptors that the engine holds. */
+struct tv_descriptors {
+	unsigned char *bits;
+	size_t count;
+};
+
+/*
+ * X(name, parameters) for each call. The engine exports it as tv_go_NAME. It returns 0 or an
+ * errno, but for poll_cq, which returns a count or a negated errno. None blocks on a peer.
+ */
+#define TV_CALLS(X) \
+	X(attach, (void)) \
+	X(start, (struct tv_exit *, struct tv_descriptors *)) \
+	X(refuse, (struct tv_context *, char *verb, int code, char *reason)) \
+	X(device_guid, (uint64_t *)) \
+	X(open_device, (struct tv_context *)) \
+	X(close_device, (struct tv_context *)) \
+	X(query_device, (struct tv_context *, struct ibv_device_attr_ex *)) \
+	X(query_port, (struct tv_context *, uint32_t port, struct ibv_port_attr *, uint64_t *mbps)) \
+	X(query_gid, (struct tv_context *, uint32_t port, uint32_t index, struct ibv_gid_entry *)) \
+	X(query_pkey, (struct tv_context *, uint32_t port, int index, uint16_t *)) \
+	X(query_clock, (struct tv_context *, uint64_t *)) \
+	X(take_async_event, (struct tv_context *, struct ibv_async_event *)) \
+	X(alloc_pd, (struct tv_context *, struct tv_pd *)) \
+	X(dealloc_pd, (struct tv_pd *)) \
+	X(reg_mr, (struct tv_pd *, struct tv_mr *, uint64_t iova, unsigned access)) \
+	X(rereg_mr, (struct tv_mr *, int flags, struct tv_pd *, uintptr_t addr, size_t length, unsigned access)) \
+	X(dereg_mr, (struct tv_mr *)) \
+	X(advise_mr, (struct tv_pd *, uint32_t advice, uint32_t flags, struct ibv_sge *, uint32_t count)) \
+	X(alloc_mw, (struct tv_pd *, struct tv_mw *)) \
+	X(bind_mw, (struct tv_qp *, struct tv_mw *, struct ibv_mw_bind *)) \
+	X(dealloc_mw, (struct tv_mw *)) \
+	X(create_ah, (struct tv_pd *, struct tv_ah *, struct ibv_ah_attr *)) \
+	X(destroy_ah, (struct tv_ah *)) \
+	X(create_channel, (struct tv_context *, struct tv_channel *)) \
+	X(destroy_channel, (struct tv_channel *)) \
+	X(spin_channel, (struct tv_channel *)) \
+	X(take_cq_event, (struct tv_channel *, struct tv_cq **)) \
+	X(create_cq, (struct tv_context *, struct tv_cq *, struct ibv_cq_init_attr_ex *)) \
+	X(resize_cq, (struct tv_cq *, int size)) \
+	X(modify_cq, (struct tv_cq *, struct ibv_modify_cq_attr *)) \
+	X(destroy_cq, (struct tv_cq *)) \
+	X(arm_cq, (struct tv_cq *, int solicited_only)) \
+	X(poll_cq, (struct tv_cq *, int count, struct ibv_wc *)) \
+	X(poll_cq_ex, (struct tv_cq *)) \
+	X(create_srq, (struct tv_pd *, struct tv_srq *, struct ibv_srq_attr *)) \
+	X(modify_srq, (struct tv_srq *, struct ibv_srq_attr *, int mask)) \
+	X(query_srq, (struct tv_srq *, struct ibv_srq_attr *)) \
+	X(destroy_srq, (struct tv_srq *)) \
+	X(post_srq_recv, (struct tv_srq *, struct ibv_recv_wr *, struct ibv_recv_wr **bad)) \
+	X(create_qp, (struct tv_context *, struct tv_qp *, struct ibv_qp_init_attr_ex *)) \
+	X(modify_qp, (struct tv_qp *, struct ibv_qp_attr *, int mask)) \
+	X(limit_rate, (struct tv_qp *, struct ibv_qp_rate_limit_attr *)) \
+	X(query_qp, (struct tv_qp *, struct ibv_qp_attr *)) \
+	X(destroy_qp, (struct tv_qp *)) \
+	X(attach_mcast, (struct tv_qp *, union ibv_gid *)) \
+	X(detach_mcast, (struct tv_qp *, union ibv_gid *)) \
+	X(post_send, (struct tv_qp *, struct ibv_send_wr *, struct ibv_send_wr **bad)) \
+	X(post_batch, (struct tv_qp *, struct ibv_send_wr *)) \
+	X(post_recv, (struct tv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **bad)) \
+	X(cm_open, (int *fd)) \
+	X(cm_write, (int fd, void *command, size_t size)) \
+	X(cm_close, (int fd)) \
+	X(describe_device, (char *folder, size_t room))
+
+/* Declared here so that the compiler checks the engine's exports against the list. */
+#define TV_DECLARE(name, parameters) int tv_go_##name parameters;
+TV_CALLS(TV_DECLARE)
+
+#endif

@@ -1,0 +1,114 @@
+package main
+
+// #include "abi.h"
+import "C"
+
+import (
+	"errors"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"unsafe"
+
+	"github.com/tcpverbs/tcpverbs/internal/bridge"
+	"github.com/tcpverbs/tcpverbs/internal/cm"
+	"github.com/tcpverbs/tcpverbs/internal/discovery"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/ucma"
+)
+
+// cmServer answers librdmacm, from its first event channel on.
+var (
+	cmServer atomic.Pointer[ucma.Server]
+	cmStart  sync.Mutex
+)
+
+func startCM() (*ucma.Server, error) {
+	cmStart.Lock()
+	defer cmStart.Unlock()
+	if cmServer.Load() == nil {
+		dev, err := openProvider()
+		if err != nil {
+			return nil, err
+		}
+		defer dev.Close()
+		h, gid := bridge.Device(dev).Host(), dev.GID()
+		manager := cm.New(h, func(qpn uint32) { kmodshim.Settle(gid, qpn) })
+		cmServer.Store(ucma.New(manager, ucma.Device{GUID: dev.Attr().GUID, GID: gid}, ownMemory{}, h.Log))
+	}
+	return cmServer.Load(), nil
+}
+
+// ownMemory follows librdmacm's pointers.
+type ownMemory struct{}
+
+func (ownMemory) Read(addr uint64, p []byte) error {
+	if addr == 0 {
+		return syscall.EFAULT
+	}
+	copy(p, unsafe.Slice(*cast[*byte](&addr), len(p)))
+	return nil
+}
+
+func (ownMemory) Write(addr uint64, p []byte) error {
+	copy(unsafe.Slice(*cast[*byte](&addr), len(p)), p)
+	return nil
+}
+
+//export tv_go_cm_open
+func tv_go_cm_open(out *C.int) C.int {
+	server, err := startCM()
+	fd := -1
+	if err == nil {
+		fd, err = server.Open()
+	}
+	if err != nil {
+		return cannotOpen("rdma_create_event_channel", err)
+	}
+	*out = C.int(fd)
+	return 0
+}
+
+//export tv_go_cm_write
+func tv_go_cm_write(fd C.int, command unsafe.Pointer, size C.size_t) C.int {
+	switch err := cmServer.Load().Write(int(fd), unsafe.Slice((*byte)(command), size)); {
+	case err == nil:
+		return 0
+	case errors.Is(err, syscall.EAGAIN):
+		return C.EAGAIN
+	default:
+		return errno(processLog(), "rdma_cm", err)
+	}
+}
+
+//export tv_go_cm_close
+func tv_go_cm_close(fd C.int) C.int {
+	if err := cmServer.Load().Close(int(fd)); err != nil {
+		return C.int(fault.Errno(err))
+	}
+	return 0
+}
+
+// tv_go_describe_device gives the folder that stands for / in the device's paths.
+//
+//export tv_go_describe_device
+func tv_go_describe_device(folder *C.char, room C.size_t) C.int {
+	const what = "/sys/class/infiniband"
+	dev, err := openProvider()
+	if err != nil {
+		return cannotOpen(what, err)
+	}
+	defer dev.Close()
+	attr := dev.Attr()
+	path, err := discovery.Publish(discovery.Device{Name: dev.Name(), GID: dev.GID(), Attr: attr})
+	if err == nil && len(path) >= int(room) {
+		err = syscall.ENAMETOOLONG
+	}
+	if err != nil {
+		processLog().Infof("%s will be absent: %v", what, err)
+		return C.ENOENT
+	}
+	copy(unsafe.Slice(cast[byte](folder), room), path+"\x00")
+	return 0
+}

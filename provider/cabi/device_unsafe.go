@@ -1,0 +1,214 @@
+package main
+
+// #include "abi.h"
+import "C"
+
+import (
+	"encoding/binary"
+	"math"
+	"os"
+	"runtime"
+	"syscall"
+	"unsafe"
+
+	"github.com/tcpverbs/tcpverbs/internal/bridge"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/version"
+)
+
+const (
+	// The vendor is a locally administered OUI, so it is nobody's. Both spell "tv".
+	vendorID, partID = 0x027476, 0x7476
+
+	defaultPKey = 0xFFFF
+	linkUp      = 5 // a port's physical state
+)
+
+//export tv_go_device_guid
+func tv_go_device_guid(guid *C.uint64_t) C.int {
+	dev, err := openProvider()
+	if err != nil {
+		return cannotOpen("ibv_get_device_guid", err)
+	}
+	defer dev.Close()
+	*guid = C.uint64_t(dev.Attr().GUID)
+	return 0
+}
+
+// cannotOpen logs at the highest level, since the program can do nothing more.
+func cannotOpen(verb string, err error) C.int {
+	processLog().Errorf("%s: %v", verb, err)
+	return C.int(fault.Errno(err))
+}
+
+//export tv_go_open_device
+func tv_go_open_device(context *C.struct_tv_context) C.int {
+	dev, err := openProvider()
+	if err != nil {
+		return cannotOpen("ibv_open_device", err)
+	}
+	inner := bridge.Device(dev)
+	events, err := inner.Events.FD()
+	if err != nil {
+		_ = dev.Close()
+		return cannotOpen("ibv_open_device", err)
+	}
+	d := &device{Device: dev, log: inner.Host().Log, limits: dev.Attr(), pins: map[*runtime.Pinner]struct{}{}}
+	hold(d, dev, &context._go)
+	context.verbs.context.async_fd = C.int(events)
+	context.verbs.context.num_comp_vectors = C.int(runtime.NumCPU())
+	return 0
+}
+
+//export tv_go_close_device
+func tv_go_close_device(context *C.struct_tv_context) C.int {
+	d := deviceOf(context)
+	if err := d.Close(); err != nil {
+		return d.errno("ibv_close_device", err)
+	}
+	d.releaseAll()
+	return 0
+}
+
+//export tv_go_query_device
+func tv_go_query_device(context *C.struct_tv_context, ex *C.struct_ibv_device_attr_ex) C.int {
+	const (
+		flags = C.IBV_DEVICE_CURR_QP_STATE_MOD | C.IBV_DEVICE_SYS_IMAGE_GUID | C.IBV_DEVICE_RC_RNR_NAK_GEN |
+			C.IBV_DEVICE_SRQ_RESIZE | C.IBV_DEVICE_MEM_WINDOW | C.IBV_DEVICE_MEM_WINDOW_TYPE_2B |
+			C.IBV_DEVICE_MEM_MGT_EXTENSIONS
+		odpMessages = C.IBV_ODP_SUPPORT_SEND | C.IBV_ODP_SUPPORT_RECV | C.IBV_ODP_SUPPORT_SRQ_RECV
+		ackDelay    = 11 // 4.096 µs << 11 is above the longest that an acknowledgement is held
+	)
+	l := deviceOf(context).limits
+	var guid C.__be64
+	binary.BigEndian.PutUint64(cast[[8]byte](&guid)[:], l.GUID)
+	ex.orig_attr = C.struct_ibv_device_attr{
+		node_guid: guid, sys_image_guid: guid, vendor_id: vendorID, vendor_part_id: partID,
+		device_cap_flags: flags, atomic_cap: C.IBV_ATOMIC_HCA,
+		max_mr_size: math.MaxUint64, page_size_cap: ^C.uint64_t(os.Getpagesize() - 1),
+		max_qp: C.int(l.MaxQP), max_qp_wr: C.int(l.MaxWR), max_sge: C.int(l.MaxSGE), max_sge_rd: C.int(l.MaxSGE),
+		max_cq: C.int(l.MaxCQ), max_cqe: C.int(l.MaxCQE),
+		max_pd: C.int(l.MaxPD), max_mr: C.int(l.MaxMR), max_mw: C.int(l.MaxMW), max_ah: C.int(l.MaxAH),
+		max_qp_rd_atom: C.int(l.MaxRdAtomic), max_qp_init_rd_atom: C.int(l.MaxRdAtomic),
+		max_res_rd_atom: C.int(l.MaxRdAtomic * l.MaxQP),
+		max_srq:         C.int(l.MaxSRQ), max_srq_wr: C.int(l.MaxWR), max_srq_sge: C.int(l.MaxSGE),
+		max_mcast_grp: C.int(l.MaxMcastAttach), max_mcast_qp_attach: C.int(l.MaxMcastAttach),
+		max_total_mcast_qp_attach: C.int(l.MaxMcastAttach),
+		max_pkeys:                 1, phys_port_cnt: 1, local_ca_ack_delay: ackDelay,
+	}
+	firmware := &ex.orig_attr.fw_ver
+	copy(unsafe.Slice(cast[byte](firmware), len(firmware)-1), version.String())
+
+	ex.device_cap_flags_ex = flags
+	ex.phys_port_cnt_ex = 1
+	ex.odp_caps.general_caps = C.IBV_ODP_SUPPORT | C.IBV_ODP_SUPPORT_IMPLICIT
+	odp := &ex.odp_caps.per_transport_caps
+	odp.ud_odp_caps = odpMessages
+	odp.uc_odp_caps = odpMessages | C.IBV_ODP_SUPPORT_WRITE
+	odp.rc_odp_caps = odpMessages | C.IBV_ODP_SUPPORT_WRITE | C.IBV_ODP_SUPPORT_READ | C.IBV_ODP_SUPPORT_ATOMIC
+	ex.completion_timestamp_mask = math.MaxInt64
+	ex.hca_core_clock = 1_000_000 // in kHz: the clock counts nanoseconds
+	ex.cq_mod_caps = C.struct_ibv_cq_moderation_caps{max_cq_count: math.MaxUint16, max_cq_period: math.MaxUint16}
+	ex.packet_pacing_caps = C.struct_ibv_packet_pacing_caps{
+		qp_rate_limit_min: 1, qp_rate_limit_max: math.MaxUint32,
+		supported_qpts: 1<<C.IBV_QPT_RC | 1<<C.IBV_QPT_UC | 1<<C.IBV_QPT_UD,
+	}
+	return 0
+}
+
+// checkPort checks a port number and an index into one of its tables, each of
+// which has one entry. Programs find the ends of these by trying.
+func checkPort(port C.uint32_t, index int64) error {
+	switch {
+	case port != 1:
+		return fault.Limit(syscall.EINVAL, "there is no port %d, only port 1", port)
+	case index != 0:
+		return fault.Limit(syscall.EINVAL, "there is no index %d, only index 0", index)
+	}
+	return nil
+}
+
+// linkOf returns the width and lane speed, in the header's codes, of the
+// slowest InfiniBand link that is at least as fast as mbps.
+func linkOf(mbps int) (width, speed C.uint8_t) {
+	const x1, x4 = 1, 2
+	const sdr, ddr, fdr10, edr, hdr, ndr = 1, 2, 8, 32, 64, 128
+	for _, link := range []struct {
+		mbps         int
+		width, speed C.uint8_t
+	}{
+		{2_500, x1, sdr}, {5_000, x1, ddr}, {10_000, x1, fdr10}, {20_000, x4, ddr}, {25_000, x1, edr},
+		{40_000, x4, fdr10}, {50_000, x1, hdr}, {100_000, x4, edr}, {200_000, x4, hdr},
+	} {
+		if mbps <= link.mbps {
+			return link.width, link.speed
+		}
+	}
+	return x4, ndr
+}
+
+//export tv_go_query_port
+func tv_go_query_port(context *C.struct_tv_context, port C.uint32_t, attr *C.struct_ibv_port_attr, mbps *C.uint64_t) C.int {
+	d := deviceOf(context)
+	if err := checkPort(port, 0); err != nil {
+		return d.errno("ibv_query_port", err)
+	}
+	*attr = C.struct_ibv_port_attr{
+		state: C.IBV_PORT_ACTIVE, phys_state: linkUp, link_layer: C.IBV_LINK_LAYER_ETHERNET,
+		max_mtu: uint32(d.limits.MTU), active_mtu: uint32(d.limits.MTU), max_msg_sz: C.uint32_t(d.limits.MaxMessage),
+		port_cap_flags: C.IBV_PORT_CM_SUP | C.IBV_PORT_IP_BASED_GIDS,
+		lid:            C.uint16_t(d.GID().LID()), gid_tbl_len: 1, pkey_tbl_len: 1, max_vl_num: 1,
+	}
+	attr.active_width, attr.active_speed = linkOf(d.limits.SpeedMbps)
+	if d.Addr().Is6() {
+		attr.flags = C.IBV_QPF_GRH_REQUIRED
+	}
+	*mbps = C.uint64_t(d.limits.SpeedMbps)
+	return 0
+}
+
+//export tv_go_query_gid
+func tv_go_query_gid(context *C.struct_tv_context, port, index C.uint32_t, entry *C.struct_ibv_gid_entry) C.int {
+	d := deviceOf(context)
+	if err := checkPort(port, int64(index)); err != nil {
+		return d.errno("ibv_query_gid", err)
+	}
+	*entry = C.struct_ibv_gid_entry{
+		gid: C.union_ibv_gid(d.GID()), port_num: port, gid_type: C.IBV_GID_TYPE_ROCE_V2,
+		ndev_ifindex: C.uint32_t(bridge.Device(d.Device).Host().Iface.Index),
+	}
+	return 0
+}
+
+//export tv_go_query_pkey
+func tv_go_query_pkey(context *C.struct_tv_context, port C.uint32_t, index C.int, pkey *C.uint16_t) C.int {
+	*pkey = defaultPKey
+	return deviceOf(context).errno("ibv_query_pkey", checkPort(port, int64(index)))
+}
+
+//export tv_go_query_clock
+func tv_go_query_clock(context *C.struct_tv_context, ticks *C.uint64_t) C.int {
+	*ticks = C.uint64_t(deviceOf(context).Clock())
+	return 0
+}
+
+//export tv_go_take_async_event
+func tv_go_take_async_event(context *C.struct_tv_context, out *C.struct_ibv_async_event) C.int {
+	event, ok := bridge.Device(deviceOf(context).Device).Events.Take()
+	if !ok {
+		return C.EAGAIN
+	}
+	*out = C.struct_ibv_async_event{event_type: uint32(event.Type)}
+	*cast[uintptr](&out.element) = structOf(event.Owner)
+	return 0
+}
+
+// valued is a CQ, QP or SRQ. Its value is the address of its C struct.
+type valued interface {
+	SetValue(any)
+	Value() any
+}
+
+func setStruct[T any](obj valued, c *T) { obj.SetValue(uintptr(unsafe.Pointer(c))) }
+
+func structOf(obj any) uintptr { return obj.(valued).Value().(uintptr) }

@@ -1,0 +1,49 @@
+/* Address handles. */
+#include <endian.h>
+#include <stdlib.h>
+
+#include "front.h"
+
+TV_EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
+{
+	struct tv_ah *ah = calloc(1, sizeof *ah);
+
+	if (!ah)
+		return NULL;
+	ah->ibv = (struct ibv_ah){ .context = pd->context, .pd = pd };
+	return tv_created(ah, TV_CALL(pd->context, create_ah, (struct tv_pd *)pd, ah, attr));
+}
+
+TV_EXPORT int ibv_destroy_ah(struct ibv_ah *ah)
+{
+	return tv_destroyed(ah, TV_CALL(ah->context, destroy_ah, (struct tv_ah *)ah));
+}
+
+/* Our GRH is always in IPv6 form, and a reply leaves from the port's one GID. */
+TV_EXPORT int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port, struct ibv_wc *wc, struct ibv_grh *grh,
+				  struct ibv_ah_attr *attr)
+{
+	(void)context;
+	*attr = (struct ibv_ah_attr){
+		.dlid = wc->slid, .sl = wc->sl, .src_path_bits = wc->dlid_path_bits, .port_num = port
+	};
+	if (wc->wc_flags & IBV_WC_GRH) {
+		uint32_t word = be32toh(grh->version_tclass_flow);
+
+		attr->is_global = 1;
+		attr->grh = (struct ibv_global_route){
+			.dgid = grh->sgid,
+			.flow_label = word & IB_GRH_FLOWLABEL_MASK,
+			.hop_limit = grh->hop_limit,
+			.traffic_class = (uint8_t)(word >> 20),
+		};
+	}
+	return 0;
+}
+
+TV_EXPORT struct ibv_ah *ibv_create_ah_from_wc(struct ibv_pd *pd, struct ibv_wc *wc, struct ibv_grh *grh, uint8_t port)
+{
+	struct ibv_ah_attr attr;
+
+	return ibv_init_ah_from_wc(pd->context, port, wc, grh, &attr) ? NULL : ibv_create_ah(pd, &attr);
+}

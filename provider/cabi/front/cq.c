@@ -1,0 +1,133 @@
+/* Completion queues, plain and extended. */
+#include <stdlib.h>
+
+#include "front.h"
+
+static int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)
+{
+	int rc = -tv_enter(tv_context(cq->context)->generation);
+
+	if (!rc) {
+		rc = tv_engine.poll_cq((struct tv_cq *)cq, count, wc);
+		tv_leave();
+	}
+	return rc;
+}
+
+static int next_poll(struct ibv_cq_ex *ex)
+{
+	struct tv_cq *cq = (struct tv_cq *)ex;
+	int rc = TV_CALL(ex->context, poll_cq_ex, cq);
+
+	if (!rc) {
+		ex->status = cq->current.wc.status;
+		ex->wr_id = cq->current.wc.wr_id;
+	}
+	return rc;
+}
+
+static void end_poll(struct ibv_cq_ex *ex)
+{
+	pthread_mutex_unlock(&((struct tv_cq *)ex)->polling);
+}
+
+static int start_poll(struct ibv_cq_ex *ex, struct ibv_poll_cq_attr *attr)
+{
+	if (attr && attr->comp_mask)
+		return tv_refuse(ex->context, "ibv_start_poll", EINVAL, "unknown comp_mask");
+	if (tv_inherited(ex->context))
+		return EIO;
+	pthread_mutex_lock(&((struct tv_cq *)ex)->polling);
+	int rc = next_poll(ex);
+	if (rc)
+		end_poll(ex);
+	return rc;
+}
+
+#define READERS(X) \
+	X(enum ibv_wc_opcode, opcode, wc.opcode) \
+	X(uint32_t, vendor_err, wc.vendor_err) \
+	X(uint32_t, byte_len, wc.byte_len) \
+	X(__be32, imm_data, wc.imm_data) \
+	X(uint32_t, qp_num, wc.qp_num) \
+	X(uint32_t, src_qp, wc.src_qp) \
+	X(unsigned, wc_flags, wc.wc_flags) \
+	X(uint32_t, slid, wc.slid) \
+	X(uint8_t, sl, wc.sl) \
+	X(uint8_t, dlid_path_bits, wc.dlid_path_bits) \
+	X(uint64_t, completion_ts, timestamp) \
+	X(uint64_t, completion_wallclock_ns, timestamp)
+
+#define DEFINE_READER(type, name, field) \
+	static type read_##name(struct ibv_cq_ex *ex) \
+	{ \
+		return ((struct tv_cq *)ex)->current.field; \
+	}
+READERS(DEFINE_READER)
+
+static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)
+{
+	struct tv_cq *cq = calloc(1, sizeof *cq);
+
+	if (!cq)
+		return NULL;
+#define SET_READER(type, name, field) .read_##name = read_##name,
+	cq->ibv = (struct ibv_cq_ex){
+		.context = context,
+		.channel = attr->channel,
+		.cq_context = attr->cq_context,
+		.mutex = PTHREAD_MUTEX_INITIALIZER,
+		.cond = PTHREAD_COND_INITIALIZER,
+		.start_poll = start_poll,
+		.next_poll = next_poll,
+		.end_poll = end_poll,
+		READERS(SET_READER)
+	};
+	pthread_mutex_init(&cq->polling, NULL);
+	return tv_created(cq, TV_CALL(context, create_cq, tv_context(context), cq, attr));
+}
+
+TV_EXPORT struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *cq_context,
+				       struct ibv_comp_channel *channel, int vector)
+{
+	struct ibv_cq_init_attr_ex attr = {
+		.cqe = size, .cq_context = cq_context, .channel = channel, .comp_vector = vector
+	};
+
+	return ibv_cq_ex_to_cq(create_cq_ex(context, &attr));
+}
+
+TV_EXPORT int ibv_resize_cq(struct ibv_cq *cq, int size)
+{
+	return TV_CALL(cq->context, resize_cq, (struct tv_cq *)cq, size);
+}
+
+static int modify_cq(struct ibv_cq *cq, struct ibv_modify_cq_attr *attr)
+{
+	return TV_CALL(cq->context, modify_cq, (struct tv_cq *)cq, attr);
+}
+
+static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
+{
+	return TV_CALL(cq->context, arm_cq, (struct tv_cq *)cq, solicited_only);
+}
+
+TV_EXPORT int ibv_destroy_cq(struct ibv_cq *ibv)
+{
+	struct tv_cq *cq = (struct tv_cq *)ibv;
+	int rc = TV_CALL(ibv->context, destroy_cq, cq);
+
+	if (!rc) {
+		tv_await_acks(ibv->context, &ibv->mutex, &ibv->cond, &cq->comp_events, &ibv->comp_events_completed);
+		tv_await_acks(ibv->context, &ibv->mutex, &ibv->cond, &cq->async_events, &ibv->async_events_completed);
+	}
+	return tv_destroyed(cq, rc);
+}
+
+void tv_set_cq_ops(struct verbs_context *verbs)
+{
+	verbs->context.ops.poll_cq = poll_cq;
+	verbs->context.ops.req_notify_cq = req_notify_cq;
+	verbs->create_cq_ex = create_cq_ex;
+	verbs->modify_cq = modify_cq;
+}

@@ -1,0 +1,91 @@
+/* The device list, and contexts. */
+#include <endian.h>
+#include <stdlib.h>
+
+#include "front.h"
+
+/* Vendor libraries read the private fields that follow struct ibv_device, and must find zeros. */
+static struct {
+	struct ibv_device ibv;
+	char private_fields[256];
+} device = { .ibv = {
+	.node_type = IBV_NODE_CA,
+	.transport_type = IBV_TRANSPORT_IB,
+	.name = "tcpverbs0",
+	.dev_name = "uverbs0",
+	.dev_path = "/sys/class/infiniband_verbs/uverbs0",
+	.ibdev_path = "/sys/class/infiniband/tcpverbs0",
+} };
+
+TV_EXPORT struct ibv_device **ibv_get_device_list(int *count)
+{
+	struct ibv_device **list = calloc(2, sizeof *list);
+
+	if (list)
+		list[0] = &device.ibv;
+	if (count)
+		*count = list ? 1 : 0;
+	return list;
+}
+
+TV_EXPORT void ibv_free_device_list(struct ibv_device **list)
+{
+	free(list);
+}
+
+TV_EXPORT const char *ibv_get_device_name(struct ibv_device *dev)
+{
+	return dev->name;
+}
+
+TV_EXPORT int ibv_get_device_index(struct ibv_device *dev)
+{
+	(void)dev;
+	return 0;
+}
+
+TV_EXPORT __be64 ibv_get_device_guid(struct ibv_device *dev)
+{
+	uint64_t guid;
+
+	(void)dev;
+	return TV_CALL_LOADING(device_guid, &guid) ? 0 : htobe64(guid);
+}
+
+TV_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *dev)
+{
+	struct tv_context *context = calloc(1, sizeof *context);
+
+	if (!context)
+		return NULL;
+	struct verbs_context *verbs = &context->verbs;
+	verbs->sz = sizeof *verbs;
+	verbs->context.device = dev;
+	verbs->context.cmd_fd = -1;
+	verbs->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
+	pthread_mutex_init(&verbs->context.mutex, NULL);
+	tv_set_query_ops(verbs);
+	tv_set_memory_ops(verbs);
+	tv_set_cq_ops(verbs);
+	tv_set_qp_ops(verbs);
+	tv_set_srq_ops(verbs);
+	context->generation = tv_generation;
+	return tv_created(context, TV_CALL_LOADING(open_device, context)) ? &verbs->context : NULL;
+}
+
+TV_EXPORT int ibv_close_device(struct ibv_context *context)
+{
+	return tv_destroyed(tv_context(context), TV_CALL(context, close_device, tv_context(context))) ? -1 : 0;
+}
+
+/* Registration pins nothing, so a fork needs no preparation. */
+
+TV_EXPORT int ibv_fork_init(void)
+{
+	return 0;
+}
+
+TV_EXPORT enum ibv_fork_status ibv_is_fork_initialized(void)
+{
+	return IBV_FORK_UNNEEDED;
+}

@@ -1,0 +1,131 @@
+/* How the front's files reach the engine. */
+#ifndef TV_FRONT_H
+#define TV_FRONT_H
+
+#include <errno.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "../abi.h"
+
+/* Everything else is hidden. symbols.txt gives an exported name its version, if it has one. */
+#define TV_EXPORT __attribute__((visibility("default")))
+
+/* The definition of a libc function that ours hides. */
+#define TV_REAL(name) \
+	({ \
+		static void *found_; \
+		(__typeof__(name) *)tv_real(&found_, #name); \
+	})
+void *tv_real(void **cache, const char *name);
+
+/* The calls of the loaded engine. Use them only between tv_enter and tv_leave. */
+#define TV_FIELD(name, parameters) int(*name) parameters;
+extern struct tv_engine {
+	TV_CALLS(TV_FIELD)
+} tv_engine;
+
+/*
+ * Grows in the child of each fork that leaves an engine behind. The Go runtime does not survive
+ * a fork, so an object of an older generation can only be refused.
+ */
+extern unsigned tv_generation;
+
+/* Loads the engine unless this process has one. Returns 0, or an errno after saying why not. */
+int tv_load(void);
+bool tv_loaded(void);
+
+enum tv_place { TV_NEW_THREAD, TV_IN_C, TV_IN_GO };
+extern __thread __attribute__((tls_model("initial-exec"))) volatile unsigned char tv_place;
+int tv_enter_slowly(void);
+
+/* Readies this thread for a call on an object of the given generation. Returns 0 or an errno. */
+static inline int tv_enter(unsigned generation)
+{
+	if (__builtin_expect(generation != tv_generation, 0))
+		return EIO;
+	if (__builtin_expect(tv_place != TV_IN_C, 0))
+		return tv_enter_slowly();
+	tv_place = TV_IN_GO;
+	return 0;
+}
+
+static inline void tv_leave(void)
+{
+	tv_place = TV_IN_C;
+}
+
+static inline struct tv_context *tv_context(struct ibv_context *context)
+{
+	return (struct tv_context *)((char *)context - offsetof(struct tv_context, verbs.context));
+}
+
+/* Whether the context came from the parent of a fork. Its mutexes may be held for ever. */
+static inline bool tv_inherited(struct ibv_context *context)
+{
+	return tv_context(context)->generation != tv_generation;
+}
+
+/* Sets errno too when rc is not 0: callers differ in which of the two they read. */
+static inline int tv_result(int rc)
+{
+	if (rc)
+		errno = rc;
+	return rc;
+}
+
+#define TV_CALL_AT(generation, name, ...) \
+	({ \
+		int rc_ = tv_enter(generation); \
+		if (!rc_) { \
+			rc_ = tv_engine.name(__VA_ARGS__); \
+			tv_leave(); \
+		} \
+		tv_result(rc_); \
+	})
+
+/* Calls the engine about an object of a struct ibv_context. Gives 0 or an errno. */
+#define TV_CALL(context, name, ...) TV_CALL_AT(tv_context(context)->generation, name, __VA_ARGS__)
+
+/* Calls the engine about no object, and loads it first if need be. */
+#define TV_CALL_LOADING(name, ...) (tv_result(tv_load()) ?: TV_CALL_AT(tv_generation, name, __VA_ARGS__))
+
+/* Has the engine log why the front refuses a call. Returns code, which is also put in errno. */
+int tv_refuse(struct ibv_context *context, const char *verb, int code, const char *reason);
+
+/* Returns object when rc is 0. Otherwise frees it, sets errno and returns NULL. */
+void *tv_created(void *object, int rc);
+
+/* Frees object when rc is 0. Returns rc. */
+int tv_destroyed(void *object, int rc);
+
+/* signals.c: from now on, every handler runs on its thread's signal stack. */
+void tv_guard_handlers(void);
+
+/* exit.c: makes this process the one that flushes at exit. */
+struct tv_exit *tv_watch_exit(void);
+
+/* Whether the engine is this very process's. The child of vfork or clone runs no fork handler. */
+bool tv_is_owner(void);
+
+/* rdma_cm.c: the event channels of librdmacm. */
+int tv_open_cm(int flags);
+void tv_forget_cm(void);
+
+/* events.c: waits until the program has acknowledged every event handed out for an object. */
+void tv_await_acks(struct ibv_context *context, pthread_mutex_t *mutex, pthread_cond_t *cond,
+		   const uint32_t *handed_out, const uint32_t *acknowledged);
+
+/* The operations that the header's inline functions call through the context. */
+void tv_set_query_ops(struct verbs_context *verbs);
+void tv_set_memory_ops(struct verbs_context *verbs);
+void tv_set_cq_ops(struct verbs_context *verbs);
+void tv_set_qp_ops(struct verbs_context *verbs);
+void tv_set_srq_ops(struct verbs_context *verbs);
+
+/* batch.c: ibv_wr_*. */
+struct tv_batch *tv_new_batch(void);
+void tv_use_batch(struct tv_qp *qp);
+void tv_free_batch(struct tv_batch *batch);
+
+#endif

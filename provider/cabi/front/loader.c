@@ -1,0 +1,188 @@
+/* Loads the Go engine on first real use, and again in the child of a fork. */
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/sendfile.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "front.h"
+
+#define ENGINE "libtcpverbs-engine.so"
+
+/*
+ * The runtime's threads inherit this timer slack. With the default, its monitor thread wakes so
+ * often that a spinning program's p99 triples.
+ */
+enum { RUNTIME_SLACK_NS = 4 * 1000 * 1000 };
+
+struct tv_engine tv_engine;
+unsigned tv_generation;
+
+static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+static bool loaded;
+static struct tv_descriptors descriptors;
+static char engine_path[PATH_MAX];
+
+bool tv_loaded(void)
+{
+	return __atomic_load_n(&loaded, __ATOMIC_ACQUIRE);
+}
+
+void *tv_real(void **cache, const char *name)
+{
+	void *found = __atomic_load_n(cache, __ATOMIC_RELAXED);
+
+	if (!found) {
+		/* When a program links or opens us rather than preloads us, libc may come first. */
+		found = dlsym(RTLD_NEXT, name) ?: dlsym(RTLD_DEFAULT, name);
+		__atomic_store_n(cache, found, __ATOMIC_RELAXED);
+	}
+	return found;
+}
+
+static int complain(const char *reason)
+{
+	fprintf(stderr, "tcpverbs: cannot load " ENGINE ", which belongs beside libibverbs.so.1: %s\n", reason);
+	return ELIBACC;
+}
+
+/* The engine is beside this library, wherever links to this library may be. */
+static bool find_engine(void)
+{
+	char self[PATH_MAX];
+	Dl_info info;
+
+	if (!dladdr(&tv_engine, &info) || !realpath(info.dli_fname, self))
+		return false;
+	*strrchr(self, '/') = '\0';
+	if (snprintf(engine_path, sizeof engine_path, "%s/" ENGINE, self) < (int)sizeof engine_path)
+		return true;
+	*engine_path = '\0';
+	errno = ENAMETOOLONG;
+	return false;
+}
+
+/* Returns a memfd that holds a copy of the engine, or -1. */
+static int copy_engine(void)
+{
+	int from = open(engine_path, O_RDONLY | O_CLOEXEC);
+	int to = from < 0 ? -1 : memfd_create(ENGINE, MFD_CLOEXEC);
+	ssize_t n = -1;
+
+	while (to >= 0 && (n = sendfile(to, from, NULL, INT_MAX)) > 0)
+		;
+	int reason = errno;
+	if (from >= 0)
+		close(from);
+	if (to >= 0 && n < 0)
+		close(to);
+	errno = reason;
+	return n < 0 ? -1 : to;
+}
+
+/*
+ * The loader gives back the library that it already has under the same name or inode, which in a
+ * child is the parent's dead one. So a child opens a copy, by a name that no ancestor used.
+ */
+static int open_engine(void **library)
+{
+	char name[PATH_MAX];
+
+	if (!tv_generation) {
+		*library = dlopen(engine_path, RTLD_NOW | RTLD_LOCAL);
+		return *library ? 0 : complain(dlerror());
+	}
+	if (tv_generation > sizeof name / 2)
+		return complain("too many generations of forks");
+	int copy = copy_engine();
+	if (copy < 0)
+		return complain(strerror(errno));
+	memset(name, '/', tv_generation);
+	snprintf(name + tv_generation, sizeof name - tv_generation, "proc/self/fd/%d", copy);
+	*library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
+	close(copy);
+	return *library ? 0 : complain(dlerror());
+}
+
+static int bind_engine(void *library)
+{
+#define BIND(name, parameters) \
+	if (!(tv_engine.name = (__typeof__(tv_engine.name))dlsym(library, "tv_go_" #name))) \
+		return complain(dlerror());
+	TV_CALLS(BIND)
+	return 0;
+}
+
+static void before_fork(void)
+{
+	pthread_mutex_lock(&loading);
+}
+
+static void after_fork_in_parent(void)
+{
+	pthread_mutex_unlock(&loading);
+}
+
+/* A child that kept its parent's sockets would hide the parent's death from its peers. */
+static void after_fork_in_child(void)
+{
+	if (loaded) {
+		for (size_t byte = 0; byte < descriptors.count / CHAR_BIT; byte++)
+			for (unsigned bits = descriptors.bits[byte]; bits; bits &= bits - 1)
+				syscall(SYS_close, byte * CHAR_BIT + __builtin_ctz(bits));
+		tv_forget_cm();
+		loaded = false;
+		tv_generation++;
+		tv_place = TV_NEW_THREAD;
+	}
+	pthread_mutex_unlock(&loading);
+}
+
+static void watch_forks(void)
+{
+	pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}
+
+/* The runtime's threads inherit the signal mask, and so take none of the program's signals. */
+static int load(void)
+{
+	int slack = prctl(PR_GET_TIMERSLACK);
+	sigset_t all, mask;
+	void *library;
+
+	if (!*engine_path && !find_engine())
+		return complain(strerror(errno));
+	tv_guard_handlers();
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &mask);
+	prctl(PR_SET_TIMERSLACK, (unsigned long)RUNTIME_SLACK_NS);
+	int rc = open_engine(&library) ?: bind_engine(library);
+	rc = rc ?: TV_CALL_AT(tv_generation, start, tv_watch_exit(), &descriptors);
+	prctl(PR_SET_TIMERSLACK, (unsigned long)slack);
+	__atomic_store_n(&loaded, !rc, __ATOMIC_RELEASE);
+	pthread_sigmask(SIG_SETMASK, &mask, NULL);
+	return rc;
+}
+
+int tv_load(void)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	int cancel;
+
+	if (tv_loaded())
+		return 0;
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel);
+	pthread_once(&once, watch_forks);
+	pthread_mutex_lock(&loading);
+	int rc = loaded ? 0 : load();
+	pthread_mutex_unlock(&loading);
+	pthread_setcancelstate(cancel, NULL);
+	return rc;
+}

@@ -1,0 +1,95 @@
+/* Protection domains, memory regions and memory windows. */
+#include <stdlib.h>
+
+#include "front.h"
+
+#undef ibv_reg_mr
+#undef ibv_reg_mr_iova
+
+TV_EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+	struct tv_pd *pd = calloc(1, sizeof *pd);
+
+	if (!pd)
+		return NULL;
+	pd->ibv.context = context;
+	return tv_created(pd, TV_CALL(context, alloc_pd, tv_context(context), pd));
+}
+
+TV_EXPORT int ibv_dealloc_pd(struct ibv_pd *pd)
+{
+	return tv_destroyed(pd, TV_CALL(pd->context, dealloc_pd, (struct tv_pd *)pd));
+}
+
+TV_EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
+{
+	struct tv_mr *mr = calloc(1, sizeof *mr);
+
+	if (!mr)
+		return NULL;
+	mr->ibv = (struct ibv_mr){ .context = pd->context, .pd = pd, .addr = addr, .length = length };
+	return tv_created(mr, TV_CALL(pd->context, reg_mr, (struct tv_pd *)pd, mr, iova, access));
+}
+
+TV_EXPORT struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, int access)
+{
+	return ibv_reg_mr_iova2(pd, addr, length, iova, access);
+}
+
+TV_EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int access)
+{
+	return ibv_reg_mr_iova2(pd, addr, length, (uintptr_t)addr, access);
+}
+
+/* A refusal leaves the region as it was, which is what IBV_REREG_MR_ERR_INPUT promises. */
+TV_EXPORT int ibv_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *addr, size_t length, int access)
+{
+	if (TV_CALL(mr->context, rereg_mr, (struct tv_mr *)mr, flags, (struct tv_pd *)pd, (uintptr_t)addr, length, access))
+		return IBV_REREG_MR_ERR_INPUT;
+	if (flags & IBV_REREG_MR_CHANGE_PD)
+		mr->pd = pd;
+	if (flags & IBV_REREG_MR_CHANGE_TRANSLATION) {
+		mr->addr = addr;
+		mr->length = length;
+	}
+	return 0;
+}
+
+TV_EXPORT int ibv_dereg_mr(struct ibv_mr *mr)
+{
+	return tv_destroyed(mr, TV_CALL(mr->context, dereg_mr, (struct tv_mr *)mr));
+}
+
+static int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags, struct ibv_sge *list,
+		     uint32_t count)
+{
+	return TV_CALL(pd->context, advise_mr, (struct tv_pd *)pd, advice, flags, list, count);
+}
+
+static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
+{
+	struct tv_mw *mw = calloc(1, sizeof *mw);
+
+	if (!mw)
+		return NULL;
+	mw->ibv = (struct ibv_mw){ .context = pd->context, .pd = pd, .type = type };
+	return tv_created(mw, TV_CALL(pd->context, alloc_mw, (struct tv_pd *)pd, mw));
+}
+
+static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
+{
+	return TV_CALL(qp->context, bind_mw, (struct tv_qp *)qp, (struct tv_mw *)mw, bind);
+}
+
+static int dealloc_mw(struct ibv_mw *mw)
+{
+	return tv_destroyed(mw, TV_CALL(mw->context, dealloc_mw, (struct tv_mw *)mw));
+}
+
+void tv_set_memory_ops(struct verbs_context *verbs)
+{
+	verbs->context.ops.alloc_mw = alloc_mw;
+	verbs->context.ops.bind_mw = bind_mw;
+	verbs->context.ops.dealloc_mw = dealloc_mw;
+	verbs->advise_mr = advise_mr;
+}

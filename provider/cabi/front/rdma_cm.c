@@ -1,0 +1,131 @@
+/*
+ * The descriptor that librdmacm takes for /dev/infiniband/rdma_cm. It is an eventfd that counts
+ * the channel's events. Commands written to it go to the engine, and fstat calls it a device.
+ */
+#include <fcntl.h>
+#include <limits.h>
+#include <rdma/rdma_user_cm.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+#include "front.h"
+
+enum { MAX_FD = 1 << 20 };
+
+/* Every write and close of the process looks here, so it is one load. Untouched pages cost nothing. */
+static bool channels[MAX_FD];
+static int highest = -1;
+
+static bool is_channel(int fd)
+{
+	return (unsigned)fd < MAX_FD && __atomic_load_n(&channels[fd], __ATOMIC_RELAXED) && tv_is_owner();
+}
+
+int tv_open_cm(int flags)
+{
+	int fd = -1;
+
+	if (TV_CALL_LOADING(cm_open, &fd))
+		return -1;
+	if (fd >= MAX_FD) {
+		TV_CALL_AT(tv_generation, cm_close, fd);
+		errno = EMFILE;
+		return -1;
+	}
+	for (int seen = __atomic_load_n(&highest, __ATOMIC_RELAXED); seen < fd;)
+		__atomic_compare_exchange_n(&highest, &seen, fd, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+	__atomic_store_n(&channels[fd], true, __ATOMIC_RELAXED);
+	if (flags & O_NONBLOCK)
+		fcntl(fd, F_SETFL, O_NONBLOCK);
+	return fd;
+}
+
+void tv_forget_cm(void)
+{
+	memset(channels, 0, highest + 1);
+}
+
+/* The wait for an event is a read, here in C, so that signals and cancellation reach it. */
+static ssize_t command(int fd, const void *bytes, size_t size)
+{
+	struct rdma_ucm_cmd_hdr header = { 0 };
+	uint64_t token;
+	int rc;
+
+	if (size >= sizeof header)
+		memcpy(&header, bytes, sizeof header);
+	bool waits = header.cmd == RDMA_USER_CM_CMD_GET_EVENT;
+	do {
+		if (waits && read(fd, &token, sizeof token) < 0)
+			return -1;
+		rc = TV_CALL_AT(tv_generation, cm_write, fd, (void *)bytes, size);
+	} while (waits && rc == EAGAIN);
+	return rc ? -1 : (ssize_t)size;
+}
+
+/* These two are looked up early, because signal handlers call them and dlsym is not safe there. */
+static __typeof__(write) *real_write(void)
+{
+	return TV_REAL(write);
+}
+
+static __typeof__(close) *real_close(void)
+{
+	return TV_REAL(close);
+}
+
+__attribute__((constructor)) static void find_real(void)
+{
+	real_write();
+	real_close();
+}
+
+TV_EXPORT ssize_t write(int fd, const void *bytes, size_t size)
+{
+	return is_channel(fd) ? command(fd, bytes, size) : real_write()(fd, bytes, size);
+}
+
+TV_EXPORT int close(int fd)
+{
+	if (!is_channel(fd))
+		return real_close()(fd);
+	__atomic_store_n(&channels[fd], false, __ATOMIC_RELAXED);
+	return TV_CALL_AT(tv_generation, cm_close, fd) ? -1 : 0;
+}
+
+/* Where the kernel has an rdma_cm of its own, librdmacm insists on that one's device number. */
+static dev_t device_number(void)
+{
+	unsigned high = 0, low = 0;
+	int saved = errno;
+	FILE *file = TV_REAL(fopen)("/sys/class/misc/rdma_cm/dev", "re");
+
+	if (file) {
+		if (fscanf(file, "%u:%u", &high, &low) != 2)
+			high = low = 0;
+		fclose(file);
+	}
+	errno = saved;
+	return makedev(high, low);
+}
+
+#define WRAP_FSTAT(name, parameters, arguments) \
+	TV_EXPORT int tv_##name parameters __asm__(#name); \
+	int tv_##name parameters \
+	{ \
+		static void *found; \
+		int rc = ((int(*) parameters)tv_real(&found, #name))arguments; \
+		if (!rc && is_channel(fd)) { \
+			status->st_mode = S_IFCHR | 0666; \
+			status->st_rdev = device_number(); \
+		} \
+		return rc; \
+	}
+
+WRAP_FSTAT(fstat, (int fd, struct stat *status), (fd, status))
+WRAP_FSTAT(fstat64, (int fd, struct stat64 *status), (fd, status))
+WRAP_FSTAT(__fxstat, (int version, int fd, struct stat *status), (version, fd, status))
+WRAP_FSTAT(__fxstat64, (int version, int fd, struct stat64 *status), (version, fd, status))

@@ -1,0 +1,55 @@
+/* Shared receive queues. The header turns ibv_create_srq_ex of a basic one into ibv_create_srq. */
+#include <stdlib.h>
+
+#include "front.h"
+
+TV_EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *attr)
+{
+	struct tv_srq *srq = calloc(1, sizeof *srq);
+
+	if (!srq)
+		return NULL;
+	srq->ibv = (struct ibv_srq){
+		.context = pd->context,
+		.srq_context = attr->srq_context,
+		.pd = pd,
+		.mutex = PTHREAD_MUTEX_INITIALIZER,
+		.cond = PTHREAD_COND_INITIALIZER,
+	};
+	return tv_created(srq, TV_CALL(pd->context, create_srq, (struct tv_pd *)pd, srq, &attr->attr));
+}
+
+TV_EXPORT int ibv_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr, int mask)
+{
+	return TV_CALL(srq->context, modify_srq, (struct tv_srq *)srq, attr, mask);
+}
+
+TV_EXPORT int ibv_query_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr)
+{
+	return TV_CALL(srq->context, query_srq, (struct tv_srq *)srq, attr);
+}
+
+TV_EXPORT int ibv_destroy_srq(struct ibv_srq *ibv)
+{
+	struct tv_srq *srq = (struct tv_srq *)ibv;
+	int rc = TV_CALL(ibv->context, destroy_srq, srq);
+
+	if (!rc)
+		tv_await_acks(ibv->context, &ibv->mutex, &ibv->cond, &srq->events, &ibv->events_completed);
+	return tv_destroyed(srq, rc);
+}
+
+static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+	struct ibv_recv_wr *first_bad = wr;
+	int rc = TV_CALL(srq->context, post_srq_recv, (struct tv_srq *)srq, wr, &first_bad);
+
+	if (rc && bad)
+		*bad = first_bad;
+	return rc;
+}
+
+void tv_set_srq_ops(struct verbs_context *verbs)
+{
+	verbs->context.ops.post_srq_recv = post_srq_recv;
+}

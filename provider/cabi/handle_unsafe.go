@@ -1,0 +1,123 @@
+package main
+
+// #include "abi.h"
+import "C"
+
+import (
+	"io"
+	"math"
+	"runtime"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"github.com/tcpverbs/tcpverbs/internal/diag"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/provider"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// device is the Go side of an ibv_context.
+type device struct {
+	*provider.Device
+	log    *diag.Logger
+	limits verbs.DeviceAttr
+
+	mu   sync.Mutex
+	pins map[*runtime.Pinner]struct{} // of this device and every object in it
+	last uint32                       // the last handle number given
+}
+
+// handle is what the `go` field of a C object points to. It stays pinned until
+// the object is destroyed or its context closed.
+type handle[T io.Closer] struct {
+	obj T
+	dev *device
+	pin *runtime.Pinner
+}
+
+// hold makes a handle for obj, stores it in field and returns the number for
+// the C struct's own handle field.
+func hold[T io.Closer](d *device, obj T, field *unsafe.Pointer) C.uint32_t {
+	h := &handle[T]{obj: obj, dev: d, pin: new(runtime.Pinner)}
+	h.pin.Pin(h)
+	*field = unsafe.Pointer(h)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.pins[h.pin] = struct{}{}
+	d.last++
+	return C.uint32_t(d.last)
+}
+
+// destroy closes the object and, if it lets itself be closed, lets go of it.
+func (h *handle[T]) destroy(verb string) C.int {
+	if err := h.obj.Close(); err != nil {
+		return h.dev.errno(verb, err)
+	}
+	h.dev.mu.Lock()
+	defer h.dev.mu.Unlock()
+	delete(h.dev.pins, h.pin)
+	h.pin.Unpin()
+	return 0
+}
+
+// releaseAll lets go of every handle of a closed device.
+func (d *device) releaseAll() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for pin := range d.pins {
+		pin.Unpin()
+	}
+	clear(d.pins)
+}
+
+func deviceOf(c *C.struct_tv_context) *device         { return (*handle[*provider.Device])(c._go).dev }
+func pdOf(c *C.struct_tv_pd) *handle[*provider.PD]    { return (*handle[*provider.PD])(c._go) }
+func mrOf(c *C.struct_tv_mr) *handle[*provider.MR]    { return (*handle[*provider.MR])(c._go) }
+func mwOf(c *C.struct_tv_mw) *handle[*provider.MW]    { return (*handle[*provider.MW])(c._go) }
+func ahOf(c *C.struct_tv_ah) *handle[*provider.AH]    { return (*handle[*provider.AH])(c._go) }
+func cqOf(c *C.struct_tv_cq) *handle[*provider.CQ]    { return (*handle[*provider.CQ])(c._go) }
+func qpOf(c *C.struct_tv_qp) *handle[*provider.QP]    { return (*handle[*provider.QP])(c._go) }
+func srqOf(c *C.struct_tv_srq) *handle[*provider.SRQ] { return (*handle[*provider.SRQ])(c._go) }
+func channelOf(c *C.struct_tv_channel) *handle[*provider.CompChannel] {
+	return (*handle[*provider.CompChannel])(c._go)
+}
+
+// cast turns a pointer to the program's struct into one to ours, which starts
+// with it, or reads a member of a C union.
+func cast[To, From any](p *From) *To { return (*To)(unsafe.Pointer(p)) }
+
+// narrow fits a C enum into one of ours. A value too large for it becomes 255,
+// which none of them has, rather than wrapping round to a valid one.
+func narrow[T ~uint8](v uint32) T { return T(min(v, math.MaxUint8)) }
+
+// errno is where every error becomes an errno and a line in the log.
+func errno(log *diag.Logger, verb string, err error) C.int {
+	if !fault.Quiet(err) {
+		log.Warnf("%s: %v", verb, err)
+	} else if log.Enabled(diag.Info) {
+		log.Infof("%s: %v", verb, err)
+	}
+	return C.int(fault.Errno(err))
+}
+
+func (d *device) errno(verb string, err error) C.int {
+	if err == nil {
+		return 0
+	}
+	return errno(d.log, verb, err)
+}
+
+// absent is the error for a feature that the device does not advertise.
+func absent(format string, args ...any) error {
+	return fault.Limit(syscall.EOPNOTSUPP, format+" is not supported", args...)
+}
+
+//export tv_go_refuse
+func tv_go_refuse(context *C.struct_tv_context, verb *C.char, code C.int, reason *C.char) C.int {
+	newError := fault.New
+	if code == C.EOPNOTSUPP || code == C.ENOMEM {
+		newError = fault.Limit
+	}
+	return deviceOf(context).errno(C.GoString(verb), newError(syscall.Errno(code), "%s", C.GoString(reason)))
+}

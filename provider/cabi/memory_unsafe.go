@@ -1,0 +1,135 @@
+package main
+
+// #include "abi.h"
+import "C"
+
+import (
+	"unsafe"
+
+	"github.com/tcpverbs/tcpverbs/internal/bridge"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/mem"
+	"github.com/tcpverbs/tcpverbs/provider"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+//export tv_go_alloc_pd
+func tv_go_alloc_pd(context *C.struct_tv_context, c *C.struct_tv_pd) C.int {
+	d := deviceOf(context)
+	pd, err := d.AllocPD()
+	if err == nil {
+		c.ibv.handle = hold(d, pd, &c._go)
+	}
+	return d.errno("ibv_alloc_pd", err)
+}
+
+//export tv_go_dealloc_pd
+func tv_go_dealloc_pd(c *C.struct_tv_pd) C.int { return pdOf(c).destroy("ibv_dealloc_pd") }
+
+//export tv_go_reg_mr
+func tv_go_reg_mr(cpd *C.struct_tv_pd, c *C.struct_tv_mr, iova C.uint64_t, access C.unsigned) C.int {
+	pd := pdOf(cpd)
+	span := mem.Range{Addr: *cast[uintptr](&c.ibv.addr), Length: uint64(c.ibv.length), IOVA: uint64(iova)}
+	obj, err := bridge.RegMR(pd.obj, span, verbs.Access(access))
+	if err != nil {
+		return pd.dev.errno("ibv_reg_mr", err)
+	}
+	mr := obj.(*provider.MR)
+	c.ibv.handle = hold(pd.dev, mr, &c._go)
+	c.ibv.lkey, c.ibv.rkey = C.uint32_t(mr.LKey()), C.uint32_t(mr.RKey())
+	return 0
+}
+
+//export tv_go_rereg_mr
+func tv_go_rereg_mr(c *C.struct_tv_mr, flags C.int, cpd *C.struct_tv_pd, addr C.uintptr_t, length C.size_t, access C.unsigned) C.int {
+	const verb = "ibv_rereg_mr"
+	mr := mrOf(c)
+	var pd any
+	var span *mem.Range
+	var rights *verbs.Access
+	if flags&^C.IBV_REREG_MR_FLAGS_SUPPORTED != 0 {
+		return mr.dev.errno(verb, fault.Invalid("unknown flags in %#x", flags))
+	}
+	if flags&C.IBV_REREG_MR_CHANGE_PD != 0 {
+		if cpd == nil {
+			return mr.dev.errno(verb, fault.Invalid("the new protection domain is NULL"))
+		}
+		pd = pdOf(cpd).obj
+	}
+	if flags&C.IBV_REREG_MR_CHANGE_TRANSLATION != 0 {
+		if addr == 0 || length == 0 {
+			return mr.dev.errno(verb, fault.Invalid("the new range is NULL or empty"))
+		}
+		span = &mem.Range{Addr: uintptr(addr), Length: uint64(length), IOVA: uint64(addr)}
+	}
+	if flags&C.IBV_REREG_MR_CHANGE_ACCESS != 0 {
+		rights = new(verbs.Access(access))
+	} else if access != 0 {
+		return mr.dev.errno(verb, fault.Invalid("access is set, but flags lack IBV_REREG_MR_CHANGE_ACCESS"))
+	}
+	return mr.dev.errno(verb, bridge.Rereg(mr.obj, pd, span, rights))
+}
+
+//export tv_go_dereg_mr
+func tv_go_dereg_mr(c *C.struct_tv_mr) C.int { return mrOf(c).destroy("ibv_dereg_mr") }
+
+//export tv_go_advise_mr
+func tv_go_advise_mr(c *C.struct_tv_pd, advice, flags C.uint32_t, list *C.struct_ibv_sge, count C.uint32_t) C.int {
+	pd := pdOf(c)
+	var err error
+	switch {
+	case advice > C.IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT:
+		err = absent("advice %d", advice)
+	case flags&^C.IBV_ADVISE_MR_FLAG_FLUSH != 0:
+		err = fault.Invalid("unknown flags in %#x", flags)
+	case list == nil || count == 0:
+		err = fault.Invalid("the list is empty")
+	default:
+		err = pd.obj.Prefetch(advice == C.IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE, unsafe.Slice(cast[verbs.SGE](list), count)...)
+	}
+	return pd.dev.errno("ibv_advise_mr", err)
+}
+
+//export tv_go_alloc_mw
+func tv_go_alloc_mw(cpd *C.struct_tv_pd, c *C.struct_tv_mw) C.int {
+	pd := pdOf(cpd)
+	mw, err := pd.obj.AllocMW(narrow[verbs.MWType](c.ibv._type))
+	if err == nil {
+		c.ibv.handle, c.ibv.rkey = hold(pd.dev, mw, &c._go), C.uint32_t(mw.RKey())
+	}
+	return pd.dev.errno("ibv_alloc_mw", err)
+}
+
+//export tv_go_dealloc_mw
+func tv_go_dealloc_mw(c *C.struct_tv_mw) C.int { return mwOf(c).destroy("ibv_dealloc_mw") }
+
+// keyTag is the part of a window's key that changes with each binding.
+const keyTag = 0xFF
+
+// bindingOf describes a binding of mw whose key ends like tag.
+func bindingOf(mw *C.struct_tv_mw, tag C.uint32_t, info *C.struct_ibv_mw_bind_info) verbs.Bind {
+	key := mwOf(mw).obj.RKey()
+	bind := verbs.Bind{
+		WindowKey: key, NewKey: key&^keyTag | uint32(tag)&keyTag,
+		Addr: uint64(info.addr), Length: uint64(info.length), Access: verbs.Access(info.mw_access_flags),
+	}
+	if info.mr != nil {
+		bind.RegionKey = uint32(info.mr.lkey)
+	}
+	return bind
+}
+
+// tv_go_bind_mw binds a window of type 1, as the header has checked.
+//
+//export tv_go_bind_mw
+func tv_go_bind_mw(cqp *C.struct_tv_qp, mw *C.struct_tv_mw, c *C.struct_ibv_mw_bind) C.int {
+	qp := qpOf(cqp)
+	bind := bindingOf(mw, mw.ibv.rkey+1, &c.bind_info)
+	err := qp.obj.PostSend(verbs.SendWR{
+		ID: uint64(c.wr_id), Opcode: verbs.OpBindMW, Flags: verbs.SendFlags(c.send_flags), Bind: &bind,
+	})
+	if err == nil {
+		mw.ibv.rkey = C.uint32_t(bind.NewKey)
+	}
+	return qp.dev.errno("ibv_bind_mw", err)
+}

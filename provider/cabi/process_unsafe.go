@@ -1,0 +1,104 @@
+package main
+
+/*
+#cgo CFLAGS: -Wall -Werror
+#cgo LDFLAGS: -Wl,--wrap=sigaction
+#include "abi.h"
+extern char **environ;
+*/
+import "C"
+
+import (
+	"math"
+	"os"
+	"runtime"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/internal/diag"
+	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/settings"
+	"github.com/tcpverbs/tcpverbs/provider"
+)
+
+// tv_go_attach makes the runtime adopt the calling thread.
+//
+//export tv_go_attach
+func tv_go_attach() C.int {
+	// A thread that has returned to C, or a worker that sleeps, keeps its P until the
+	// runtime's monitor takes it, which can be milliseconds. So each gets its own.
+	const spare, step, most = 2, 8, 256
+	want := min(int(callers.Add(1))+kmodshim.MaxWorkers+spare, most)
+	if want > runtime.GOMAXPROCS(0) {
+		runtime.GOMAXPROCS((want + step - 1) / step * step)
+	}
+	return 0
+}
+
+// callers counts the threads that have ever called.
+var callers atomic.Int32
+
+//export tv_go_start
+func tv_go_start(exit *C.struct_tv_exit, descriptors *C.struct_tv_descriptors) C.int {
+	kmodshim.ForeignCallers = true
+	bits, count := fds.Table()
+	descriptors.bits, descriptors.count = (*C.uchar)(bits), C.size_t(count)
+	go flushAtExit((*uint32)(&exit.asked), (*uint32)(&exit.done))
+	return 0
+}
+
+// flushAtExit serves front/exit.c. It waits on a futex rather than on a
+// descriptor, which the program might close and use again for a file.
+func flushAtExit(asked, done *uint32) {
+	const wait, wake = 128, 129 // FUTEX_WAIT_PRIVATE and FUTEX_WAKE_PRIVATE
+	for atomic.LoadUint32(asked) == 0 {
+		_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(asked)), wait, 0, 0, 0, 0)
+	}
+	kmodshim.Exit()
+	atomic.StoreUint32(done, 1)
+	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(done)), wake, math.MaxInt32, 0, 0, 0)
+}
+
+// followEnvironment brings our settings up to date with C's environment. The
+// runtime saw only the one that the process started with, and a program may
+// set a variable for itself or for a child that it forks.
+func followEnvironment() {
+	const prefix = "TCPVERBS_"
+	now := map[string]string{}
+	for p := C.environ; p != nil && *p != nil; p = (**C.char)(unsafe.Add(unsafe.Pointer(p), unsafe.Sizeof(*p))) {
+		if name, value, _ := strings.Cut(C.GoString(*p), "="); strings.HasPrefix(name, prefix) {
+			now[name] = value
+		}
+	}
+	for _, entry := range os.Environ() {
+		name, _, _ := strings.Cut(entry, "=")
+		if _, kept := now[name]; !kept && strings.HasPrefix(name, prefix) {
+			_ = os.Unsetenv(name)
+		}
+	}
+	for name, value := range now {
+		if old, ok := os.LookupEnv(name); !ok || old != value {
+			_ = os.Setenv(name, value) // it came from an environment, so it is valid
+		}
+	}
+}
+
+// openProvider opens the device with the process's settings.
+func openProvider() (*provider.Device, error) {
+	followEnvironment()
+	return provider.Open()
+}
+
+// processLog is for refusals that have no device to log them.
+var processLog = sync.OnceValue(func() *diag.Logger {
+	s, err := settings.FromEnv(os.Environ())
+	if err != nil {
+		s = settings.Default()
+	}
+	return diag.New(s.Log)
+})

@@ -1,0 +1,52 @@
+package main
+
+// #include "abi.h"
+import "C"
+
+import (
+	"github.com/tcpverbs/tcpverbs/internal/bridge"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+//export tv_go_create_srq
+func tv_go_create_srq(cpd *C.struct_tv_pd, c *C.struct_tv_srq, attr *C.struct_ibv_srq_attr) C.int {
+	pd := pdOf(cpd)
+	// The manual page says that srq_limit is ignored here.
+	srq, err := pd.obj.CreateSRQ(verbs.SRQAttr{MaxWR: uint32(attr.max_wr), MaxSGE: uint32(attr.max_sge)})
+	if err != nil {
+		return pd.dev.errno("ibv_create_srq", err)
+	}
+	setStruct(srq, c)
+	c.ibv.handle = hold(pd.dev, srq, &c._go)
+	granted := srq.Query()
+	attr.max_wr, attr.max_sge = C.uint32_t(granted.MaxWR), C.uint32_t(granted.MaxSGE)
+	return 0
+}
+
+//export tv_go_modify_srq
+func tv_go_modify_srq(c *C.struct_tv_srq, attr *C.struct_ibv_srq_attr, mask C.int) C.int {
+	const verb = "ibv_modify_srq"
+	srq := srqOf(c)
+	if mask&^(C.IBV_SRQ_MAX_WR|C.IBV_SRQ_LIMIT) != 0 {
+		return srq.dev.errno(verb, fault.Invalid("unknown bits in the mask %#x", mask))
+	}
+	var maxWR, limit *uint32
+	if mask&C.IBV_SRQ_MAX_WR != 0 {
+		maxWR = new(uint32(attr.max_wr))
+	}
+	if mask&C.IBV_SRQ_LIMIT != 0 {
+		limit = new(uint32(attr.srq_limit))
+	}
+	return srq.dev.errno(verb, bridge.SRQ(srq.obj).Modify(maxWR, limit))
+}
+
+//export tv_go_query_srq
+func tv_go_query_srq(c *C.struct_tv_srq, attr *C.struct_ibv_srq_attr) C.int {
+	a := srqOf(c).obj.Query()
+	*attr = C.struct_ibv_srq_attr{max_wr: C.uint32_t(a.MaxWR), max_sge: C.uint32_t(a.MaxSGE), srq_limit: C.uint32_t(a.Limit)}
+	return 0
+}
+
+//export tv_go_destroy_srq
+func tv_go_destroy_srq(c *C.struct_tv_srq) C.int { return srqOf(c).destroy("ibv_destroy_srq") }
