@@ -18,7 +18,7 @@ commands: $(COMMANDS)
 # Go knows best what is out of date. Static commands run on any distribution,
 # and LD_PRELOAD leaves them alone.
 $(COMMANDS): $(BIN)/%: FORCE
-	CGO_ENABLED=0 $(GO) build -o $@ ./cmd/$*
+	CGO_ENABLED=0 $(GO) build -trimpath -o $@ ./cmd/$*
 
 # The name that "tcpverbs run" preloads when the folder has a space in it.
 $(LIB)/libtcpverbs.so: | libs

@@ -35,7 +35,7 @@ runs over ordinary TCP. It needs no RDMA card, kernel module, daemon or root.`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(newRun(), newEnv(), newKeygen(), newStat(), manual.Command())
+	root.AddCommand(newRun(), newEnv(), newKeygen(), newStat(), newDoctor(), manual.Command())
 	return root
 }
 
