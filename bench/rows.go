@@ -1,0 +1,200 @@
+package main
+
+import (
+	"github.com/tcpverbs/tcpverbs/bench/internal/lab"
+	"github.com/tcpverbs/tcpverbs/bench/internal/probe"
+)
+
+const (
+	kib = 1 << 10
+	mib = 1 << 20
+)
+
+// A figure is one of a probe's measurements.
+type figure struct {
+	probe probe.Probe
+	key   string
+}
+
+// A row compares our figure with another from the same round. With no other, it stands alone.
+type row struct {
+	name, work, against string
+	unit                unit
+	ours, other         figure
+	// reach and aim bound the ratio, or the figure where it stands alone. 0 means none.
+	reach, aim float64
+}
+
+// A table's name starts the names of its rows, and marks its place in docs/performance.md.
+type table struct {
+	name string
+	rows []row
+}
+
+func tables() []table {
+	return []table{
+		{"latency", latencyRows()},
+		{"stream", streamRows()},
+		{"scale", scaleRows()},
+		{"habits", habitRows()},
+		{"epoll", epollRows()},
+		{"veth", vethRows()},
+		{"go", goRows()},
+		{"mpi", mpiRows()},
+		{"key", keyRows()},
+		{"congestion", congestionRows()},
+	}
+}
+
+func p50(p probe.Probe) figure       { return figure{p, probe.P50} }
+func rate(p probe.Probe) figure      { return figure{p, probe.Rate} }
+func bandwidth(p probe.Probe) figure { return figure{p, probe.Bandwidth} }
+
+func perftest(test string, size int, flags ...string) probe.Probe {
+	return probe.Perftest{Test: test, Size: size, Flags: flags}.Probe()
+}
+
+func ucx(test string, size int) probe.Probe { return probe.UCX(lab.Loopback, test, size) }
+func tcp(mode string, size int) probe.Probe { return probe.TCP(lab.Loopback, mode, size) }
+
+func latencyRows() []row {
+	send, spin, fadd := perftest("ib_send_lat", 64), tcp("spin", 64), p50(ucx("ucp_fadd", 8))
+	return []row{
+		{"send-tcp", "`ib_send_lat`, 64 B", "bare spinning TCP", delay, p50(send), p50(spin), 1.35, 1.1},
+		{"send-ucx", "`ib_send_lat`, 64 B", "UCX `tag_lat`", delay, p50(send), p50(ucx("tag_lat", 64)), 1.15, 0.9},
+		{"send-libfabric", "`ib_send_lat`, 64 B, mean", "`fi_pingpong -p tcp`", delay, figure{send, probe.Mean}, figure{probe.Libfabric(64), probe.Mean}, 1, 0.8},
+		{"send-p99", "`ib_send_lat`, 64 B, p99", "bare spinning TCP", delay, figure{send, probe.P99}, figure{spin, probe.P99}, 2.5, 1.5},
+		{"ud", "`ib_send_lat -c UD`, 64 B", "the same on RC", delay, p50(perftest("ib_send_lat", 64, "-c", "UD")), p50(send), 1.2, 0},
+		{"write", "`ib_write_lat`, 64 B", "UCX `ucp_put_lat`", delay, p50(perftest("ib_write_lat", 64)), p50(ucx("ucp_put_lat", 64)), 0.55, 0.4},
+		{"atomic", "`ib_atomic_lat`", "UCX `ucp_fadd`", delay, p50(perftest("ib_atomic_lat", 8)), fadd, 1.1, 0.9},
+		{"read", "`ib_read_lat`, 64 B", "UCX `ucp_fadd`", delay, p50(perftest("ib_read_lat", 64)), fadd, 1.1, 0.9},
+		{"events", "`ib_send_lat -e`, 64 B", "blocking TCP", delay, p50(perftest("ib_send_lat", 64, "-e")), p50(tcp("block", 64)), 1, 0.5},
+	}
+}
+
+func streamRows() []row {
+	rows := []row{
+		{"send-64", "`ib_send_bw`, 64 B", "UCX `tag_bw`", messages, rate(perftest("ib_send_bw", 64)), rate(ucx("tag_bw", 64)), 12, 30},
+		{"write-64", "`ib_write_bw`, 64 B", "UCX `tag_bw`", messages, rate(perftest("ib_write_bw", 64)), rate(ucx("tag_bw", 64)), 12, 30},
+		{"send-4k", "`ib_send_bw`, 4 KiB", "UCX `tag_bw`", throughput, bandwidth(perftest("ib_send_bw", 4*kib)), bandwidth(ucx("tag_bw", 4*kib)), 5, 7},
+	}
+	for _, s := range []struct {
+		name, label string
+		size        int
+		reach, aim  float64
+	}{{"64k", "64 KiB", 64 * kib, 1, 1.25}, {"1m", "1 MiB", mib, 0.85, 1}} {
+		for _, verb := range []string{"write", "read", "send"} {
+			test := "ib_" + verb + "_bw"
+			rows = append(rows, row{
+				verb + "-" + s.name, "`" + test + "`, " + s.label, "bare TCP", throughput,
+				bandwidth(perftest(test, s.size)), bandwidth(tcp("stream", s.size)), s.reach, s.aim,
+			})
+		}
+	}
+	return rows
+}
+
+func scaleRows() []row {
+	busy := probe.Perftest{Test: "ib_write_bw", Size: 64 * kib, QPs: 1024}.Probe()
+	few, many := probe.Scale(800), probe.Scale(8000)
+	return []row{
+		{"busy", "`ib_write_bw -q 1024`, 64 KiB", "one QP", throughput, bandwidth(busy), bandwidth(perftest("ib_write_bw", 64*kib)), 0.5, 0.8},
+		{"idle-latency", "Latency among 8,000 idle QPs", "a lone QP", delay, p50(many), figure{many, "lone_p50"}, 1.2, 1},
+		{"connect", "Connecting, for each of 8,000 QPs", "each of 800", delay, figure{many, "connect"}, figure{few, "connect"}, 0, 0},
+		{"memory", "Memory of an idle QP of depth 16", "", memory, figure{many, "memory"}, figure{}, 16 * kib, 0},
+		{"idle-cpu", "CPU of an idle process with 800 QPs", "", share, figure{few, "idle_cpu"}, figure{}, 0.1, 0},
+		{"threads", "Two threads on two CQs, 4 KiB", "one thread", messages, rate(probe.Threads(2)), rate(probe.Threads(1)), 0, 0},
+	}
+}
+
+func habitRows() []row {
+	const promised = 5000 // microseconds that work may wait for the background thread
+	var rows []row
+	for _, h := range []struct{ name, work string }{
+		{"sleep", "Post, then sleep: until the last message arrives"},
+		{"compute", "Receive, then compute: until the peer's send completes"},
+		{"spin", "Poll, then spin on memory: until a write is seen"},
+	} {
+		rows = append(rows,
+			row{h.name, h.work, "", delay, figure{probe.Habits(), h.name + "_p50"}, figure{}, promised, 0},
+			row{h.name + "-worst", "the same, worst of 11", "", delay, figure{probe.Habits(), h.name + "_max"}, figure{}, 0, 0})
+	}
+	return append(rows,
+		row{"crowd", "Four spinning pollers on each core: one way", "", delay, figure{probe.Habits(), "crowd_p50"}, figure{}, 0, 0},
+		row{"crowd-p99", "the same, p99", "", delay, figure{probe.Habits(), "crowd_p99"}, figure{}, 0, 0})
+}
+
+func epollRows() []row {
+	epoll := func(test string, size int) probe.Probe {
+		return probe.Perftest{Test: test, Size: size, Settings: []string{"--io", "epoll"}}.Probe()
+	}
+	return []row{
+		{"send-lat", "`ib_send_lat`, 64 B, io_uring", "epoll", delay, p50(perftest("ib_send_lat", 64)), p50(epoll("ib_send_lat", 64)), 0, 0},
+		{"send-64", "`ib_send_bw`, 64 B, io_uring", "epoll", messages, rate(perftest("ib_send_bw", 64)), rate(epoll("ib_send_bw", 64)), 0, 0},
+		{"send-1m", "`ib_send_bw`, 1 MiB, io_uring", "epoll", throughput, bandwidth(perftest("ib_send_bw", mib)), bandwidth(epoll("ib_send_bw", mib)), 0, 0},
+	}
+}
+
+func vethRows() []row {
+	across := func(test string, size int, settings ...string) probe.Probe {
+		return probe.Perftest{Test: test, Size: size, Path: lab.Veth, Settings: settings}.Probe()
+	}
+	send, large := p50(across("ib_send_lat", 64)), bandwidth(across("ib_send_bw", mib))
+	return []row{
+		{"lat-tcp", "`ib_send_lat`, 64 B", "bare spinning TCP", delay, send, p50(probe.TCP(lab.Veth, "spin", 64)), 0, 0},
+		{"lat-ucx", "`ib_send_lat`, 64 B", "UCX `tag_lat`", delay, send, p50(probe.UCX(lab.Veth, "tag_lat", 64)), 0, 0},
+		{"lat-epoll", "`ib_send_lat`, 64 B", "the same on epoll", delay, send, p50(across("ib_send_lat", 64, "--io", "epoll")), 0, 0},
+		{"send-64", "`ib_send_bw`, 64 B", "UCX `tag_bw`", messages, rate(across("ib_send_bw", 64)), rate(probe.UCX(lab.Veth, "tag_bw", 64)), 0, 0},
+		{"1m-tcp", "`ib_send_bw`, 1 MiB", "bare TCP", throughput, large, bandwidth(probe.TCP(lab.Veth, "stream", mib)), 0, 0},
+		{"1m-ucx", "`ib_send_bw`, 1 MiB", "UCX `tag_bw`", throughput, large, bandwidth(probe.UCX(lab.Veth, "tag_bw", mib)), 0, 0},
+		{"1m-epoll", "`ib_send_bw`, 1 MiB", "the same on epoll", throughput, large, bandwidth(across("ib_send_bw", mib, "--io", "epoll")), 0, 0},
+	}
+}
+
+func goRows() []row {
+	compare := func(name, test, label string, size int, u unit, of func(probe.Probe) figure) row {
+		return row{name, "`tcpverbs-perf " + test + "`, " + label, "`ib_" + test + "`", u, of(probe.GoAPI(test, size)), of(perftest("ib_"+test, size)), 1, 0}
+	}
+	return []row{
+		compare("send-lat", "send_lat", "64 B", 64, delay, p50),
+		compare("write-lat", "write_lat", "64 B", 64, delay, p50),
+		compare("read-lat", "read_lat", "64 B", 64, delay, p50),
+		compare("send-64", "send_bw", "64 B", 64, messages, rate),
+		compare("write-64", "write_bw", "64 B", 64, messages, rate),
+		compare("write-1m", "write_bw", "1 MiB", mib, throughput, bandwidth),
+	}
+}
+
+func mpiRows() []row {
+	compare := func(name, work, key string) row {
+		return row{name, work, "Open MPI's TCP", delay, figure{probe.MPIOverVerbs(), key}, figure{probe.MPIOverTCP(), key}, 1.3, 0}
+	}
+	return []row{
+		compare("pingpong-8", "Ping-pong, 8 B", "pingpong_small_p50"),
+		compare("pingpong-4m", "Ping-pong, 4 MiB", "pingpong_large_p50"),
+		compare("allreduce-8", "Allreduce, 8 B", "allreduce_small_p50"),
+		compare("allreduce-4m", "Allreduce, 4 MiB", "allreduce_large_p50"),
+	}
+}
+
+func keyRows() []row {
+	keyed := func(test string, size int) probe.Probe {
+		return probe.Perftest{Test: test, Size: size, Keyed: true}.Probe()
+	}
+	return []row{
+		{"lat", "`ib_send_lat`, 64 B, with a key", "no key", delay, p50(keyed("ib_send_lat", 64)), p50(perftest("ib_send_lat", 64)), 1.3, 0},
+		{"1m", "`ib_send_bw`, 1 MiB, with a key", "a `crypto/tls` stream", throughput, bandwidth(keyed("ib_send_bw", mib)), bandwidth(probe.TLS(mib)), 0.85, 0},
+	}
+}
+
+func congestionRows() []row {
+	shared := probe.Flows(lab.Shaped, lab.CC, 3, true)
+	rows := []row{{"fair", "Each of three QPs at a 500 Mbit/s bottleneck", "the TCP flow beside them", lineRate, figure{shared, "qp"}, figure{shared, "tcp"}, 0, 0}}
+	for _, cc := range []string{"cubic", "bbr"} {
+		rows = append(rows, row{
+			"loss-" + cc, "Writes under 1% loss, " + cc, "bare TCP, " + cc, lineRate,
+			figure{probe.Flows(lab.Lossy, cc, 1, false), "qp"}, figure{probe.Flows(lab.Lossy, cc, 0, true), "tcp"}, 0, 0,
+		})
+	}
+	return rows
+}

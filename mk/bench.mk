@@ -1,0 +1,43 @@
+# The benchmark, which docs/performance.md describes.
+
+ROWS ?=
+ROUNDS ?= 9
+BENCHFLAGS ?=
+
+BENCH := $(BUILD)/bench
+BENCH_VERBS := $(addprefix $(BENCH)/,scale habits threads flows)
+BENCH_COMMON := bench/programs/common.c bench/programs/common.h
+BENCH_CFLAGS := -O2 -Wall -Wextra -Werror
+
+.PHONY: bench bench-docs bench-programs
+
+bench: ## set up, and measure against TCP, UCX and others (ROWS=REGEXP ROUNDS=9)
+	@scripts/install-packages build bench
+	@$(MAKE) all bench-programs
+	$(BENCH)/bench -rows "$$BENCH_ROWS" -rounds $(ROUNDS) $(BENCHFLAGS)
+
+# Through the environment, so that neither make nor the shell reads the regexp.
+bench: export BENCH_ROWS := $(value ROWS)
+
+bench-docs: BENCHFLAGS += -docs docs
+bench-docs: bench ## the same, and rewrite the tables and plots of docs/performance.md
+
+bench-programs: $(BENCH)/bench $(BENCH)/tlsstream $(BENCH)/tcp $(BENCH)/mpi $(BENCH_VERBS)
+
+$(BENCH)/bench: FORCE
+	CGO_ENABLED=0 $(GO) build -o $@ ./bench
+
+$(BENCH)/tlsstream: FORCE
+	CGO_ENABLED=0 $(GO) build -o $@ ./bench/tlsstream
+
+$(BENCH)/tcp: bench/programs/tcp.c $(BENCH_COMMON)
+	@mkdir -p $(@D)
+	$(CC) $(BENCH_CFLAGS) -o $@ $(filter %.c,$^)
+
+$(BENCH)/mpi: bench/programs/mpi.c $(BENCH_COMMON)
+	@mkdir -p $(@D)
+	mpicc $(BENCH_CFLAGS) -o $@ $(filter %.c,$^)
+
+$(BENCH_VERBS): $(BENCH)/%: bench/programs/%.c bench/programs/link.c bench/programs/link.h $(BENCH_COMMON)
+	@mkdir -p $(@D)
+	$(CC) $(BENCH_CFLAGS) -pthread -o $@ $(filter %.c,$^) -libverbs
