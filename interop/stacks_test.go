@@ -80,7 +80,7 @@ func mpirun(t *testing.T, flags string, args ...string) *testenv.Process {
 	hosts[0].Run("mpicc", "-O2", "-Wall", "-Wextra", "-Werror", "-o", program, filepath.Join(testenv.Root(t), "interop/testdata/mpi.c"))
 	agent, names := "#!/bin/sh\nhost=$1\nshift\ncase $host in\n", []string{}
 	for _, h := range hosts {
-		agent += fmt.Sprintf("%s) exec %s sh -c \"$*\" ;;\n", h.Name, strings.Join(h.Prefix(), " "))
+		agent += fmt.Sprintf("%s) exec '%s' sh -c \"$*\" ;;\n", h.Name, strings.Join(h.Prefix(), "' '"))
 		names = append(names, h.Name)
 	}
 	p := hosts[0].Start(hosts[0].Command(slices.Concat(

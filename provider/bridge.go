@@ -13,6 +13,10 @@ func init() {
 	bridge.Channel = func(ch any) *kmodshim.Channel { return &ch.(*CompChannel).shim }
 	bridge.QP = func(q any) *kmodshim.QP { return q.(*QP).shim }
 	bridge.SRQ = func(s any) *qp.RecvQueue { return s.(*SRQ).queue }
+	bridge.ParentDomain = func(pd any) (any, error) {
+		of := pd.(*PD)
+		return of.dev.newPD(of.domain, &of.object)
+	}
 	bridge.RegMR = func(pd any, span mem.Range, access verbs.Access) (any, error) { return pd.(*PD).register(span, access) }
 	bridge.Rereg = func(mr, pd any, span *mem.Range, access *verbs.Access) error {
 		to, _ := pd.(*PD)

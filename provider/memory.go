@@ -16,9 +16,11 @@ type PD struct {
 }
 
 // AllocPD returns a protection domain.
-func (d *Device) AllocPD() (*PD, error) {
-	pd := &PD{domain: d.keys.NewDomain()}
-	return made(pd, d.create(&pd.object, kindPD, nil, func() (func() error, error) { return nothing, nil }))
+func (d *Device) AllocPD() (*PD, error) { return d.newPD(d.keys.NewDomain()) }
+
+func (d *Device) newPD(domain *mem.Domain, uses ...*object) (*PD, error) {
+	pd := &PD{domain: domain}
+	return made(pd, d.create(&pd.object, kindPD, uses, func() (func() error, error) { return nothing, nil }))
 }
 
 // Close closes a domain that has nothing left in it.

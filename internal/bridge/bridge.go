@@ -18,6 +18,9 @@ var (
 	SRQ     func(srq any) *qp.RecvQueue
 )
 
+// ParentDomain returns a second PD that is the same protection domain as pd.
+var ParentDomain func(pd any) (any, error)
+
 // Registration of memory that is no Go slice.
 var (
 	RegMR func(pd any, span mem.Range, access verbs.Access) (mr any, err error)

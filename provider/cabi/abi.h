@@ -104,6 +104,7 @@ struct tv_descriptors {
 	X(query_clock, (struct tv_context *, uint64_t *)) \
 	X(take_async_event, (struct tv_context *, struct ibv_async_event *)) \
 	X(alloc_pd, (struct tv_context *, struct tv_pd *)) \
+	X(alloc_parent_domain, (struct tv_pd *of, struct tv_pd *)) \
 	X(dealloc_pd, (struct tv_pd *)) \
 	X(reg_mr, (struct tv_pd *, struct tv_mr *, uint64_t iova, unsigned access)) \
 	X(rereg_mr, (struct tv_mr *, int flags, struct tv_pd *, uintptr_t addr, size_t length, unsigned access)) \

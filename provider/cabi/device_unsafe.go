@@ -20,6 +20,7 @@ const (
 	// The vendor is a locally administered OUI, so it is nobody's. Both spell "tv".
 	vendorID, partID = 0x027476, 0x7476
 
+	gidTable    = 2 // the second entry is empty, as most of a NIC's are
 	defaultPKey = 0xFFFF
 	linkUp      = 5 // a port's physical state
 )
@@ -117,7 +118,7 @@ func tv_go_query_device(context *C.struct_tv_context, ex *C.struct_ibv_device_at
 }
 
 // checkPort checks a port number and an index into one of its tables, each of
-// which has one entry. Programs find the ends of these by trying.
+// which has one entry in use. Programs find the ends of these by trying.
 func checkPort(port C.uint32_t, index int64) error {
 	switch {
 	case port != 1:
@@ -157,7 +158,7 @@ func tv_go_query_port(context *C.struct_tv_context, port C.uint32_t, attr *C.str
 		state: C.IBV_PORT_ACTIVE, phys_state: linkUp, link_layer: C.IBV_LINK_LAYER_ETHERNET,
 		max_mtu: uint32(d.limits.MTU), active_mtu: uint32(d.limits.MTU), max_msg_sz: C.uint32_t(d.limits.MaxMessage),
 		port_cap_flags: C.IBV_PORT_CM_SUP | C.IBV_PORT_IP_BASED_GIDS,
-		lid:            C.uint16_t(d.GID().LID()), gid_tbl_len: 1, pkey_tbl_len: 1, max_vl_num: 1,
+		lid:            C.uint16_t(d.GID().LID()), gid_tbl_len: gidTable, pkey_tbl_len: 1, max_vl_num: 1,
 	}
 	attr.active_width, attr.active_speed = linkOf(d.limits.SpeedMbps)
 	if d.Addr().Is6() {
@@ -170,6 +171,9 @@ func tv_go_query_port(context *C.struct_tv_context, port C.uint32_t, attr *C.str
 //export tv_go_query_gid
 func tv_go_query_gid(context *C.struct_tv_context, port, index C.uint32_t, entry *C.struct_ibv_gid_entry) C.int {
 	d := deviceOf(context)
+	if port == 1 && index > 0 && index < gidTable {
+		return C.ENODATA
+	}
 	if err := checkPort(port, int64(index)); err != nil {
 		return d.errno("ibv_query_gid", err)
 	}

@@ -23,6 +23,16 @@ func tv_go_alloc_pd(context *C.struct_tv_context, c *C.struct_tv_pd) C.int {
 	return d.errno("ibv_alloc_pd", err)
 }
 
+//export tv_go_alloc_parent_domain
+func tv_go_alloc_parent_domain(of, c *C.struct_tv_pd) C.int {
+	inner := pdOf(of)
+	pd, err := bridge.ParentDomain(inner.obj)
+	if err == nil {
+		c.ibv.handle = hold(inner.dev, pd.(*provider.PD), &c._go)
+	}
+	return inner.dev.errno("ibv_alloc_parent_domain", err)
+}
+
 //export tv_go_dealloc_pd
 func tv_go_dealloc_pd(c *C.struct_tv_pd) C.int { return pdOf(c).destroy("ibv_dealloc_pd") }
 

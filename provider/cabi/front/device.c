@@ -1,6 +1,8 @@
 /* The device list, and contexts. */
 #include <endian.h>
+#include <fcntl.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "front.h"
 
@@ -61,7 +63,6 @@ TV_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *dev)
 	struct verbs_context *verbs = &context->verbs;
 	verbs->sz = sizeof *verbs;
 	verbs->context.device = dev;
-	verbs->context.cmd_fd = -1;
 	verbs->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
 	pthread_mutex_init(&verbs->context.mutex, NULL);
 	tv_set_query_ops(verbs);
@@ -70,12 +71,19 @@ TV_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *dev)
 	tv_set_qp_ops(verbs);
 	tv_set_srq_ops(verbs);
 	context->generation = tv_generation;
-	return tv_created(context, TV_CALL_LOADING(open_device, context)) ? &verbs->context : NULL;
+	if (!tv_created(context, TV_CALL_LOADING(open_device, context)))
+		return NULL;
+	verbs->context.cmd_fd = open("/dev/null", O_RDWR | O_CLOEXEC); /* programs expect a device there */
+	return &verbs->context;
 }
 
 TV_EXPORT int ibv_close_device(struct ibv_context *context)
 {
-	return tv_destroyed(tv_context(context), TV_CALL(context, close_device, tv_context(context))) ? -1 : 0;
+	if (TV_CALL(context, close_device, tv_context(context)))
+		return -1;
+	close(context->cmd_fd);
+	free(tv_context(context));
+	return 0;
 }
 
 /* Registration pins nothing, so a fork needs no preparation. */

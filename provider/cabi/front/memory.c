@@ -16,6 +16,20 @@ TV_EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 	return tv_created(pd, TV_CALL(context, alloc_pd, tv_context(context), pd));
 }
 
+/* A device may pass over a parent domain's allocators, and there is no thread domain to give it. */
+static struct ibv_pd *alloc_parent_domain(struct ibv_context *context, struct ibv_parent_domain_init_attr *attr)
+{
+	enum { KNOWN = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT };
+	struct tv_pd *pd = calloc(1, sizeof *pd);
+
+	if (!pd)
+		return NULL;
+	if (!attr->pd || attr->comp_mask & ~KNOWN)
+		return tv_created(pd, tv_refuse(context, "ibv_alloc_parent_domain", EINVAL, "no pd, or unknown comp_mask"));
+	pd->ibv.context = context;
+	return tv_created(pd, TV_CALL(context, alloc_parent_domain, (struct tv_pd *)attr->pd, pd));
+}
+
 TV_EXPORT int ibv_dealloc_pd(struct ibv_pd *pd)
 {
 	return tv_destroyed(pd, TV_CALL(pd->context, dealloc_pd, (struct tv_pd *)pd));
@@ -88,6 +102,7 @@ static int dealloc_mw(struct ibv_mw *mw)
 
 void tv_set_memory_ops(struct verbs_context *verbs)
 {
+	verbs->alloc_parent_domain = alloc_parent_domain;
 	verbs->context.ops.alloc_mw = alloc_mw;
 	verbs->context.ops.bind_mw = bind_mw;
 	verbs->context.ops.dealloc_mw = dealloc_mw;

@@ -82,11 +82,19 @@ TV_EXPORT ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_g
 	return -_ibv_query_gid_ex(context, 1, 0, entries, flags, size) ?: 1;
 }
 
+/* The older calls give an empty entry as zeros. */
+static int query_gid_or_zero(struct ibv_context *context, uint8_t port, unsigned index, struct ibv_gid_entry *entry)
+{
+	*entry = (struct ibv_gid_entry){ 0 };
+	int rc = TV_CALL(context, query_gid, tv_context(context), port, index, entry);
+	return rc == ENODATA ? 0 : rc;
+}
+
 TV_EXPORT int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid)
 {
 	struct ibv_gid_entry entry;
 
-	if (TV_CALL(context, query_gid, tv_context(context), port, index, &entry))
+	if (query_gid_or_zero(context, port, index, &entry))
 		return -1;
 	*gid = entry.gid;
 	return 0;
@@ -97,7 +105,7 @@ TV_EXPORT int ibv_query_gid_type(struct ibv_context *context, uint8_t port, unsi
 {
 	struct ibv_gid_entry entry;
 
-	if (TV_CALL(context, query_gid, tv_context(context), port, index, &entry))
+	if (query_gid_or_zero(context, port, index, &entry))
 		return -1;
 	*type = entry.gid_type == IBV_GID_TYPE_ROCE_V2;
 	return 0;
