@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/tcpverbs/tcpverbs/internal/cli"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/doctor"
 	"github.com/tcpverbs/tcpverbs/internal/host"
@@ -42,7 +43,7 @@ on all of them, run "tcpverbs doctor --listen" on HOST first.`,
 	cmd.Flags().SortFlags = false
 	cmd.Flags().BoolVar(&listen, "listen", false, "then answer another host's doctor on every free port, until interrupted")
 	given := flags.Bind(cmd, cmd.Flags())
-	cmd.RunE = work(func(cmd *cobra.Command, args []string) error {
+	cmd.RunE = cli.Work(func(cmd *cobra.Command, args []string) error {
 		out, failures := cmd.OutOrStdout(), 0
 		report := func(f doctor.Finding) {
 			fmt.Fprint(out, f)

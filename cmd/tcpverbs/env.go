@@ -7,6 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/tcpverbs/tcpverbs/internal/cli"
 	"github.com/tcpverbs/tcpverbs/internal/launch"
 	"github.com/tcpverbs/tcpverbs/internal/settings/flags"
 )
@@ -34,7 +35,7 @@ LD_LIBRARY_PATH hold now.`,
 	cmd.Flags().StringVar(&format, "format", "shell", "`FORMAT` to print: "+strings.Join(launch.Formats, ", "))
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("format", cobra.FixedCompletions(launch.Formats, cobra.ShellCompDirectiveNoFileComp)))
 	given := flags.Bind(cmd, cmd.Flags())
-	cmd.RunE = work(func(cmd *cobra.Command, _ []string) error {
+	cmd.RunE = cli.Work(func(cmd *cobra.Command, _ []string) error {
 		s, err := given.Apply()
 		if err != nil {
 			return err

@@ -7,6 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/tcpverbs/tcpverbs/internal/cli"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/launch"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
@@ -27,7 +28,7 @@ replaces a file. Copy the key to every host of a job, and name it there with
 			}
 			return nil
 		},
-		RunE: work(func(cmd *cobra.Command, args []string) error {
+		RunE: cli.Work(func(cmd *cobra.Command, args []string) error {
 			path, err := filepath.Abs(args[0])
 			if err != nil {
 				return err

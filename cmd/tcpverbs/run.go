@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/tcpverbs/tcpverbs/internal/cli"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/launch"
 	"github.com/tcpverbs/tcpverbs/internal/settings/flags"
@@ -33,7 +34,7 @@ Each flag is also a variable: --key-file is TCPVERBS_KEY_FILE. The flag wins.`,
 	cmd.Flags().SetInterspersed(false) // flags after COMMAND are its own
 	cmd.Flags().SortFlags = false
 	given := flags.Bind(cmd, cmd.Flags())
-	cmd.RunE = work(func(_ *cobra.Command, args []string) error {
+	cmd.RunE = cli.Work(func(_ *cobra.Command, args []string) error {
 		s, err := given.Apply()
 		if err != nil {
 			return err

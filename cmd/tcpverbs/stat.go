@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"github.com/tcpverbs/tcpverbs/internal/cli"
 	"github.com/tcpverbs/tcpverbs/internal/stat/collect"
 	"github.com/tcpverbs/tcpverbs/internal/stat/render"
 )
@@ -44,7 +45,7 @@ congestion window and retransmissions.`,
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: cobra.NoFileCompletions,
 		PreRunE:           s.check,
-		RunE:              work(s.run),
+		RunE:              cli.Work(s.run),
 	}
 	f := cmd.Flags()
 	f.SortFlags = false
