@@ -48,6 +48,8 @@ type Device struct {
 	dialling atomic.Int32 // dials that carry completed datagrams
 	closing  atomic.Int32 // connections whose last bytes have not been delivered
 
+	turns sync.Map // by port dialled, a semaphore
+
 	mu         sync.Mutex
 	listener   *greet.Listener // from the first QP on
 	slot       int

@@ -34,7 +34,8 @@ type dial struct {
 	cancel      context.CancelFunc
 	conn        atomic.Pointer[greet.Conn] // the connection of this attempt, once TCP has made it
 	connectedAt atomic.Int64
-	sent        bool // its greeting is out; guarded by the group's lock
+	queued      atomic.Bool // it waits its turn, so the peer is not to blame
+	sent        bool        // its greeting is out; guarded by the group's lock
 }
 
 func newDial() *dial {
@@ -75,10 +76,33 @@ func (d *dial) pause(attempt int) bool {
 	return d.ctx.Err() == nil
 }
 
+// takeTurn waits, for a while, until few others are dialling the same port.
+// Thousands at once would overflow its backlog, and wait out lost SYNs.
+func (d *dial) takeTurn(dev *Device, to netip.AddrPort) (done func()) {
+	const atOnce, longestWait = 64, 3 * time.Second
+	value, ok := dev.turns.Load(to)
+	if !ok {
+		value, _ = dev.turns.LoadOrStore(to, make(chan struct{}, atOnce))
+	}
+	turns := value.(chan struct{})
+	d.queued.Store(true)
+	defer d.queued.Store(false)
+	select {
+	case turns <- struct{}{}:
+		return func() { <-turns }
+	case <-time.After(longestWait):
+	case <-d.ctx.Done():
+	}
+	return func() {}
+}
+
 // attempt connects, sends the greeting that offer makes, and on acceptance
 // returns the link. Its errors say where it was dialling.
 func (d *dial) attempt(dev *Device, to netip.AddrPort, o tcpbind.Options, tries int, offer func() framing.Greeting) (*link, framing.Greeting, error) {
 	var answer framing.Greeting
+	if tries == 0 {
+		defer d.takeTurn(dev, to)()
+	}
 	ctx, cancel := context.WithTimeout(d.ctx, min(firstConnect*time.Duration(1+tries/4), 4*firstConnect))
 	conn, err := greet.Connect(ctx, dev.host, to, o)
 	if cancel(); errors.Is(err, context.DeadlineExceeded) {
@@ -165,11 +189,10 @@ func (q *QP) dial() {
 // watchdog sets the time limit.
 func (q *QP) keepDialling(d *dial, gid verbs.GID, qpn uint32, o tcpbind.Options, again bool) {
 	defer d.cancel()
-	attempt := 0
 	if again { // do not spin on a connection that breaks as soon as it is made
-		attempt = 1
+		d.pause(1)
 	}
-	for ; d.pause(attempt); attempt++ {
+	for attempt := 0; d.pause(attempt); attempt++ {
 		l, answer, err := q.connect(d, gid, qpn, o, attempt)
 		if !q.dialled(d, l, &answer, err) {
 			return

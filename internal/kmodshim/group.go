@@ -40,6 +40,7 @@ type group struct {
 	hot     *link // the last to bring input
 	crowded int   // passes left in which to ask the poller each time
 	passes  uint
+	backlog bool                  // the last pass left input unread
 	blocked int                   // links that wait for room
 	due     [qp.Frames + 1]duties // links with output, by urgency
 	stalled []*link

@@ -1,15 +1,10 @@
 package kmodshim
 
 import (
-	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/tcpverbs/tcpverbs/internal/pace"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
 )
@@ -97,33 +92,5 @@ func (k *kit) recycle(out *qp.Output) {
 	const keep = 4 * tcpbind.BatchSize
 	if len(k.spare) < keep {
 		k.spare = append(k.spare, out)
-	}
-}
-
-var epoch = time.Now()
-
-func now() pace.Instant { return time.Since(epoch) }
-
-// ForeignCallers says that calls come from threads that C started. It is set
-// before any device opens.
-var ForeignCallers bool
-
-var manners pace.Manners
-
-// yield offers the core to other threads.
-func yield() {
-	if !ForeignCallers { // on a thread of C's, this costs two hand-offs and helps nobody
-		runtime.Gosched()
-	}
-	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-}
-
-// offerCore is yield for a caller that has polled in vain for a while.
-func offerCore(at pace.Instant) {
-	if manners.Allowed(at) {
-		yield()
-		manners.Yielded(at, now())
-	} else if !ForeignCallers {
-		runtime.Gosched()
 	}
 }

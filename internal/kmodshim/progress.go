@@ -8,8 +8,11 @@ import (
 // This file applies the rules of package pace: first for callers, then for the worker.
 
 // posted sends a caller's new requests, unless they may wait for more.
-func (g *group) posted(bytes uint64) {
-	if g.rules.Post(g.clock(), bytes) && !g.rules.Overdue(g.now) {
+func (g *group) posted(bytes uint64, signalled bool) {
+	if !g.rules.Hurried() {
+		g.clock()
+	}
+	if g.rules.Post(g.now, bytes, signalled) && !g.rules.Overdue(g.now) {
 		return
 	}
 	g.flush(qp.Frames)
@@ -21,7 +24,10 @@ func (g *group) posted(bytes uint64) {
 // polled does the I/O that a poll of c calls for, given room for n completions.
 func (g *group) polled(c *CQ, n int) {
 	have := c.queue.Len()
-	g.rules.Poll(g.clock(), have <= n)
+	if have <= n || !g.rules.Hurried() {
+		g.clock()
+	}
+	g.rules.Poll(g.now, have <= n)
 	if have <= n && len(g.due[qp.Frames].links) > 0 {
 		g.flush(qp.Frames)
 		g.rules.Called(g.clock())
@@ -50,7 +56,7 @@ func (g *group) drive(c *CQ) {
 	switch {
 	case !g.rules.Leased(), g.owes(qp.LazyAck) && g.now-g.due[qp.LazyAck].since > pace.LazyAck:
 		g.flush(qp.LazyAck)
-	case g.owes(qp.WantedAck) && !g.rules.CallerHolds(g.now, g.due[qp.WantedAck].since, c != nil && c.queue.Len() == 0):
+	case g.owes(qp.WantedAck) && !g.rules.CallerHolds(g.now, g.due[qp.WantedAck].since, c != nil && c.queue.Len() == 0, g.backlog):
 		g.flush(qp.WantedAck)
 	}
 	if worked {

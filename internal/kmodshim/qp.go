@@ -105,7 +105,7 @@ func (q *QP) postSend(g *group, wrs []verbs.SendWR) (int, error) {
 	n, bytes, err := q.machine.PostSend(wrs)
 	if n > 0 {
 		q.kick(g)
-		g.posted(bytes)
+		g.posted(bytes, wrs[n-1].Flags&verbs.SendSignaled != 0)
 	}
 	return n, err
 }

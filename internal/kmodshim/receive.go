@@ -74,6 +74,7 @@ func (g *group) pass(c *CQ, askPoller bool) (worked bool) {
 		}
 		ready = again
 	}
+	g.backlog = len(ready) > 0
 	return worked
 }
 

@@ -110,6 +110,9 @@ func (g *group) lastHeard(l *link, d *dial) pace.Instant {
 		l.heard = false
 		return g.now
 	}
+	if d != nil && d.queued.Load() {
+		return g.now
+	}
 	silence := time.Duration(-1)
 	if l != nil {
 		silence = silenceOf(l.fd)

@@ -32,7 +32,8 @@ type worker struct {
 	slack     bool
 	spinning  *group
 	spinUntil pace.Instant
-	lastWork  pace.Instant
+	streak    pace.Streak
+	lastYield pace.Instant
 	manners   pace.Manners
 }
 
@@ -140,12 +141,21 @@ func (w *worker) run() {
 		switch {
 		case w.spinning == nil:
 			w.dispatch(w.sleep(events[:]))
-		case turn%askEvery == 0:
+		case turn%(2*askEvery) == 0:
 			w.dispatch(w.poller.Ready(events[:]))
 		case !w.serve(w.spinning, false):
-			_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-			w.manners.Yielded(at, now())
+			w.yield(at)
 		}
+	}
+}
+
+// yield offers the core now and then, and at once after work, which the program may be waiting for.
+func (w *worker) yield(at pace.Instant) {
+	const every = 10 * time.Microsecond
+	if at-w.lastYield > every {
+		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+		w.lastYield = now()
+		w.manners.Yielded(at, w.lastYield)
 	}
 }
 
@@ -203,16 +213,14 @@ func (w *worker) serve(g *group, askPoller bool) bool {
 		return false
 	}
 	worked, spin := g.serve(askPoller)
-	at := g.now
 	g.unlock()
 	if !spin && w.spinning == g {
 		w.spinning = nil
 	}
 	if worked {
-		if spin && at-w.lastWork < 5*pace.Spin {
-			w.spinning, w.spinUntil = g, now()+pace.Spin
+		if w.spinUntil, w.lastYield = w.streak.Worked(now()), 0; spin {
+			w.spinning = g
 		}
-		w.lastWork = at
 	}
 	return worked
 }

@@ -26,6 +26,10 @@ const (
 	LazyAck = 500 * time.Microsecond
 	// driveAtLeast bounds how long a present caller may leave the sockets unread.
 	driveAtLeast = time.Millisecond
+	// The first post after a poll leaves at once, unless the last burst was this long.
+	longBurst = 8
+	// A signalled post leaves at once after this many that were not.
+	longRun = 32
 	// maxDeferred bounds the bytes of posts that wait to leave together.
 	maxDeferred = 1 << 20
 	// idleBeforeYield is how long a poller finds nothing before it offers its core.
@@ -56,8 +60,11 @@ type Rules struct {
 	lastWork                          Instant
 	polls                             int // empty ones, close together
 
-	burst    int // posts since the last poll that left its CQ empty
-	deferred uint64
+	burst       int // posts since the last poll that left its CQ empty
+	lastBurst   int
+	unsignalled int // posts in a row
+	calls       uint
+	deferred    uint64
 
 	replies  habit // it posts soon after each delivery, so acknowledgements can ride
 	batches  habit // it polls soon after a burst of posts, so those can leave together
@@ -74,15 +81,28 @@ func (r *Rules) Release() { r.leased, r.polls = false, 0 }
 // Called notes that a caller is still here, after work that took a while.
 func (r *Rules) Called(now Instant) { r.lastCall = now }
 
+// Hurried reports whether the last reading of the clock will do for this call. In
+// a run of calls that do no I/O, reading it each time would be a fifth of their cost.
+func (r *Rules) Hurried() bool {
+	const readEvery = 8
+	r.calls++
+	return r.leased && r.batches.on() && r.calls%readEvery != 0
+}
+
 // Post notes a post, and reports whether it may wait for the next ones.
-func (r *Rules) Post(now Instant, bytes uint64) (wait bool) {
+func (r *Rules) Post(now Instant, bytes uint64, signalled bool) (wait bool) {
 	if !r.answered && now-r.lastDelivery < T {
 		r.replies.confirm()
 	}
 	r.lastCall, r.lastWork, r.answered = now, now, true
 	r.burst++
 	r.deferred += bytes
-	if r.leased && r.batches.on() && r.burst > 1 && r.deferred < maxDeferred {
+	// A program that signals rarely is waiting for just this one.
+	awaited := signalled && r.unsignalled >= longRun
+	if r.unsignalled++; signalled {
+		r.unsignalled = 0
+	}
+	if !awaited && r.leased && r.batches.on() && (r.burst > 1 || r.lastBurst >= longBurst) && r.deferred < maxDeferred {
 		return true
 	}
 	r.deferred = 0
@@ -99,6 +119,9 @@ func (r *Rules) Poll(now Instant, leftEmpty bool) {
 	if leftEmpty {
 		if r.burst > 1 && present {
 			r.batches.confirm()
+		}
+		if r.burst > 0 {
+			r.lastBurst = r.burst
 		}
 		r.burst, r.deferred = 0, 0
 	}
@@ -130,7 +153,11 @@ func (r *Rules) Idle(now Instant) bool { return now-r.lastWork > idleBeforeYield
 
 // CallerHolds reports whether a polling caller may go on holding the
 // acknowledgements that have been owed since then.
-func (r *Rules) CallerHolds(now, since Instant, leftEmpty bool) bool {
+// While more input waits, one acknowledgement can serve several messages.
+func (r *Rules) CallerHolds(now, since Instant, leftEmpty, backlog bool) bool {
+	if r.leased && backlog && now-since < T {
+		return true
+	}
 	if !r.leased || !r.replies.on() {
 		return false
 	}

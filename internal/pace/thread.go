@@ -6,8 +6,9 @@ import (
 )
 
 const (
-	// Spin is how long the background thread keeps looking after it found work.
-	Spin = 2 * T
+	// After work the background thread spins for a quarter of the time that it has
+	// been busy, within these bounds. A pause of longer than maxSpin is a fresh start.
+	minSpin, maxSpin = 2 * T, 2 * time.Millisecond
 
 	// From longLease on, the thread sleeps for longSleep with this much timer
 	// Slack, so that it wakes with the kernel's own tick and costs a spinning
@@ -16,7 +17,7 @@ const (
 	longSleep = time.Millisecond
 	Slack     = 4 * time.Millisecond
 
-	yieldBan = 20 * time.Millisecond
+	slowYield, yieldBan = time.Millisecond, 20 * time.Millisecond
 )
 
 // Lease is the time between the background thread's looks at a leased group. It
@@ -33,18 +34,38 @@ func (l *Lease) Next() (sleep time.Duration, slack bool) {
 }
 
 // Manners says when spinning threads should offer their core. Against a thread
-// that only computes, each offer costs a whole time slice, so a slow one bans
-// them for a while. It is safe for concurrent use.
-type Manners struct{ bannedUntil atomic.Int64 }
+// that only computes, each offer costs a whole time slice, so two slow ones
+// close together ban them for a while. It is safe for concurrent use.
+type Manners struct{ bannedUntil, waryUntil atomic.Int64 }
 
 // Allowed reports whether yielding is worth trying.
 func (m *Manners) Allowed(now Instant) bool { return int64(now) >= m.bannedUntil.Load() }
 
 // Yielded notes how long an offer took.
 func (m *Manners) Yielded(from, to Instant) {
-	if to-from > Spin {
-		m.bannedUntil.Store(int64(to + yieldBan))
+	if to-from < slowYield {
+		return
 	}
+	if int64(from) < m.waryUntil.Load() {
+		to += yieldBan
+		m.bannedUntil.Store(int64(to))
+	}
+	m.waryUntil.Store(int64(to + yieldBan/2))
+}
+
+// Streak decides how long the background thread looks for more work before it
+// sleeps. Sleeping triples a read's latency, and stalls a stream for as long as an
+// idle core takes to wake, which in a virtual machine can be milliseconds.
+type Streak struct{ since, last Instant }
+
+// Worked notes work, and returns the end of the spinning, which may be now.
+func (s *Streak) Worked(now Instant) (until Instant) {
+	fresh := now-s.last > maxSpin
+	if s.last = now; fresh {
+		s.since = now
+		return now
+	}
+	return now + min(max((now-s.since)/4, minSpin), maxSpin)
 }
 
 // Waits says whether a caller about to sleep for an event should first spin for

@@ -97,6 +97,9 @@ func (q *QP) checkLocal(w *sendWQE, limit uint64) (verbs.Status, error) {
 	case w.class == fetching && w.op != verbs.OpRead && w.total != 8:
 		return verbs.LocLenErr, fmt.Errorf("the result takes 8 bytes, not %d", w.total)
 	}
+	if w.class == carrying && w.total <= copyLimit { // it is one frame, and making that checks the keys
+		return verbs.LocProtErr, nil
+	}
 	return verbs.LocProtErr, checkList(&q.user, w.list.get(), uint32(w.total), want)
 }
 

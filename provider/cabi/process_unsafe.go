@@ -2,7 +2,7 @@ package main
 
 /*
 #cgo CFLAGS: -Wall -Werror
-#cgo LDFLAGS: -Wl,--wrap=sigaction
+#cgo LDFLAGS: -Wl,--wrap=sigaction -Wl,--wrap=pthread_create
 #include "abi.h"
 extern char **environ;
 */

@@ -7,7 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/sendfile.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -15,12 +14,6 @@
 #include "front.h"
 
 #define ENGINE "libtcpverbs-engine.so"
-
-/*
- * The runtime's threads inherit this timer slack. With the default, its monitor thread wakes so
- * often that a spinning program's p99 triples.
- */
-enum { RUNTIME_SLACK_NS = 4 * 1000 * 1000 };
 
 struct tv_engine tv_engine;
 unsigned tv_generation;
@@ -153,7 +146,6 @@ static void watch_forks(void)
 /* The runtime's threads inherit the signal mask, and so take none of the program's signals. */
 static int load(void)
 {
-	int slack = prctl(PR_GET_TIMERSLACK);
 	sigset_t all, mask;
 	void *library;
 
@@ -162,10 +154,8 @@ static int load(void)
 	tv_guard_handlers();
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &mask);
-	prctl(PR_SET_TIMERSLACK, (unsigned long)RUNTIME_SLACK_NS);
 	int rc = open_engine(&library) ?: bind_engine(library);
 	rc = rc ?: TV_CALL_AT(tv_generation, start, tv_watch_exit(), &descriptors);
-	prctl(PR_SET_TIMERSLACK, (unsigned long)slack);
 	__atomic_store_n(&loaded, !rc, __ATOMIC_RELEASE);
 	pthread_sigmask(SIG_SETMASK, &mask, NULL);
 	return rc;

@@ -1,0 +1,39 @@
+package kmodshim
+
+import (
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/internal/pace"
+)
+
+var epoch = time.Now()
+
+func now() pace.Instant { return time.Since(epoch) }
+
+// ForeignCallers says that calls come from threads that C started, each of which
+// has a P of its own. It is set before any device opens.
+var ForeignCallers bool
+
+var (
+	manners     pace.Manners
+	lastGosched atomic.Int64
+)
+
+func yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
+
+// offerCore lets others run in place of a caller that has polled in vain for a while.
+func offerCore(at pace.Instant) {
+	// Gosched wakes an idle P if there is one, which costs more than a message does.
+	if !ForeignCallers && at-pace.Instant(lastGosched.Load()) > pace.T {
+		lastGosched.Store(int64(at))
+		runtime.Gosched()
+	}
+	if manners.Allowed(at) {
+		yield()
+		manners.Yielded(at, now())
+	}
+}
