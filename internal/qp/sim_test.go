@@ -72,9 +72,12 @@ func simulate(t *rapid.T) {
 			p.run(2*memory, frame.Draw(t, "frame"))
 		case action < 98 && p.qp.State() != verbs.StateErr:
 			p.modify(verbs.QPAttr{State: verbs.StateRTS + verbs.StateSQD - p.qp.State()}, verbs.AttrState)
-		case action == 98 && faulty && p.finished < len(p.ops):
+		case action == 98 && faulty:
+			p.transmit(amount.Draw(t, "bytes")%100, frame.Draw(t, "frame")) // so that some of it is likely to be queued
 			p.poll()
-			p.deregister(p.ops[rapid.IntRange(min(p.finished, len(p.ops)-1), len(p.ops)-1).Draw(t, "victim")])
+			for _, o := range p.ops[min(p.finished+rapid.IntRange(0, 2).Draw(t, "spared"), len(p.ops)):] {
+				p.deregister(o)
+			}
 		case action == 99 && faulty:
 			p.modify(verbs.QPAttr{State: verbs.StateErr}, verbs.AttrState)
 		}

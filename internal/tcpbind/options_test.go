@@ -92,7 +92,7 @@ func TestInfo(t *testing.T) {
 			assert.Equal(t, c.dialler && c.listener, info.Multipath, c)
 			assert.Equal(t, "reno", info.CC, c)
 			assert.Positive(t, info.RTT, c)
-			assert.Greater(t, info.Window, uint32(1000), c)
+			assert.InDelta(t, 30, info.Window, 29, "segments, not bytes: %+v", c)
 			assert.LessOrEqual(t, info.SinceHeard, time.Since(start)+20*time.Millisecond, c)
 			if info.Multipath {
 				require.ErrorIs(t, Tune(rawFD(t, dialled), Options{Rate: 1e6}), unix.EOPNOTSUPP)
