@@ -17,7 +17,7 @@ import (
 const ucxPort, libfabricPort = 13337, 47592
 
 // ucxPerftest checks no data, so TestOpenMPI does that for the same transports.
-func ucxPerftest(t *testing.T, program, transports string) {
+func ucxPerftest(t *testing.T, program string, env ...string) {
 	for _, c := range []struct {
 		test        string
 		size, count int
@@ -30,7 +30,7 @@ func ucxPerftest(t *testing.T, program, transports string) {
 			a, b := testenv.TwoHosts(t)
 			server, client := duo{
 				server: program, client: fmt.Sprintf("%s PEER -t %s -s %d -n %d -w 5", program, c.test, c.size, c.count),
-				port: ucxPort, env: []string{"UCX_TLS=" + transports}, moved: uint64(c.size * c.count),
+				port: ucxPort, env: env, moved: uint64(c.size * c.count),
 			}.run(t, a, b)
 			assert.NotContains(t, server+client, "ERROR")
 		})
@@ -39,20 +39,20 @@ func ucxPerftest(t *testing.T, program, transports string) {
 
 func TestUCX(t *testing.T) {
 	for _, transports := range []string{"rc_verbs,ud_verbs", "ud_verbs"} {
-		t.Run(transports, func(t *testing.T) { ucxPerftest(t, "ucx_perftest", transports) })
+		t.Run(transports, func(t *testing.T) { ucxPerftest(t, "ucx_perftest", "UCX_TLS="+transports) })
 	}
 }
 
-func fiPingpong(t *testing.T, program string) {
+func fiPingpong(t *testing.T, env ...string) {
 	for endpoint, moved := range map[string]uint64{"msg": 1 << 20, "rdm": 1 << 20, "dgram": 10000} {
 		t.Run(endpoint, func(t *testing.T) {
 			a, b := testenv.TwoHosts(t)
-			duo{server: program + " -p verbs -c -S all -I 3 -e " + endpoint, port: libfabricPort, moved: moved}.run(t, a, b)
+			duo{server: "fi_pingpong -p verbs -c -S all -I 3 -e " + endpoint, port: libfabricPort, env: env, moved: moved}.run(t, a, b)
 		})
 	}
 }
 
-func TestLibfabric(t *testing.T) { fiPingpong(t, "fi_pingpong") }
+func TestLibfabric(t *testing.T) { fiPingpong(t) }
 
 func TestEverySymbolBindsAtLoad(t *testing.T) {
 	a, _ := testenv.TwoHosts(t)

@@ -98,7 +98,8 @@ func (o *object) closeLocked() error {
 		return ErrClosed
 	}
 	if k := slices.IndexFunc(o.users[:], func(n int32) bool { return n > 0 }); k >= 0 {
-		return fault.New(syscall.EBUSY, "the %s is still used by a %s", kindNames[o.kind], kindNames[k])
+		// Programs that are shutting down often get the order wrong, to no harm.
+		return fault.Limit(syscall.EBUSY, "the %s is still used by a %s", kindNames[o.kind], kindNames[k])
 	}
 	if err := o.release(); err != nil {
 		return err

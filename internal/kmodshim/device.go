@@ -118,13 +118,19 @@ func (d *Device) nextQPN() (uint32, error) {
 }
 
 func (d *Device) claimSlot() (err error) {
+	at := d.host.Addr
+	if d.host.Settings.Multipath && !at.IsLoopback() { // further paths arrive at the host's other addresses
+		if at = netip.IPv6Unspecified(); d.host.Addr.Is4() {
+			at = netip.IPv4Unspecified()
+		}
+	}
 	for slot := 0; d.listener == nil; slot++ {
 		if slot == d.host.Slots() {
 			return fault.New(syscall.EADDRINUSE, "TCP ports %d to %d of %v are all taken; each open device needs one, so widen TCPVERBS_PORTS",
 				d.host.SlotPort(0), d.host.SlotPort(slot-1), d.host.Addr)
 		}
 		d.slot = slot
-		d.listener, err = greet.Listen(d.host, netip.AddrPortFrom(d.host.Addr, d.host.SlotPort(slot)), d.answer)
+		d.listener, err = greet.Listen(d.host, netip.AddrPortFrom(at, d.host.SlotPort(slot)), d.answer)
 		if err != nil && !errors.Is(err, syscall.EADDRINUSE) {
 			return err
 		}

@@ -1,7 +1,7 @@
 package main
 
 /*
-#cgo CFLAGS: -Wall -Werror
+#cgo CFLAGS: -D_GNU_SOURCE -Wall -Werror
 #cgo LDFLAGS: -Wl,--wrap=sigaction -Wl,--wrap=pthread_create
 #include "abi.h"
 extern char **environ;

@@ -40,10 +40,11 @@ TV_EXPORT const char *ibv_get_device_name(struct ibv_device *dev)
 	return dev->name;
 }
 
+/* The index is the kernel's, for netlink, and the kernel knows no such device. */
 TV_EXPORT int ibv_get_device_index(struct ibv_device *dev)
 {
 	(void)dev;
-	return 0;
+	return -1;
 }
 
 TV_EXPORT __be64 ibv_get_device_guid(struct ibv_device *dev)

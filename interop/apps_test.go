@@ -1,0 +1,156 @@
+package interop
+
+import (
+	"bufio"
+	"encoding/json"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/tcpverbs/tcpverbs/internal/testenv"
+	"github.com/tcpverbs/tcpverbs/internal/testenv/pair"
+)
+
+// guestMachine is a paused QEMU, and its monitor.
+type guestMachine struct {
+	*testenv.Process
+	ask func(command, arguments string) string
+}
+
+func startQEMU(t *testing.T, h *testenv.Host, args ...string) guestMachine {
+	socket := filepath.Join(t.TempDir(), "qmp")
+	p := h.Start(h.Verbs(nil, append(strings.Fields("qemu-system-x86_64 -accel tcg -m 64 -nic none -display none -S -qmp unix:"+socket+",server,nowait"), args...)...))
+	var conn net.Conn
+	testenv.Eventually(t, "QEMU's monitor", func() bool {
+		conn, _ = net.Dial("unix", socket)
+		return conn != nil
+	})
+	t.Cleanup(func() { _ = conn.Close() })
+	answers := json.NewDecoder(bufio.NewReader(conn))
+	m := guestMachine{p, func(command, arguments string) string {
+		fmt.Fprintf(conn, `{"execute": %q, "arguments": {%s}}`+"\n", command, arguments)
+		for {
+			var answer struct{ Return, Error json.RawMessage }
+			require.NoError(t, answers.Decode(&answer))
+			require.Empty(t, string(answer.Error))
+			if answer.Return != nil {
+				return string(answer.Return)
+			}
+		}
+	}}
+	m.ask("qmp_capabilities", "")
+	return m
+}
+
+func TestQEMUMigration(t *testing.T) {
+	testenv.Need(t, "qemu-system-x86_64")
+	a, b := testenv.TwoHosts(t)
+	contents, uri := string(pair.Fill(make([]byte, 24<<20), 1)), "rdma:"+b.Addr.String()+":4444"
+	to := startQEMU(t, b, "-incoming", uri)
+	from := startQEMU(t, a, "-device", "loader,force-raw=on,addr=0x1000000,file="+write(t, "ram", contents))
+	from.ask("migrate", `"uri": "`+uri+`"`)
+	testenv.Eventually(t, "the migration", func() bool {
+		status := from.ask("query-migrate", "")
+		require.NotContains(t, status, "failed")
+		return strings.Contains(status, "completed") && !strings.Contains(to.ask("query-status", ""), "inmigrate")
+	})
+	var images []string
+	for _, m := range []guestMachine{from, to} {
+		path := filepath.Join(t.TempDir(), "image")
+		m.ask("pmemsave", fmt.Sprintf(`"val": 0, "size": %d, "filename": %q`, 64<<20, path))
+		m.ask("quit", "")
+		requireMoved(t, m.Finish(), uint64(len(contents)))
+		images = append(images, read(t, path))
+	}
+	assert.True(t, images[0] == images[1] && strings.HasPrefix(images[1][16<<20:], contents))
+}
+
+func TestISER(t *testing.T) {
+	testenv.Need(t, "qemu-io")
+	tools := filepath.Join(testenv.Root(t), "build/tools/tgt/usr/sbin")
+	if _, err := os.Stat(tools); err != nil {
+		testenv.Skip(t, `tgt is not unpacked; "make test" does that`)
+	}
+	a, b := testenv.TwoHosts(t)
+	disk := write(t, "disk", string(make([]byte, 32<<20)))
+	a.Env = append(a.Env, "TGT_IPC_SOCKET="+filepath.Join(t.TempDir(), "socket"))
+	target := a.Start(a.Verbs(nil, tools+"/tgtd", "-f", "-d", "1", "--iser", "pool_sz_mb=128"))
+	target.WaitOutput("rdma_cm: listening")
+	admin := func(line string) int {
+		return a.Start(a.Command(append([]string{tools + "/tgtadm", "--lld", "iser"}, strings.Fields(line)...)...)).Wait()
+	}
+	testenv.Eventually(t, "tgtd", func() bool { return admin("--mode target --op new --tid 1 -T iqn.2026-01.test:disk") == 0 })
+	require.Zero(t, admin("--mode logicalunit --op new --tid 1 --lun 1 -b "+disk))
+	require.Zero(t, admin("--mode target --op bind --tid 1 -I ALL"))
+
+	out := b.Start(b.Verbs(nil, "qemu-io", "-f", "raw", "-c", "write -P 0xA5 1M 8M", "-c", "write -P 0x5A 512 1k",
+		"-c", "read -P 0xA5 1M 8M", "-c", "read -P 0x5A 512 1k", "iser://"+a.Addr.String()+"/iqn.2026-01.test:disk/1")).Finish()
+	assert.NotContains(t, out, "failed")
+	requireMoved(t, out, 16<<20)
+	assert.Equal(t, 8<<20, strings.Count(read(t, disk), "\xA5"))
+	assert.Zero(t, admin("--mode target --op show"), "tgtd must outlive its client")
+}
+
+func TestGloo(t *testing.T) {
+	testenv.Need(t, "g++")
+	hosts := testenv.NewNetwork(t, 3, testenv.Options{}).Hosts
+	program, store := filepath.Join(t.TempDir(), "gloo"), t.TempDir()
+	hosts[0].Run("g++", "-Wall", "-Wextra", "-Werror", "-o", program, filepath.Join(testenv.Root(t), "interop/testdata/gloo.cc"), "-lgloo", "-libverbs")
+	var ranks []*testenv.Process
+	for i, h := range hosts {
+		ranks = append(ranks, h.Start(h.Verbs(nil, program, strconv.Itoa(i), strconv.Itoa(len(hosts)), store)))
+	}
+	for _, p := range ranks {
+		assert.Contains(t, p.Finish(), "all data is right")
+		requireMoved(t, p.Output(), 5<<20)
+	}
+}
+
+// fio's rdma engine cannot check its data.
+func TestFio(t *testing.T) {
+	const common = "fio --ioengine=rdma --port=8998 --bs=64k --size=16m --iodepth=4 "
+	for _, verb := range []string{"write", "read", "send"} {
+		t.Run(verb, func(t *testing.T) {
+			a, b := testenv.TwoHosts(t)
+			d := duo{server: common + "--name=server --rw=read --iodepth=16", client: common + "--name=client --rw=write --hostname=PEER --verb=" + verb, moved: 16 << 20}
+			_, client := d.run(t, a, b)
+			assert.Contains(t, client, "err= 0")
+		})
+	}
+}
+
+func TestQperf(t *testing.T) {
+	const qperfPort = 19765
+	for flags, tests := range map[string]string{
+		"-cm 0": "rc_lat rc_bi_bw rc_rdma_read_bw rc_rdma_write_poll_lat uc_lat uc_rdma_write_bw ud_lat ud_bw ver_rc_fetch_add ver_rc_compare_swap",
+		"-cm1": "rc_lat rc_rdma_write_bw ver_rc_fetch_add",
+	} {
+		t.Run(flags, func(t *testing.T) {
+			t.Parallel()
+			a, b := testenv.TwoHosts(t)
+			d := duo{server: "qperf", client: "qperf PEER -t 1 " + flags + " " + tests + " quit", port: qperfPort, moved: 1 << 20}
+			server := d.serve(t, a)
+			client := d.dial(b, a).Finish()
+			server.Finish()
+			requireMoved(t, client, d.moved)
+			assert.Equal(t, len(strings.Fields(tests)), strings.Count(client, "  =  ")-strings.Count(client, "send_bw"), client)
+			assert.NotContains(t, client, "mismatch")
+		})
+	}
+}
+
+func TestSocketProgramOverRsocket(t *testing.T) {
+	preload, _ := filepath.Glob("/usr/lib/*/rsocket/librspreload.so")
+	if len(preload) == 0 {
+		testenv.Skip(t, "librspreload.so is not installed")
+	}
+	a, b := testenv.TwoHosts(t)
+	duo{server: testenv.CompileC(t, "testdata/echo.c"), env: []string{"LD_PRELOAD=" + preload[0]}, moved: 6 << 20}.run(t, a, b)
+}

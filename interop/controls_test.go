@@ -1,0 +1,144 @@
+package interop
+
+import (
+	"encoding/json"
+	"regexp"
+	"slices"
+	"strconv"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/tcpverbs/tcpverbs/internal/perf"
+	"github.com/tcpverbs/tcpverbs/internal/testenv"
+	"github.com/tcpverbs/tcpverbs/internal/testenv/pair"
+	"github.com/tcpverbs/tcpverbs/provider"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+const perfPort = 18516
+
+// count has a host count the packets that it sends and that match.
+func count(h *testenv.Host, match string) {
+	h.RunInput("table inet count { chain out { type filter hook postrouting priority 0; "+match+" counter; }; }\n", "nft", "-f", "-")
+}
+
+func counted(t *testing.T, h *testenv.Host) int {
+	return number(t, `packets (\d+)`, h.Run("nft", "list", "table", "inet", "count"))
+}
+
+func number(t *testing.T, pattern, text string) int {
+	t.Helper()
+	m := regexp.MustCompile(pattern).FindStringSubmatch(text)
+	require.NotNil(t, m, "no %s in:\n%s", pattern, text)
+	return must(strconv.Atoi(m[1]))
+}
+
+// startPerf runs tcpverbs-perf between two hosts, as a user with no privileges, after prefix.
+func startPerf(t *testing.T, a, b *testenv.Host, prefix []string, settings, line string) (server, client *testenv.Process) {
+	program := testenv.Built(t, "bin/tcpverbs-perf")
+	start := func(h *testenv.Host, line string) *testenv.Process {
+		return h.Start(h.Command(slices.Concat(prefix, testenv.Unprivileged(append([]string{program}, words(line+" "+settings, a)...)...))...))
+	}
+	server = start(a, "serve --once")
+	a.WaitListening(perfPort)
+	return server, start(b, line+" PEER")
+}
+
+func TestRateAndCongestionControlSettings(t *testing.T) {
+	a, b := testenv.TwoHosts(t)
+	_, client := startPerf(t, a, b, nil, "--rate 160mbit --cc reno", "write_bw -s 1M -t 4 -n 40 --json")
+	testenv.Eventually(t, "a paced socket", func() bool {
+		return regexp.MustCompile(` reno .*pacing_rate \S+/(160Mbps|160000000bps)`).MatchString(b.Run("ss", "-tin", "dport", "24000"))
+	})
+	var out struct{ Results []perf.Result }
+	require.NoError(t, json.Unmarshal([]byte(client.Finish()), &out))
+	assert.Less(t, 8*out.Results[0].BytesPerSecond, 1.1*160e6) // "make bench" shows how near it comes
+
+	unknown := a.Start(a.Verbs([]string{"TCPVERBS_CC=warp"}, "ibv_devinfo"))
+	assert.NotZero(t, unknown.Wait())
+	assert.Regexp(t, `unknown congestion control "warp"; this kernel has: .*reno`, unknown.Output())
+}
+
+func TestRateLimitVerb(t *testing.T) {
+	a, _ := testenv.TwoHosts(t)
+	a.Start(a.Verbs(nil, compile(t, "guest.c"), "paced")).WaitOutput("copied")
+	assert.Len(t, regexp.MustCompile(`pacing_rate \S+/(80Mbps|80000000bps)`).FindAllString(a.Run("ss", "-tin"), -1), 1)
+}
+
+func TestTrafficClassAndServiceLevel(t *testing.T) {
+	testenv.Need(t, "nft")
+	for _, transport := range []string{"RC", "UD"} {
+		a, b := testenv.TwoHosts(t)
+		for _, h := range []*testenv.Host{a, b} {
+			count(h, "ip dscp af31 meta priority 0:5")
+		}
+		duo{server: "ib_send_lat -F -n 300 --tclass 104 -S 5 -c " + transport, port: perftestPort}.run(t, a, b)
+		assert.GreaterOrEqual(t, min(counted(t, a), counted(t, b)), 299, transport)
+	}
+}
+
+func TestControlsOfOneQP(t *testing.T) {
+	testenv.Need(t, "ss")
+	a, b := pair.New(t, pair.Config{})
+	a.Do(verbs.SendWR{Opcode: verbs.OpWrite})
+	require.NoError(t, a.QP.SetCongestionControl("reno"))
+	require.NoError(t, a.QP.SetRate(24e6))
+	require.NoError(t, a.QP.SetTrafficClass(0x28))
+	assert.ErrorIs(t, a.QP.SetCongestionControl("warp"), provider.ErrInvalid)
+	a.Do(verbs.SendWR{Opcode: verbs.OpWrite})
+	port := strconv.Itoa(int(b.Config.Ports.First) + int(b.QP.Num()>>14))
+	assert.Regexp(t, `(?s)tos:0x28.* reno .*pacing_rate \S+/(24Mbps|24000000bps)`, testenv.Loopback(t).Run("ss", "-tin", "--tos", "dport", port))
+}
+
+func TestMultipath(t *testing.T) {
+	testenv.Need(t, "nft", "ss")
+	hosts := testenv.NewNetwork(t, 2, testenv.Options{Links: 2}).Hosts
+	j := &job{t: t, a: hosts[0], b: hosts[1]}
+	for _, h := range hosts {
+		if h.Start(h.Command("ip", "mptcp", "limits", "set", "subflows", "2", "add_addr_accepted", "2")).Wait() != 0 {
+			testenv.Skip(t, "this kernel has no Multipath TCP")
+		}
+		h.Run("ip", "mptcp", "endpoint", "add", h.Addrs[1].String(), "dev", "eth1", "signal")
+		for _, link := range []string{"eth0", "eth1"} { // so that neither is enough
+			h.Run("tc", "qdisc", "add", "dev", link, "root", "tbf", "rate", "200mbit", "burst", "64kb", "latency", "10ms")
+		}
+	}
+	j.start(1<<20, "TCPVERBS_MULTIPATH=on")
+	sent := func(link string) int {
+		return number(t, `(\d+)`, j.a.Run("cat", "/sys/class/net/"+link+"/statistics/tx_bytes"))
+	}
+	testenv.Eventually(t, "traffic on both links", func() bool { return sent("eth0") > 4<<20 && sent("eth1") > 4<<20 })
+	for _, h := range hosts {
+		drop(h, "iifname eth0")
+	}
+	j.progress()
+	j.progress()
+	drop(j.a, "")
+	drop(j.b, "")
+	assert.Zero(t, j.finish().Reconnects)
+}
+
+func TestMultipathWhereItIsOff(t *testing.T) {
+	a, b := testenv.TwoHosts(t)
+	a.Sysctl("net.mptcp.enabled", "0")
+	server, _ := duo{server: "ibv_rc_pingpong -c", port: perftestPort, env: []string{"TCPVERBS_MULTIPATH=1"}}.run(t, a, b)
+	assert.Contains(t, server, "Multipath TCP is not available (net.mptcp.enabled is 0); using plain TCP")
+}
+
+func TestZeroCopy(t *testing.T) {
+	testenv.Engines(t, func(t *testing.T, io string) {
+		for memlock, used := range map[string]bool{"8388608": true, "0": false} {
+			a, b := testenv.TwoHosts(t)
+			if memlock == "0" && io == "uring" { // a ring counts against the limit too
+				io = "auto"
+			}
+			server, client := startPerf(t, a, b, []string{"prlimit", "--memlock=" + memlock}, "--log info --io "+io, "send_bw -s 1M -t 8 -n 50 --verify")
+			out := client.Finish()
+			server.Finish()
+			assert.Contains(t, out, "Every byte over verbs was checked")
+			assert.Equal(t, used, testenv.Total(out).ZerocopySends > 0, out)
+		}
+	})
+}
