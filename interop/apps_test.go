@@ -81,7 +81,7 @@ func TestISER(t *testing.T) {
 	a, b := testenv.TwoHosts(t)
 	disk := write(t, "disk", string(make([]byte, 32<<20)))
 	a.Env = append(a.Env, "TGT_IPC_SOCKET="+filepath.Join(t.TempDir(), "socket"))
-	target := a.Start(a.Verbs(nil, tools+"/tgtd", "-f", "-d", "1", "--iser", "pool_sz_mb=128"))
+	target := a.Start(a.Verbs(nil, tools+"/tgtd", "-f", "--iser", "pool_sz_mb=128"))
 	target.WaitOutput("rdma_cm: listening")
 	admin := func(line string) int {
 		return a.Start(a.Command(append([]string{tools + "/tgtadm", "--lld", "iser"}, strings.Fields(line)...)...)).Wait()
@@ -89,6 +89,7 @@ func TestISER(t *testing.T) {
 	testenv.Eventually(t, "tgtd", func() bool { return admin("--mode target --op new --tid 1 -T iqn.2026-01.test:disk") == 0 })
 	require.Zero(t, admin("--mode logicalunit --op new --tid 1 --lun 1 -b "+disk))
 	require.Zero(t, admin("--mode target --op bind --tid 1 -I ALL"))
+	require.Zero(t, admin("--mode target --op bind --tid 1 -Q iqn.2008-11.org.linux-kvm")) // over iSER it wants both
 
 	out := b.Start(b.Verbs(nil, "qemu-io", "-f", "raw", "-c", "write -P 0xA5 1M 8M", "-c", "write -P 0x5A 512 1k",
 		"-c", "read -P 0xA5 1M 8M", "-c", "read -P 0x5A 512 1k", "iser://"+a.Addr.String()+"/iqn.2026-01.test:disk/1")).Finish()
@@ -130,7 +131,7 @@ func TestQperf(t *testing.T) {
 	const qperfPort = 19765
 	for flags, tests := range map[string]string{
 		"-cm 0": "rc_lat rc_bi_bw rc_rdma_read_bw rc_rdma_write_poll_lat uc_lat uc_rdma_write_bw ud_lat ud_bw ver_rc_fetch_add ver_rc_compare_swap",
-		"-cm1": "rc_lat rc_rdma_write_bw ver_rc_fetch_add",
+		"-cm1":  "rc_lat rc_rdma_write_bw ver_rc_fetch_add",
 	} {
 		t.Run(flags, func(t *testing.T) {
 			t.Parallel()

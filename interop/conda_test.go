@@ -26,7 +26,9 @@ func TestConda(t *testing.T) {
 		})
 	}
 	// For its strong fence UCX reads with a key that only mlx5 devices have.
-	t.Run("UCX", func(t *testing.T) { ucxPerftest(t, bin+"ucx_perftest", "UCX_TLS=rc_verbs,ud_verbs", "UCX_FENCE_MODE=weak") })
+	t.Run("UCX", func(t *testing.T) {
+		ucxPerftest(t, bin+"ucx_perftest", "UCX_TLS=rc_verbs,ud_verbs", "UCX_FENCE_MODE=weak")
+	})
 	t.Run("libfabric", func(t *testing.T) { // the package has the library alone
 		library := "LD_PRELOAD=" + filepath.Join(bin, "../lib/libfabric.so.1")
 		h := testenv.Loopback(t)

@@ -5,13 +5,16 @@ PKG ?= ./...
 TESTFLAGS ?=
 FUZZTIME ?= 10s
 FUZZ ?= .
+SOAKTIME ?= 10m
 
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT ?= $(BUILD)/tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 
+APIDIFF := $(BUILD)/tools/apidiff
+
 sources = $(shell find . -path ./.git -prune -o -path ./$(BUILD) -prune -o -type f $(1) -print)
 
-.PHONY: demo test fuzz lint lint-go lint-python lint-shell
+.PHONY: demo test test-conda soak fuzz tools lint lint-go lint-python lint-shell
 
 demo: ## set up, build, and run stock perftest over tcpverbs on loopback
 	@scripts/install-packages build demo
@@ -21,8 +24,25 @@ demo: ## set up, build, and run stock perftest over tcpverbs on loopback
 # -count=1: Go's cache cannot see the programs and libraries that tests run.
 test: ## set up, build, and run every test (PKG=./framing TESTFLAGS=-race)
 	@scripts/install-packages build demo test
-	@$(MAKE) all
+	@$(MAKE) all $(BUILD)/tools/tgt
 	TESTENV_BUILT=1 $(GO) test -count=1 -timeout 30m $(TESTFLAGS) $(PKG)
+
+# Unpacked, because installing it would start a service. Without it one test skips.
+$(BUILD)/tools/tgt:
+	-mkdir -p $@.tmp && cd $@.tmp && apt-get -qq download tgt 2>/dev/null && dpkg -x tgt_*.deb . && mv ../tgt.tmp ../tgt
+
+test-conda: ## run conda-forge's newer rdma-core, UCX and libfabric (needs micromamba)
+	@scripts/install-packages build demo test
+	@$(MAKE) all
+	@if command -v micromamba >/dev/null; then \
+		{ [ -d $(BUILD)/conda ] || micromamba create -qy -p $(abspath $(BUILD))/conda --override-channels -c conda-forge rdma-core ucx 'libfabric>=2'; } && \
+		TESTENV_BUILT=1 $(GO) test -count=1 -tags conda -run Conda ./interop; \
+	else echo "Not run: micromamba is not installed."; fi
+
+soak: ## run checked traffic under random faults for SOAKTIME (10m)
+	@scripts/install-packages build demo test
+	@$(MAKE) all
+	TESTENV_BUILT=1 $(GO) test -count=1 -timeout 0 -v -run Soak ./interop -soak $(SOAKTIME)
 
 fuzz: ## run every fuzz target for FUZZTIME each (FUZZ=PATTERN picks some)
 	@GO='$(GO)' scripts/fuzz '$(FUZZTIME)' '$(FUZZ)'
@@ -31,9 +51,11 @@ lint: ## set up, and check the Go, the Python and the shell scripts
 	@scripts/install-packages build lint
 	@$(MAKE) lint-go lint-python lint-shell
 
+tools: $(GOLANGCI_LINT) $(APIDIFF)
+
 lint-go: $(GOLANGCI_LINT)
 	$(GO) mod tidy -diff
-	$(GOLANGCI_LINT) run ./...
+	$(GOLANGCI_LINT) run --build-tags conda ./...
 
 # One file at a time: they are separate programs, and may share a name.
 lint-python:
