@@ -91,8 +91,13 @@ func TestISER(t *testing.T) {
 	require.Zero(t, admin("--mode target --op bind --tid 1 -I ALL"))
 	require.Zero(t, admin("--mode target --op bind --tid 1 -Q iqn.2008-11.org.linux-kvm")) // over iSER it wants both
 
-	out := b.Start(b.Verbs(nil, "qemu-io", "-f", "raw", "-c", "write -P 0xA5 1M 8M", "-c", "write -P 0x5A 512 1k",
-		"-c", "read -P 0xA5 1M 8M", "-c", "read -P 0x5A 512 1k", "iser://"+a.Addr.String()+"/iqn.2026-01.test:disk/1")).Finish()
+	args := []string{"qemu-io", "-f", "raw", "iser://" + a.Addr.String() + "/iqn.2026-01.test:disk/1"}
+	for _, verb := range []string{"write", "read"} {
+		for i := range 32 { // tgt's buffers take 512 KiB at most
+			args = append(args, "-c", fmt.Sprintf("%s -P %d %dk 256k", verb, 0xA5, 256*i))
+		}
+	}
+	out := b.Start(b.Verbs(nil, args...)).Finish()
 	assert.NotContains(t, out, "failed")
 	requireMoved(t, out, 16<<20)
 	assert.Equal(t, 8<<20, strings.Count(read(t, disk), "\xA5"))

@@ -88,6 +88,7 @@ func (g *group) serve(askPoller bool) (worked, spin bool) {
 	if g.rules.Leased() {
 		return false, false
 	}
+	armed := g.armed
 	g.clock()
 	if worked = g.pass(nil, askPoller); worked {
 		g.flush(qp.Frames)
@@ -101,7 +102,8 @@ func (g *group) serve(askPoller bool) (worked, spin bool) {
 	if holding || g.owes(qp.LazyAck) {
 		g.wantTick()
 	}
-	return worked, !holding
+	// In a Go program, a goroutine that is being woken may need this thread's P.
+	return worked, !holding && (ForeignCallers || armed == 0)
 }
 
 // tick is the worker's look at a group that is leased or has something waiting.
