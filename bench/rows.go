@@ -190,6 +190,8 @@ func keyRows() []row {
 func congestionRows() []row {
 	shared := probe.Flows(lab.Shaped, lab.CC, 3, true)
 	rows := []row{{"fair", "Each of three QPs at a 500 Mbit/s bottleneck", "the TCP flow beside them", lineRate, figure{shared, "qp"}, figure{shared, "tcp"}, 0, 0}}
+	paced := probe.Perftest{Test: "ib_write_bw", Size: 64 * kib, Path: lab.Veth, Settings: []string{"--rate", "2gbit"}}.Probe()
+	rows = append(rows, row{"pacing", "`ib_write_bw` with `--rate 2gbit`", "", lineRate, bandwidth(paced), figure{}, 0.9 * 2e9 / 8, 0})
 	for _, cc := range []string{"cubic", "bbr"} {
 		rows = append(rows, row{
 			"loss-" + cc, "Writes under 1% loss, " + cc, "bare TCP, " + cc, lineRate,

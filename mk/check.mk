@@ -10,8 +10,6 @@ SOAKTIME ?= 10m
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT ?= $(BUILD)/tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 
-APIDIFF := $(BUILD)/tools/apidiff
-
 sources = $(shell find . -path ./.git -prune -o -path ./$(BUILD) -prune -o -type f $(1) -print)
 
 .PHONY: demo test test-conda soak fuzz tools lint lint-go lint-python lint-shell
