@@ -108,7 +108,7 @@ func fields(t *testing.T, prefix string, document []byte) (lines []string) {
 }
 
 func TestJSONAndMetrics(t *testing.T) {
-	report := collect.Report{Processes: []stat.Process{{Devices: []stat.Device{{QPs: []stat.QP{{Connections: 1}}}}}}}
+	report := collect.Report{Unread: []collect.Unread{{}}, Processes: []stat.Process{{Devices: []stat.Device{{QPs: []stat.QP{{Connections: 1}}}}}}}
 	document, err := json.Marshal(report)
 	require.NoError(t, err)
 	lines := fields(t, "stat", document)

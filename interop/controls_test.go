@@ -1,7 +1,11 @@
 package interop
 
 import (
+	"bytes"
+	"context"
+	"encoding/binary"
 	"encoding/json"
+	"fmt"
 	"regexp"
 	"slices"
 	"strconv"
@@ -141,4 +145,48 @@ func TestZeroCopy(t *testing.T) {
 			assert.Equal(t, used, testenv.Total(out).ZerocopySends > 0, out)
 		}
 	})
+}
+
+// stalledWriter prints each step of a zero-copy write whose packets cannot get through.
+var stalledWriter = testenv.NewRole("stalled writer", func(args []string) error {
+	ctx := context.Background()
+	dev := must(provider.Open())
+	defer dev.Close()
+	pd := must(dev.AllocPD())
+	mr := must(pd.RegMRIOVA(make([]byte, 1<<20), 0, verbs.AccessRemote))
+	if len(args) == 0 {
+		conn := must(must(pd.Listen(ctx, ":7")).Accept(ctx, provider.ConnAttr{PrivateData: binary.BigEndian.AppendUint32(nil, mr.RKey())}))
+		<-conn.Done()
+		_ = mr.Close()
+		fmt.Println("reused bytes:", bytes.Count(mr.Bytes(), []byte{2}))
+		return nil
+	}
+	conn := must(pd.Dial(ctx, args[0]+":7", provider.ConnAttr{}))
+	defer conn.Close()
+	write := verbs.SendWR{Opcode: verbs.OpWrite, Flags: verbs.SendSignaled, RKey: binary.BigEndian.Uint32(conn.PeerData())}
+	must(0, conn.PostSend(write))
+	must(conn.SendCQ().Next(ctx))
+	write.SGList = []verbs.SGE{mr.SGE(0, 1<<20)}
+	must(0, conn.PostSend(write))
+	must(0, must(pd.RegMR(make([]byte, 8), 0)).Close())
+	fmt.Println("after closing another region:", conn.Stats().ZeroCopySends, conn.Stats().Connections)
+	must(0, mr.Close())
+	copy(mr.Bytes(), bytes.Repeat([]byte{2}, 1<<20))
+	fmt.Println("closed")
+	fmt.Println("the write ended with", second(conn.SendCQ().Next(ctx)))
+	return nil
+})
+
+func TestDeregistrationTakesMemoryBackFromTheKernel(t *testing.T) {
+	testenv.Need(t, "nft")
+	a, b := testenv.TwoHosts(t)
+	// Dropped before they leave, so that the kernel has had no cause to copy them.
+	b.RunInput("table inet t { chain out { type filter hook output priority 0; meta length > 1000 drop; }; }\n", "nft", "-f", "-")
+	server := a.Start(a.Role(nil, stalledWriter))
+	server.WaitOutput("rdma_cm: listening")
+	client := b.Start(b.Role(nil, stalledWriter, a.Addr.String()))
+	assert.Contains(t, client.WaitOutput("closed"), "after closing another region: 1 1\n")
+	drop(b, "")
+	assert.Contains(t, client.Finish(), "the write ended with LOC_PROT_ERR")
+	assert.Contains(t, server.Finish(), "reused bytes: 0\n")
 }

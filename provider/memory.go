@@ -65,7 +65,7 @@ func (mr *MR) describe() {
 // settled waits, after a change that succeeded, until the old memory is left alone.
 func (mr *MR) settled(err error) error {
 	if err == nil {
-		mr.dev.shim.LetGo()
+		mr.dev.shim.LetGo(mr.span.Load())
 	}
 	return err
 }

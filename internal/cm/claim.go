@@ -112,7 +112,7 @@ func (c *claim) checkRivals(had map[string]int, alone bool) error {
 	if err != nil {
 		return err
 	}
-	defer fds.Close(probe) //nolint:errcheck // nothing was written
+	defer fds.Close(probe)
 	taken := func(name string) bool {
 		_, old := had[name]
 		_, ours := c.held[name]

@@ -122,7 +122,7 @@ func (m *Manager) checkRequest(request framing.CMMessage, peer netip.Addr) error
 	switch {
 	case request.Type != framing.CMRequest:
 		return fmt.Errorf("%w: the first CM message is of type %d", framing.ErrMalformed, request.Type)
-	case from != peer && !(m.host.IsLocal(peer) && m.host.IsLocal(from)):
+	case from != peer && (!m.host.IsLocal(peer) || !m.host.IsLocal(from)):
 		return fmt.Errorf("%w: its request claims to come from %v; address translation is not supported", framing.ErrMalformed, from)
 	case to != m.host.Addr && !m.host.IsLocal(to), to.IsLoopback() && !m.host.IsLocal(peer):
 		return fmt.Errorf("%w: its request is for %v; address translation is not supported", framing.ErrMalformed, to)

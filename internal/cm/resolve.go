@@ -41,7 +41,7 @@ func (id *ID) path() verbs.AHAttr {
 	switch {
 	case id.session != nil && id.session.theirs.GID.IsValid():
 		to = id.session.theirs.GID
-	case to.IsLoopback() && !(to.Is4() && id.m.host.Addr.IsLoopback() && id.m.host.Addr.Is4()):
+	case to.IsLoopback() && (!to.Is4() || !id.m.host.Addr.IsLoopback() || !id.m.host.Addr.Is4()):
 		to = id.m.host.Addr
 	}
 	return id.pathTo(to)

@@ -55,7 +55,6 @@ func (c *CQ) Poll(dst []verbs.WC) int {
 	g.polled(c, len(dst))
 	if g.unsettled { // memory must be let go of before a flush is seen
 		g.settle()
-		g.unsettled = true
 	}
 	n := c.queue.Poll(dst)
 	idle, at := n == 0 && g.passes%4 == 0 && g.rules.Idle(g.now), g.now

@@ -17,6 +17,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/greet"
 	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/internal/mem"
 	"github.com/tcpverbs/tcpverbs/internal/notify"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
@@ -179,15 +180,17 @@ func (d *Device) eachGroup(f func(*group)) {
 	}
 }
 
-// LetGo returns once nothing will touch memory through a key that was removed before the call.
-func (d *Device) LetGo() {
+// LetGo returns once nothing will touch r through a key that was removed before the call.
+func (d *Device) LetGo(r *mem.Range) {
+	deadline := now() + releaseTime
 	d.eachGroup(func(g *group) {
 		if g.blocked == 0 && !g.lends {
 			return
 		}
 		g.lends = false
 		for _, l := range g.links {
-			g.letGo(l)
+			g.letGo(l, r, deadline)
+			g.lends = g.lends || l.zeroCopy.Busy()
 		}
 	})
 }

@@ -46,8 +46,9 @@ type group struct {
 	stalled []*link
 	lends   bool // some link may have a zero-copy send out
 
-	watched  map[*QP]struct{} // those that may have work outstanding
-	watchdog *time.Timer
+	watched   map[*QP]struct{} // those that may have work outstanding
+	watchdog  *time.Timer
+	patrolDue pace.Instant
 
 	// What unlock has still to do.
 	unsettled bool
@@ -95,7 +96,7 @@ func (g *group) unlock() {
 		g.settle()
 		signals = append(signals, g.signals...)
 		clear(g.signals)
-		g.signals = g.signals[:0]
+		g.signals, g.unsettled = g.signals[:0], false
 	}
 	if g.kit != nil {
 		g.kit.busy.Store(false)
@@ -107,6 +108,7 @@ func (g *group) unlock() {
 	}
 }
 
+// settle deals with the CQs that have overrun and the QPs that have ended.
 func (g *group) settle() {
 	for len(g.overrun)+len(g.ended) > 0 {
 		overrun, ended := g.overrun, g.ended
@@ -118,7 +120,6 @@ func (g *group) settle() {
 			q.endSession(g)
 		}
 	}
-	g.unsettled = false
 }
 
 func (g *group) clock() pace.Instant {
@@ -172,8 +173,10 @@ func merge(a, b *CQ) *group {
 		g, other = other, g
 	}
 	defer other.unlock()
-	g.release()
-	other.release()
+	for _, each := range []*group{g, other} {
+		each.release()
+		each.settle()
+	}
 	for c := range other.cqs {
 		c.group.Store(g)
 		g.cqs[c] = struct{}{}
@@ -190,13 +193,17 @@ func merge(a, b *CQ) *group {
 		if l.watchingRoom {
 			g.blocked++
 		}
-		g.links[l.fd] = l
+		g.links[l.fd], l.listed = l, [len(l.listed)]bool{}
 		if err := g.poller.Add(l.fd, l.interest()); err != nil {
 			g.breakLink(l, err)
 		}
+		g.note(l)
 	}
 	g.armed, g.lends = g.armed+other.armed, g.lends || other.lends
 	g.stalled = append(g.stalled, other.stalled...)
+	if g.flush(qp.LazyAck); len(g.stalled) > 0 {
+		g.wantTick()
+	}
 	other.retire()
 	other.cqs, other.qps, other.links, other.watched, other.stalled, other.hot = nil, nil, nil, nil, nil, nil
 	delete(g.dev.groups, other)

@@ -5,11 +5,15 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tcpverbs/tcpverbs/internal/mem"
 	"github.com/tcpverbs/tcpverbs/internal/pace"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
 )
+
+// releaseTime is how long the kernel gets to let go of zero-copy sends. It takes a round trip.
+const releaseTime = 100 * time.Millisecond
 
 // link is one greeted connection, and the stream that is bound to it.
 type link struct {
@@ -96,6 +100,7 @@ func (g *group) detach(l *link) {
 // abort closes l with a reset, unless it is closed.
 func (g *group) abort(l *link) {
 	if !l.closed {
+		l.zeroCopy.Revoke(l.fd, releaseTime)
 		g.detach(l)
 		tcpbind.Abort(l.fd)
 	}
@@ -117,7 +122,7 @@ func (g *group) breakLink(l *link, why error) {
 // hangUp closes l in good order, once the rest of its batch and then last have
 // left. Nothing refers to registered memory afterwards.
 func (g *group) hangUp(l *link, last *qp.Output) {
-	if l.zeroCopy.Reap(l.fd); l.zeroCopy.Busy() {
+	if !l.awaitRelease(now() + releaseTime/10) {
 		g.abort(l) // the only way to take back memory that the program may now change
 		return
 	}
@@ -129,21 +134,21 @@ func (g *group) hangUp(l *link, last *qp.Output) {
 	g.dev.linger(l.fd, l.tls, rest, last.Parts())
 }
 
-// letGo makes sure that nothing queued on l, here or in the kernel, refers to
-// registered memory.
-func (g *group) letGo(l *link) {
-	if l.zeroCopy.Busy() {
-		// An acknowledged send is released within a round trip. Past that, a reset
-		// makes the kernel let go, and the session resumes.
-		const patience = 100 * time.Millisecond
-		for start := now(); l.zeroCopy.Busy(); time.Sleep(50 * time.Microsecond) {
-			if l.zeroCopy.Reap(l.fd); l.zeroCopy.Busy() && now()-start > patience {
-				g.breakLink(l, errHeldMemory)
-				return
-			}
-		}
-	}
-	if l.out != nil {
+// letGo makes sure that nothing queued on l, here or in the kernel, refers to r.
+func (g *group) letGo(l *link, r *mem.Range, deadline pace.Instant) {
+	switch {
+	case !l.out.MayBorrow(r) && !slices.ContainsFunc(l.lent, func(o *qp.Output) bool { return o.MayBorrow(r) }):
+	case !l.awaitRelease(deadline):
+		g.breakLink(l, errHeldMemory) // and the session resumes
+	case l.out != nil:
 		l.out.Detach()
 	}
+}
+
+// awaitRelease reports whether the kernel has let go of every zero-copy send by the deadline.
+func (l *link) awaitRelease(deadline pace.Instant) bool {
+	for l.zeroCopy.Reap(l.fd); l.zeroCopy.Busy() && now() < deadline; l.zeroCopy.Reap(l.fd) {
+		time.Sleep(50 * time.Microsecond)
+	}
+	return !l.zeroCopy.Busy()
 }

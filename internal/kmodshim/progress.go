@@ -49,7 +49,7 @@ func (g *group) drive(c *CQ) {
 		g.wantTick()
 	}
 	worked := g.pass(c, overdue)
-	if !worked && len(g.due[qp.WantedAck].links)+len(g.due[qp.LazyAck].links) == 0 {
+	if !worked && len(g.due[qp.Frames].links)+len(g.due[qp.WantedAck].links)+len(g.due[qp.LazyAck].links) == 0 {
 		return
 	}
 	g.flush(qp.Frames)

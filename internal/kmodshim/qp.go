@@ -268,7 +268,6 @@ func (q *QP) Close() {
 	q.machine.Reset()
 	q.closed = true
 	g.settle()
-	g.unsettled = true
 	g.leave(q)
 	g.unlock()
 	delete(d.qps, q.num)

@@ -48,7 +48,7 @@ func newSessionID() uint64 {
 func (q *QP) beginSession() {
 	s := &q.session
 	s.gid, s.qpn = q.machine.Peer()
-	s.id = newSessionID()
+	s.id, s.lastHeard = newSessionID(), now()
 	if s.parked != nil {
 		close(s.parked)
 		s.parked = nil

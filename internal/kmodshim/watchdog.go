@@ -42,19 +42,23 @@ func (g *group) enrol(q *QP) {
 		g.watched = map[*QP]struct{}{}
 	}
 	if g.watched[q] = struct{}{}; len(g.watched) == 1 {
-		restart(&g.watchdog, g.dev.watchEvery(), g.patrol)
+		g.schedulePatrol()
 	}
 }
 
-func (d *Device) watchEvery() time.Duration {
-	return min(max(d.host.Settings.Timeout/8, 5*time.Millisecond), 250*time.Millisecond)
+func (g *group) schedulePatrol() {
+	wait := min(max(g.dev.host.Settings.Timeout/8, 5*time.Millisecond), 250*time.Millisecond)
+	g.patrolDue = now() + wait
+	restart(&g.watchdog, wait, g.patrol)
 }
 
 func (g *group) patrol() {
 	g.lock()
 	defer g.unlock()
-	g.clock()
+	// Time for which this process was itself stopped is not held against a peer.
+	late := max(0, g.clock()-g.patrolDue)
 	for q := range g.watched {
+		q.session.lastHeard = min(q.session.lastHeard+late, g.now)
 		if q.kind == datagram {
 			q.watched = q.paths.check(q, g)
 		} else {
@@ -65,7 +69,7 @@ func (g *group) patrol() {
 		}
 	}
 	if len(g.watched) > 0 {
-		g.watchdog.Reset(g.dev.watchEvery())
+		g.schedulePatrol()
 	}
 }
 

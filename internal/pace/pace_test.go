@@ -67,7 +67,7 @@ func TestPostsWaitOnlyForAProgramThatComesBack(t *testing.T) {
 	c.pollEmpty(time.Second, false)
 	assert.Equal(t, [][]bool{none, none, rest}, [][]bool{burst(c), burst(c), burst(c)}, "a stall asks for more evidence")
 	c.Release()
-	assert.False(t, c.post(µs) || c.post(µs))
+	assert.Equal(t, none, burst(c), "only during a lease")
 }
 
 func TestAcknowledgementsWaitOnlyForAReply(t *testing.T) {

@@ -119,8 +119,11 @@ func (p *program) offer() {
 // deregister closes the region of an unfinished request, and reuses its memory.
 func (p *program) deregister(o *op) {
 	if !o.closed {
+		span, _ := o.region.Describe()
 		require.NoError(p.t, o.region.Close())
-		p.out.Detach()
+		if p.out.MayBorrow(&span) {
+			p.out.Detach()
+		}
 		o.closed = true
 		copy(o.buf, bytes.Repeat([]byte{poison}, len(o.buf)))
 	}

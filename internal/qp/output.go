@@ -21,12 +21,13 @@ const (
 // Output is a batch of whole frames on its way to a socket. Headers and small
 // payloads are copied into it; large payloads stay in registered memory.
 type Output struct {
-	limit    int
-	buf      []byte
-	mark     int // buf[mark:] is not yet in parts
-	parts    [][]byte
-	sent     int // parts that have left
-	borrowed int // bytes of registered memory in parts
+	limit     int
+	buf       []byte
+	mark      int // buf[mark:] is not yet in parts
+	parts     [][]byte
+	sent      int     // parts that have left
+	borrowed  int     // bytes of registered memory in parts
+	low, high uintptr // the addresses between which those lie
 }
 
 // Reset empties o for a batch of about limit bytes, which bounds its frames too.
@@ -84,6 +85,21 @@ func (o *Output) cut() {
 	}
 }
 
+func (o *Output) borrow(p []byte) {
+	addr := mem.RangeOf(p).Addr
+	if o.borrowed == 0 {
+		o.low, o.high = addr, addr
+	}
+	o.cut()
+	o.parts, o.borrowed = append(o.parts, p), o.borrowed+len(p)
+	o.low, o.high = min(o.low, addr), max(o.high, addr+uintptr(len(p)))
+}
+
+// MayBorrow reports whether the batch may refer to memory in r. A nil Output does not.
+func (o *Output) MayBorrow(r *mem.Range) bool {
+	return o != nil && o.borrowed > 0 && r.Addr < o.high && (o.low < r.Addr || uint64(o.low-r.Addr) < r.Length)
+}
+
 func (o *Output) full() bool {
 	return len(o.buf)+o.borrowed >= o.limit || len(o.buf) >= maxCopied || len(o.parts) >= maxParts
 }
@@ -97,8 +113,7 @@ func (o *Output) frame(h *framing.Header, user *mem.User, list []verbs.SGE, want
 		span, ok := user.Resolve(sge, want)
 		switch direct := span.Direct(); {
 		case len(direct) > copyLimit:
-			o.cut()
-			o.parts, o.borrowed = append(o.parts, direct), o.borrowed+len(direct)
+			o.borrow(direct)
 		case direct != nil:
 			o.buf = append(o.buf, direct...)
 		case ok:

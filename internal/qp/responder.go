@@ -60,8 +60,9 @@ func (q *QP) beginRequest(h *framing.Header) error {
 		inTurn, s.started = true, true
 		s.message.open = s.message.open && !begins
 	}
+	startsAgain := begins && inTurn && s.started
 	switch {
-	case s.refusal != nil, s.skipping && !(begins && inTurn && s.started):
+	case s.refusal != nil, s.skipping && !startsAgain:
 		return nil
 	case !s.started:
 		return violation("its first request has no START before it")

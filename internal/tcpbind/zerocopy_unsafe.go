@@ -1,6 +1,7 @@
 package tcpbind
 
 import (
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -28,6 +29,27 @@ func (z *ZeroCopy) Stop() { z.off = true }
 
 // Busy reports whether the kernel still holds the memory of some send.
 func (z *ZeroCopy) Busy() bool { return z.Sent != z.Released }
+
+// Revoke takes back the memory of sends that are still out, by resetting the
+// connection and waiting, up to limit, for the packets on their way to the NIC.
+func (z *ZeroCopy) Revoke(fd int, limit time.Duration) {
+	if z.Reap(fd); !z.Busy() {
+		return
+	}
+	nowhere := unix.RawSockaddr{Family: unix.AF_UNSPEC}
+	_, _, _ = unix.Syscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&nowhere)), unsafe.Sizeof(nowhere))
+	// That also drops the notices, so ask what the socket still has in the kernel.
+	for start := time.Now(); time.Since(start) < limit; time.Sleep(50 * time.Microsecond) {
+		var info [unix.SK_MEMINFO_VARS]uint32
+		size := uint32(unsafe.Sizeof(info))
+		_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO,
+			uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+		if errno != 0 || info[unix.SK_MEMINFO_WMEM_ALLOC] == 0 {
+			break
+		}
+	}
+	z.Released = z.Sent
+}
 
 // Reap reads the notices that have come. Where the kernel had to copy after all,
 // as on loopback and veth, it gives zero copy up.

@@ -32,8 +32,8 @@ import (
 func tv_go_attach() C.int {
 	// A thread that has returned to C, or a worker that sleeps, keeps its P until the
 	// runtime's monitor takes it, which can be milliseconds. So each gets its own.
-	const spare, step, most = 2, 8, 256
-	want := min(int(callers.Add(1))+kmodshim.MaxWorkers+spare, most)
+	const spare, step = 2, 8
+	want := min(int(callers.Add(1))+kmodshim.MaxWorkers+spare, 2*runtime.NumCPU()+3*step)
 	if want > runtime.GOMAXPROCS(0) {
 		runtime.GOMAXPROCS((want + step - 1) / step * step)
 	}
