@@ -2,6 +2,7 @@ package tcpbind
 
 import (
 	"os"
+	"syscall"
 	"time"
 	"unsafe"
 
@@ -32,8 +33,11 @@ func (e *Event) Has(i Interest) bool { return Interest(e.Events)&i != 0 }
 // Poller is a level-triggered epoll set. It is itself readable while any of its
 // descriptors is ready.
 type Poller struct {
-	fd     int
-	coarse bool // the kernel has no epoll_pwait2; only Wait's one caller uses this
+	fd int
+
+	// These are for Wait, which has one caller.
+	coarse  bool // the kernel has no epoll_pwait2
+	timeout unix.Timespec
 }
 
 // NewPoller returns an empty set.
@@ -76,12 +80,13 @@ func (p *Poller) Ready(events []Event) []Event {
 // return early with nothing.
 func (p *Poller) Wait(events []Event, d time.Duration) []Event {
 	var timeout *unix.Timespec
-	if ts := unix.NsecToTimespec(int64(d)); d >= 0 {
-		timeout = &ts
+	if d >= 0 {
+		p.timeout = unix.NsecToTimespec(int64(d))
+		timeout = &p.timeout
 	}
 	if !p.coarse {
-		n, _, errno := unix.Syscall6(unix.SYS_EPOLL_PWAIT2, uintptr(p.fd), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)),
-			uintptr(unsafe.Pointer(timeout)), 0, 0)
+		n, errno := sleepingCall(unix.SYS_EPOLL_PWAIT2, uintptr(p.fd), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)),
+			uintptr(unsafe.Pointer(timeout)))
 		switch errno {
 		case 0:
 			return events[:n]
@@ -97,6 +102,26 @@ func (p *Poller) Wait(events []Event, d time.Duration) []Event {
 	_, _ = unix.Ppoll([]unix.PollFd{{Fd: int32(p.fd), Events: unix.POLLIN}}, timeout, nil)
 	return p.Ready(events)
 }
+
+// sleepingCall is a system call that gives up its P at once. An ordinary one keeps
+// it until the runtime's monitor notices, and goroutines that are ready wait
+// meanwhile. The runtime keeps these two names for such use (go.dev/issue/67401).
+//
+//go:uintptrescapes
+//go:nosplit
+//go:norace
+func sleepingCall(trap, a1, a2, a3, a4 uintptr) (uintptr, syscall.Errno) {
+	entersyscallblock()
+	n, _, errno := syscall.RawSyscall6(trap, a1, a2, a3, a4, 0, 0)
+	exitsyscall()
+	return n, errno
+}
+
+//go:linkname entersyscallblock runtime.entersyscallblock
+func entersyscallblock()
+
+//go:linkname exitsyscall runtime.exitsyscall
+func exitsyscall()
 
 // Close closes the set.
 func (p *Poller) Close() { _ = fds.Close(p.fd) }
