@@ -8,9 +8,9 @@ import (
 )
 
 const (
-	// batchSize is how much one send offers the kernel. Sealed batches are
-	// smaller, so that they are still in the cache when it copies them.
-	batchSize, sealedBatchSize = 1 << 20, 256 << 10
+	// batchSize is how much one send offers the kernel. To stay in the cache, a batch
+	// is small if it is sealed, or if more than a few links have plenty to send.
+	batchSize, smallBatchSize, fewLinks = 2 << 20, 256 << 10, 4
 
 	// Below zeroCopyFrom, pinning pages costs more than copying them.
 	zeroCopyFrom = 128 << 10
@@ -93,8 +93,8 @@ func (g *group) prepare(l *link) bool {
 		return !l.closed
 	}
 	limit := batchSize
-	if l.tls != nil {
-		limit = sealedBatchSize
+	if l.tls != nil || g.blocked > fewLinks {
+		limit = smallBatchSize
 	}
 	out := g.tools().output(limit)
 	if l.stream.Fill(out); len(out.Parts()) == 0 {

@@ -36,7 +36,7 @@ func (o *Output) Reset(limit int) {
 	if cap(o.buf) > keepLimit {
 		o.buf = nil
 	}
-	*o = Output{limit: min(limit, framing.MaxPayload), buf: o.buf[:0], parts: o.parts[:0]}
+	*o = Output{limit: limit, buf: o.buf[:0], parts: o.parts[:0]}
 }
 
 // Append adds bytes of the owner's, such as a greeting.
@@ -99,6 +99,9 @@ func (o *Output) borrow(p []byte) {
 func (o *Output) MayBorrow(r *mem.Range) bool {
 	return o != nil && o.borrowed > 0 && r.Addr < o.high && (o.low < r.Addr || uint64(o.low-r.Addr) < r.Length)
 }
+
+// payload returns how much of what is left of a message goes in the next frame.
+func (o *Output) payload(left uint32) uint32 { return min(left, uint32(o.limit), framing.MaxPayload) }
 
 func (o *Output) full() bool {
 	return len(o.buf)+o.borrowed >= o.limit || len(o.buf) >= maxCopied || len(o.parts) >= maxParts

@@ -101,7 +101,7 @@ func (q *QP) sendResponse(out *Output) bool {
 	}
 	r := s.responses.At(s.unsent)
 	total := r.source[0].Length
-	h := framing.Header{MSN: s.ack(), Ack: s.ack(), Offset: s.offset, Length: min(total-s.offset, uint32(out.limit)), Value: r.value}
+	h := framing.Header{MSN: s.ack(), Ack: s.ack(), Offset: s.offset, Length: out.payload(total - s.offset), Value: r.value}
 	if h.Opcode = readResponse.frameOpcode(s.offset, h.Length, total); r.atomic {
 		h.Opcode = framing.OpAtomicAck
 	}

@@ -133,7 +133,7 @@ func (q *QP) frameRequest(out *Output, w *sendWQE) error {
 		Addr: w.addr, Key: w.key, Total: uint32(w.total), Value: w.value, Compare: w.compare, Imm: w.imm,
 	}
 	if w.class == carrying {
-		h.Length = min(h.Total-r.offset, uint32(out.limit))
+		h.Length = out.payload(h.Total - r.offset)
 		h.Opcode = op.frameOpcode(r.offset, h.Length, h.Total)
 	}
 	ends := h.Opcode.Ends()
