@@ -2,7 +2,6 @@ package main
 
 import (
 	"io"
-	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -36,19 +35,11 @@ LD_LIBRARY_PATH hold now.`,
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("format", cobra.FixedCompletions(launch.Formats, cobra.ShellCompDirectiveNoFileComp)))
 	given := flags.Bind(cmd, cmd.Flags())
 	cmd.RunE = cli.Work(func(cmd *cobra.Command, _ []string) error {
-		s, err := given.Apply()
+		w, err := wrap(given)
 		if err != nil {
 			return err
 		}
-		libs, err := launch.Find()
-		if err != nil {
-			return err
-		}
-		vars, err := launch.Environment(libs, s, os.Getenv)
-		if err != nil {
-			return err
-		}
-		text, err := launch.Format(format, vars)
+		text, err := launch.Format(format, w.vars)
 		if err != nil {
 			return err
 		}

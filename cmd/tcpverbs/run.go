@@ -35,15 +35,7 @@ Each flag is also a variable: --key-file is TCPVERBS_KEY_FILE. The flag wins.`,
 	cmd.Flags().SortFlags = false
 	given := flags.Bind(cmd, cmd.Flags())
 	cmd.RunE = cli.Work(func(_ *cobra.Command, args []string) error {
-		s, err := given.Apply()
-		if err != nil {
-			return err
-		}
-		libs, err := launch.Find()
-		if err != nil {
-			return err
-		}
-		vars, err := launch.Environment(libs, s, os.Getenv)
+		w, err := wrap(given)
 		if err != nil {
 			return err
 		}
@@ -52,10 +44,29 @@ Each flag is also a variable: --key-file is TCPVERBS_KEY_FILE. The flag wins.`,
 			return err
 		}
 		// It is still run: it may only be the launcher of a program that we reach.
-		if why := launch.Unreachable(path, libs); why != "" {
-			diag.New(s.Log).Warnf("%s, so tcpverbs cannot be loaded into it, and it will find no tcpverbs device", why)
+		if why := launch.Unreachable(path, w.libs); why != "" {
+			diag.New(w.log).Warnf("%s, so tcpverbs cannot be loaded into it, and it will find no tcpverbs device", why)
 		}
-		return launch.Exec(path, args, vars)
+		return launch.Exec(path, args, w.vars)
 	})
 	return cmd
+}
+
+// wrapping is what puts a program on tcpverbs.
+type wrapping struct {
+	libs launch.Libraries
+	vars []launch.Variable
+	log  diag.Level
+}
+
+func wrap(given *flags.Flags) (wrapping, error) {
+	s, err := given.Apply()
+	w := wrapping{log: s.Log}
+	if err == nil {
+		w.libs, err = launch.Find()
+	}
+	if err == nil {
+		w.vars, err = launch.Environment(w.libs, s, os.Getenv)
+	}
+	return w, err
 }

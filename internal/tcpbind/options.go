@@ -145,6 +145,10 @@ func SetKeepalive(fd int, every time.Duration) error {
 	}
 	const maxProbes, maxSeconds = 127, 32767
 	seconds := int(min((every-1)/time.Second+1, maxSeconds))
+	// While the peer's window is closed, window probes take the place of these, and
+	// back off to two minutes unless the kernel has TCP_RTO_MAX_MS (6.15).
+	const rtoMaxMS, longestRTO = 44, 120
+	_ = setInt(fd, unix.IPPROTO_TCP, rtoMaxMS, 1000*min(2*seconds, longestRTO))
 	return errors.Join(
 		setInt(fd, unix.IPPROTO_TCP, unix.TCP_KEEPCNT, maxProbes),
 		setInt(fd, unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, seconds),
