@@ -78,8 +78,9 @@ func TestDaemonsEndWithTheirHost(t *testing.T) {
 	var pid int
 	t.Run("start", func(t *testing.T) {
 		h, _ := testenv.TwoHosts(t)
-		out := h.Start(h.Command("setsid", "-f", "sh", "-c", "echo $$; exec sleep 1000")).WaitOutput("\n")
-		pid, _ = strconv.Atoi(strings.TrimSpace(out))
+		p := h.Start(h.Command("setsid", "-f", "sh", "-c", "echo $$; exec sleep 1000"))
+		testenv.Eventually(t, "the daemon's pid", func() bool { return strings.HasSuffix(p.Output(), "\n") })
+		pid, _ = strconv.Atoi(strings.TrimSpace(p.Output()))
 		require.NoError(t, syscall.Kill(pid, 0))
 	})
 	testenv.Eventually(t, "the daemon to end", func() bool {
