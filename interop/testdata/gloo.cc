@@ -25,4 +25,11 @@ int main(int argc, char **argv)
 			MUST(data[i] == int(i + round) * size * (size + 1) / 2);
 	}
 	puts("all data is right");
+
+	// Gloo's destructors abort unless its last send has been acknowledged,
+	// which it never waits for. So meet the other ranks, and run none.
+	store.set("done" + std::to_string(rank), { 1 });
+	for (int other = 0; other < size; other++)
+		store.wait({ "done" + std::to_string(other) });
+	exit(0);
 }
