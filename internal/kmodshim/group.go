@@ -38,6 +38,8 @@ type group struct {
 	lastKit int
 
 	hot     *link // the last to bring input
+	streak  int   // its reads in a row
+	solo    *link // the link that is not in the poller
 	crowded int   // passes left in which to ask the poller each time
 	passes  uint
 	backlog bool                  // the last pass left input unread

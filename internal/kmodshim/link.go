@@ -94,6 +94,9 @@ func (g *group) detach(l *link) {
 	if g.hot == l {
 		g.hot = nil
 	}
+	if g.solo == l {
+		g.solo = nil
+	}
 	l.closed, l.out, l.stash, l.lent = true, nil, nil, nil
 }
 

@@ -69,9 +69,14 @@ func (g *group) drive(c *CQ) {
 func (g *group) release() {
 	g.flush(qp.LazyAck)
 	if g.rules.Leased() {
-		g.rules.Release()
-		g.worker.watch(g)
+		g.endLease()
 	}
+}
+
+func (g *group) endLease() {
+	g.rules.Release()
+	g.reviewSolo()
+	g.worker.watch(g)
 }
 
 // wantTick makes sure that the worker will call tick.
@@ -110,8 +115,7 @@ func (g *group) serve(askPoller bool) (worked, spin bool) {
 // It clears g.ticking unless it should look again.
 func (g *group) tick() {
 	if g.rules.Absent(g.clock(), g.owes(qp.Frames), g.armed > 0) {
-		g.rules.Release()
-		g.worker.watch(g)
+		g.endLease()
 		g.flush(qp.Frames)
 	}
 	g.serve(true)

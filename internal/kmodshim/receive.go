@@ -46,6 +46,7 @@ func (g *group) pass(c *CQ, askPoller bool) (worked bool) {
 	if len(g.stalled) > 0 {
 		worked = g.unstall()
 	}
+	g.reviewSolo()
 	k := g.tools()
 	ready := k.ready[:0]
 	g.passes++
@@ -58,6 +59,9 @@ func (g *group) pass(c *CQ, askPoller bool) (worked bool) {
 				worked = true
 				ready = g.sort(l, &event, ready)
 			}
+		}
+		if g.solo != nil {
+			ready = append(ready, g.solo)
 		}
 	}
 	k.ready = ready
@@ -154,7 +158,7 @@ func (k *kit) plan(r *read, buffer []byte) [][]byte {
 func (g *group) arrived(l *link, placed int, p []byte) {
 	machine := l.qp.machine
 	before := machine.Delivered()
-	g.hot, l.heard = l, true
+	g.heardFrom(l)
 	if placed > 0 {
 		l.stream.Placed(placed)
 	}
