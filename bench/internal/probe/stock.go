@@ -52,7 +52,7 @@ func (t Perftest) Probe() Probe {
 		return run(ctx, l, max(count/max(t.QPs, 1), leastIterations))
 	}
 	if t.QPs > 1 {
-		p.Span *= 8 // Each QP dials at its first post, inside the time that perftest measures.
+		p.Span *= 32 // Each QP dials at its first post, inside the time that perftest measures.
 	}
 	return p
 }
