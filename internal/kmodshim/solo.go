@@ -22,9 +22,9 @@ func (g *group) reviewSolo() {
 	if l := g.hot; l != nil && g.streak == soloAfter && g.rules.Leased() && l.interest() == tcpbind.Readable && !l.zeroCopy.Busy() {
 		want = l
 	}
-	switch was := g.solo; {
-	case was == want:
-	case was == nil:
+	switch was := g.solo; was {
+	case want:
+	case nil:
 		g.solo = want
 		g.poller.Remove(want.fd)
 	default:
