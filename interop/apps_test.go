@@ -119,13 +119,14 @@ func TestGloo(t *testing.T) {
 	}
 }
 
-// fio's rdma engine cannot check its data.
+// fio's rdma engine cannot check its data. It allows no RNR retry, so the server has a receive for
+// every message, however busy the machine is.
 func TestFio(t *testing.T) {
 	const common = "fio --ioengine=rdma --port=8998 --bs=64k --size=16m --iodepth=4 "
 	for _, verb := range []string{"write", "read", "send"} {
 		t.Run(verb, func(t *testing.T) {
 			a, b := testenv.TwoHosts(t)
-			d := duo{server: common + "--name=server --rw=read --iodepth=16", client: common + "--name=client --rw=write --hostname=PEER --verb=" + verb, moved: 16 << 20}
+			d := duo{server: common + "--name=server --rw=read --iodepth=256", client: common + "--name=client --rw=write --hostname=PEER --verb=" + verb, moved: 16 << 20}
 			_, client := d.run(t, a, b)
 			assert.Contains(t, client, "err= 0")
 		})

@@ -195,7 +195,7 @@ func TestReceiveThatNeverComes(t *testing.T) {
 		for _, retries := range []uint8{0, 3} {
 			a, b := tuned(t, c, func(a, _ *verbs.QPAttr) { a.RNRRetry = retries })
 			failsWith(t, a, a.Request(verbs.OpSend, b, 64), verbs.RNRRetryExcErr)
-			assert.EqualValues(t, retries+1, b.QP.Stats().RNRRefusals)
+			assert.EqualValues(t, retries+2, b.QP.Stats().RNRRefusals, "the first try, the retries, and one of grace")
 			assertNoEvent(t, b.Device)
 			assert.Equal(t, verbs.StateRTS, b.QP.State())
 		}

@@ -109,14 +109,20 @@ func (q *QP) notReady(timer uint8) {
 		// A retry may send the whole window again, and OpReady ends the wait
 		// anyway. So waits are not short, and those with no limit grow.
 		shortest, longest = time.Millisecond, 64 * time.Millisecond
+		// A poll here reads the socket, so a program that empties its CQ before it posts
+		// again can be outrun as it never is on a NIC. It gets one try beyond rnr_retry.
+		grace = 50 * time.Millisecond
 	)
 	r := &q.req
 	q.stats.RNRWaits++
 	wait := max(rnrWait(timer), shortest)
-	if q.attr.RNRRetry == forever {
+	switch retries := int(q.attr.RNRRetry); {
+	case retries == forever:
 		wait = max(wait, min(shortest<<min(r.refusals, 10), longest))
-	} else if r.refusals >= int(q.attr.RNRRetry) {
-		q.FailSend(verbs.RNRRetryExcErr, fmt.Errorf("the peer had no receive posted, and rnr_retry is %d", q.attr.RNRRetry))
+	case r.refusals == retries:
+		wait = grace
+	case r.refusals > retries:
+		q.FailSend(verbs.RNRRetryExcErr, fmt.Errorf("the peer had no receive posted, and rnr_retry is %d", retries))
 		return
 	}
 	r.refusals++

@@ -23,14 +23,28 @@ func TestRNRTimerCodes(t *testing.T) {
 func TestRNRRetriesAreCountedInTimerWaits(t *testing.T) {
 	a, b := newWorld(t, 0, func(attr *verbs.QPAttr) { attr.RNRRetry, attr.MinRNRTimer = 2, 20 })
 	a.post(verbs.SendWR{Opcode: verbs.OpSend})
-	for range 3 {
+	for range 4 {
 		require.Empty(t, drain(a.sends))
 		a.qp.Timer()
 		a.run(100, 100)
 	}
-	assert.Equal(t, []time.Duration{10240 * time.Microsecond, 10240 * time.Microsecond}, a.waits)
+	assert.Equal(t, []time.Duration{10240 * time.Microsecond, 10240 * time.Microsecond, 50 * time.Millisecond}, a.waits)
 	assert.Equal(t, verbs.RNRRetryExcErr, drain(a.sends)[0].Status)
 	assert.Equal(t, verbs.StateRTS, b.qp.State())
+}
+
+// fio's rdma engine asks for no retries, and empties its CQ before it posts again.
+func TestReceiverThatIsOnlyJustLateNeedsNoRetries(t *testing.T) {
+	a, b := newWorld(t, 0, func(attr *verbs.QPAttr) { attr.RNRRetry = 0 })
+	for range 3 {
+		a.post(verbs.SendWR{Opcode: verbs.OpSend, Flags: verbs.SendSignaled})
+		a.run(100, 100)
+		require.Empty(t, drain(a.sends))
+		_, err := b.qp.PostRecv([]verbs.RecvWR{{}})
+		require.NoError(t, err)
+		a.run(100, 100)
+		assert.Equal(t, verbs.Success, drain(a.sends)[0].Status)
+	}
 }
 
 func TestOnlySignalledRequestsHurryTheAcknowledgement(t *testing.T) {
