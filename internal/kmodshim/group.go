@@ -33,6 +33,7 @@ type group struct {
 
 	rules   pace.Rules
 	now     pace.Instant // as of the latest reading under the lock
+	untimed int          // the I/O since then: its bytes, and callCost for each call
 	ticking bool         // the worker has this group on its list
 	kit     *kit         // borrowed until unlock
 	lastKit int
@@ -125,7 +126,19 @@ func (g *group) settle() {
 }
 
 func (g *group) clock() pace.Instant {
-	g.now = now()
+	g.now, g.untimed = now(), 0
+	return g.now
+}
+
+// A send or receive takes about as long as copying callCost bytes.
+const callCost = 8 << 10
+
+// roughClock is clock, except that the last reading will do after one small send
+// or receive. A reading would add most of a hundredth to a message's latency.
+func (g *group) roughClock() pace.Instant {
+	if g.untimed >= 2*callCost {
+		g.clock()
+	}
 	return g.now
 }
 

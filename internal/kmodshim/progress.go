@@ -9,14 +9,17 @@ import (
 
 // posted sends a caller's new requests, unless they may wait for more.
 func (g *group) posted(bytes uint64, signalled bool) {
-	if !g.rules.Hurried() {
-		g.clock()
+	// A post is timed after it has left, unless that takes a good part of pace.T.
+	const long = 64 << 10
+	wait := g.rules.Post(bytes, signalled)
+	if bytes > long || wait && !g.rules.Hurried() {
+		g.rules.Posted(g.clock())
 	}
-	if g.rules.Post(g.now, bytes, signalled) && !g.rules.Overdue(g.now) {
+	if wait && !g.rules.Overdue(g.now) {
 		return
 	}
 	g.flush(qp.Frames)
-	if g.rules.Called(g.clock()); g.rules.Overdue(g.now) {
+	if g.rules.Posted(g.clock()); g.rules.Overdue(g.now) {
 		g.drive(nil)
 	}
 }
@@ -52,7 +55,9 @@ func (g *group) drive(c *CQ) {
 	if !worked && len(g.due[qp.Frames].links)+len(g.due[qp.WantedAck].links)+len(g.due[qp.LazyAck].links) == 0 {
 		return
 	}
-	g.flush(qp.Frames)
+	if len(g.due[qp.Frames].links) > 0 {
+		g.flush(qp.Frames)
+	}
 	switch {
 	case !g.rules.Leased(), g.owes(qp.LazyAck) && g.now-g.due[qp.LazyAck].since > pace.LazyAck:
 		g.flush(qp.LazyAck)
@@ -60,7 +65,7 @@ func (g *group) drive(c *CQ) {
 		g.flush(qp.WantedAck)
 	}
 	if worked {
-		g.rules.Called(g.clock())
+		g.rules.Called(g.roughClock())
 		g.rules.Worked(g.now, false)
 	}
 }

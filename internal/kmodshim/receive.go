@@ -50,7 +50,8 @@ func (g *group) pass(c *CQ, askPoller bool) (worked bool) {
 	k := g.tools()
 	ready := k.ready[:0]
 	g.passes++
-	if g.hot != nil && !askPoller && g.blocked == 0 && g.crowded == 0 && (g.passes%askEvery != 0 || len(g.links) == 1) && !g.hot.zeroCopy.Busy() {
+	unasked := g.hot != nil && !askPoller && g.blocked == 0 && g.crowded == 0 && (g.passes%askEvery != 0 || len(g.links) == 1) && !g.hot.zeroCopy.Busy()
+	if unasked {
 		ready = append(ready, g.hot)
 	} else if len(g.links) > 0 {
 		g.crowded = max(0, g.crowded-1)
@@ -69,7 +70,7 @@ func (g *group) pass(c *CQ, askPoller bool) (worked bool) {
 		again := ready[:0]
 		for start := 0; start < len(ready); start += tcpbind.BatchSize {
 			links := ready[start:min(len(ready), start+tcpbind.BatchSize)]
-			worked = g.readLinks(links) > 0 || worked
+			worked = g.readLinks(links, unasked && round == 0) > 0 || worked
 			for i := range links {
 				if r := &k.reads[i]; r.full {
 					again = append(again, r.link)
@@ -100,8 +101,9 @@ func (g *group) sort(l *link, event *tcpbind.Event, ready []*link) []*link {
 	return append(ready, l)
 }
 
-// readLinks reads each of a few links once, and returns how many bytes came.
-func (g *group) readLinks(links []*link) (total int) {
+// readLinks reads each of a few links once, and returns how many bytes came. Most
+// reads that the poller has not called for find nothing, which takes a ring twice as long.
+func (g *group) readLinks(links []*link, unasked bool) (total int) {
 	k := g.tools()
 	for i, l := range links {
 		r := &k.reads[i]
@@ -110,7 +112,11 @@ func (g *group) readLinks(links []*link) (total int) {
 			k.batch.Receive(l.fd, k.plan(r, k.buffer(i)))
 		}
 	}
-	k.batch.Run()
+	if unasked {
+		k.batch.RunPlain()
+	} else {
+		k.batch.Run()
+	}
 	var counts [tcpbind.BatchSize]int
 	var errnos [tcpbind.BatchSize]unix.Errno
 	for i, op := 0, 0; i < len(links); i++ {
@@ -168,7 +174,8 @@ func (g *group) arrived(l *link, placed int, p []byte) {
 		l.tls.Feed(p)
 		g.open(l)
 	}
-	g.rules.Worked(g.clock(), machine.Delivered() != before)
+	g.untimed += callCost + placed + len(p)
+	g.rules.Worked(g.roughClock(), machine.Delivered() != before)
 	g.note(l)
 }
 

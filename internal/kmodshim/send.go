@@ -121,6 +121,7 @@ func (g *group) seal(l *link) {
 
 // sent accounts for a send, and returns the errno if it broke the connection.
 func (g *group) sent(l *link, n int, errno unix.Errno, lent bool) unix.Errno {
+	g.untimed += callCost + n
 	switch {
 	case errno == 0 && lent:
 		l.zeroCopy.Sent++
@@ -154,7 +155,7 @@ func (g *group) sendFailed(l *link, errno unix.Errno) {
 	if errno == unix.EFAULT {
 		l.qp.abort(errUnmapped)
 	}
-	for !l.closed && g.readLinks([]*link{l}) > 0 {
+	for !l.closed && g.readLinks([]*link{l}, false) > 0 {
 	}
 	g.breakLink(l, errno)
 }

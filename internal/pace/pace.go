@@ -20,8 +20,9 @@ const (
 	// lease. A program that has armed a CQ is probably about to sleep.
 	pollsForLease, pollsForArmedLease = 4, 64
 
-	// ackGrace lets a program poll its other CQ before it replies.
-	ackGrace = 5 * time.Microsecond
+	// ackGrace lets a program poll its other CQ before it replies. It may run
+	// from the start of the read.
+	ackGrace = 8 * time.Microsecond
 	// LazyAck is how long an acknowledgement that nobody waits for may wait for a ride.
 	LazyAck = 500 * time.Microsecond
 	// driveAtLeast bounds how long a present caller may leave the sockets unread.
@@ -89,12 +90,16 @@ func (r *Rules) Hurried() bool {
 	return r.leased && r.batches.on() && r.calls%readEvery != 0
 }
 
-// Post notes a post, and reports whether it may wait for the next ones.
-func (r *Rules) Post(now Instant, bytes uint64, signalled bool) (wait bool) {
+// Posted notes the time of a post.
+func (r *Rules) Posted(now Instant) {
 	if !r.answered && now-r.lastDelivery < T {
 		r.replies.confirm()
 	}
 	r.lastCall, r.lastWork, r.answered = now, now, true
+}
+
+// Post counts a post, and reports whether it may wait for the next ones.
+func (r *Rules) Post(bytes uint64, signalled bool) (wait bool) {
 	r.burst++
 	r.deferred += bytes
 	// A program that signals rarely is waiting for just this one.

@@ -24,7 +24,8 @@ func (c *caller) pollEmpty(after time.Duration, armed bool) (starts bool) {
 
 func (c *caller) post(after time.Duration) (waits bool) {
 	c.now += after
-	return c.Post(c.now, 64, false)
+	c.Posted(c.now)
+	return c.Post(64, false)
 }
 
 func leased(t *testing.T) *caller {
@@ -61,7 +62,7 @@ func TestPostsWaitOnlyForAProgramThatComesBack(t *testing.T) {
 	c := leased(t)
 	assert.Equal(t, none, burst(c))
 	assert.Equal(t, rest, burst(c))
-	assert.False(t, c.Post(c.now, 1, false) || c.Post(c.now, maxDeferred, false))
+	assert.False(t, c.Post(1, false) || c.Post(maxDeferred, false))
 
 	require.True(t, c.Absent(c.now+T, true, false))
 	c.pollEmpty(time.Second, false)

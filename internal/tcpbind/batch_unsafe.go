@@ -79,7 +79,17 @@ func (b *Batch) Run() {
 			b.ring = nil
 		}
 	}
-	for i := ran; i < len(ops); i++ {
+	b.call(ops, ran)
+}
+
+// RunPlain is Run without the ring.
+func (b *Batch) RunPlain() {
+	b.call(b.ops[:b.n], 0)
+	b.n = 0
+}
+
+func (b *Batch) call(ops []operation, from int) {
+	for i := from; i < len(ops); i++ {
 		b.results[i] = ops[i].call()
 	}
 }
