@@ -148,8 +148,10 @@ func TestPartitions(t *testing.T) {
 		drop(j.a, "")
 		j.progress()
 
+		// Both ways, or the end that gives up first would tell the other.
 		start := time.Now()
 		drop(j.a, everything)
+		drop(j.b, everything)
 		for _, p := range j.ends {
 			assert.Equal(t, 1, p.Wait())
 			assert.NotContains(t, p.Output(), "WRONG DATA")
