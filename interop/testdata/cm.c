@@ -1,7 +1,10 @@
 /* cm ADDRESS: both ends of connections, through the system's librdmacm. */
 #include <arpa/inet.h>
 #include <dirent.h>
+#include <pthread.h>
 #include <rdma/rdma_cma.h>
+#include <semaphore.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "pair.h"
@@ -79,6 +82,36 @@ static void both_disconnect(int times)
 	}
 }
 
+static sem_t rejected;
+
+/* Like rping's event thread, but slow to come back. Its second wait must end only by cancellation. */
+static void *read_for_ever(void *channel)
+{
+	struct timespec start, now;
+
+	expect(channel, RDMA_CM_EVENT_REJECTED, 8, 0);
+	clock_gettime(CLOCK_MONOTONIC, &start);
+	sem_post(&rejected);
+	do
+		clock_gettime(CLOCK_MONOTONIC, &now);
+	while ((now.tv_sec - start.tv_sec) * 1e3 + (now.tv_nsec - start.tv_nsec) / 1e6 < 5);
+	rdma_get_cm_event(channel, &(struct rdma_cm_event *){ NULL });
+	return NULL;
+}
+
+static void close_under_reader(void)
+{
+	struct rdma_cm_id *client = dial(4001);
+	pthread_t reader;
+	void *result;
+
+	MUST(!sem_init(&rejected, 0, 0) && !pthread_create(&reader, NULL, read_for_ever, client_events) && !sem_wait(&rejected));
+	destroy(client);
+	rdma_destroy_event_channel(client_events);
+	usleep(50000);
+	MUST(!pthread_cancel(reader) && !pthread_join(reader, &result) && result == PTHREAD_CANCELED);
+}
+
 static long status_of(const char *format)
 {
 	FILE *file = fopen("/proc/self/status", "r");
@@ -147,5 +180,6 @@ int main(int argc, char **argv)
 	print_usage();
 	both_disconnect(1000);
 	print_usage();
+	close_under_reader();
 	return 0;
 }

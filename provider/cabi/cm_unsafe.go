@@ -75,8 +75,8 @@ func tv_go_cm_write(fd C.int, command unsafe.Pointer, size C.size_t) C.int {
 	switch err := cmServer.Load().Write(int(fd), unsafe.Slice((*byte)(command), size)); {
 	case err == nil:
 		return 0
-	case errors.Is(err, syscall.EAGAIN):
-		return C.EAGAIN
+	case errors.Is(err, syscall.EAGAIN), errors.Is(err, syscall.EBADF): // withdrawn or closed meanwhile
+		return C.int(fault.Errno(err))
 	default:
 		return errno(processLog(), "rdma_cm", err)
 	}

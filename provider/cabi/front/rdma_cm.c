@@ -17,6 +17,8 @@ enum { MAX_FD = 1 << 20 };
 
 /* Every write and close of the process looks here, so it is one load. Untouched pages cost nothing. */
 static bool channels[MAX_FD];
+/* The thread that took a channel's last event, until it asks for the next. */
+static pid_t readers[MAX_FD];
 static int highest = -1;
 
 static bool is_channel(int fd)
@@ -37,6 +39,7 @@ int tv_open_cm(int flags)
 	}
 	for (int seen = __atomic_load_n(&highest, __ATOMIC_RELAXED); seen < fd;)
 		__atomic_compare_exchange_n(&highest, &seen, fd, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+	__atomic_store_n(&readers[fd], 0, __ATOMIC_RELAXED);
 	__atomic_store_n(&channels[fd], true, __ATOMIC_RELAXED);
 	if (flags & O_NONBLOCK)
 		fcntl(fd, F_SETFL, O_NONBLOCK);
@@ -49,21 +52,33 @@ void tv_forget_cm(void)
 }
 
 /* The wait for an event is a read, here in C, so that signals and cancellation reach it. */
+static int get_event(int fd, const void *bytes, size_t size)
+{
+	bool blocks = !(fcntl(fd, F_GETFL) & O_NONBLOCK);
+	uint64_t token;
+	int rc = 0;
+
+	__atomic_store_n(&readers[fd], 0, __ATOMIC_RELAXED);
+	for (bool withdrawn = true; withdrawn;) {
+		rc = !is_channel(fd) ? EBADF : read(fd, &token, sizeof token) < 0 ? errno : 0;
+		withdrawn = !rc && (rc = TV_CALL_AT(tv_generation, cm_write, fd, (void *)bytes, size)) == EAGAIN;
+	}
+	if (!rc && blocks)
+		__atomic_store_n(&readers[fd], gettid(), __ATOMIC_RELAXED);
+	if (rc == EBADF && blocks)
+		pause(); /* In Linux a wait outlives its descriptor, until a signal comes. */
+	return tv_result(rc);
+}
+
 static ssize_t command(int fd, const void *bytes, size_t size)
 {
 	struct rdma_ucm_cmd_hdr header = { 0 };
-	uint64_t token;
-	int rc;
 
 	if (size >= sizeof header)
 		memcpy(&header, bytes, sizeof header);
-	bool waits = header.cmd == RDMA_USER_CM_CMD_GET_EVENT;
-	do {
-		if (waits && read(fd, &token, sizeof token) < 0)
-			return -1;
-		rc = TV_CALL_AT(tv_generation, cm_write, fd, (void *)bytes, size);
-	} while (waits && rc == EAGAIN);
-	return rc ? -1 : (ssize_t)size;
+	if (header.cmd == RDMA_USER_CM_CMD_GET_EVENT)
+		return get_event(fd, bytes, size) ? -1 : (ssize_t)size;
+	return TV_CALL_AT(tv_generation, cm_write, fd, (void *)bytes, size) ? -1 : (ssize_t)size;
 }
 
 /* These two are looked up early, because signal handlers call them and dlsym is not safe there. */
@@ -88,10 +103,41 @@ TV_EXPORT ssize_t write(int fd, const void *bytes, size_t size)
 	return is_channel(fd) ? command(fd, bytes, size) : real_write()(fd, bytes, size);
 }
 
+static bool is_runnable(pid_t thread)
+{
+	char text[64] = { 0 };
+
+	snprintf(text, sizeof text, "/proc/self/task/%d/stat", thread);
+	int fd = open(text, O_RDONLY | O_CLOEXEC);
+	if (fd < 0)
+		return false;
+	char *name_end = read(fd, text, sizeof text - 3) > 0 ? strrchr(text, ')') : NULL;
+	real_close()(fd);
+	return name_end && name_end[2] == 'R';
+}
+
+/*
+ * A card takes milliseconds to tear a connection down, and programs such as rping rely on it: their
+ * event thread is waiting again by the time that another frees the channel. Give it that time.
+ */
+static void await_reader(int fd)
+{
+	enum { LONGEST_MS = 200 };
+
+	for (int ms = 0; ms < LONGEST_MS; ms++) {
+		pid_t reader = __atomic_load_n(&readers[fd], __ATOMIC_RELAXED);
+
+		if (!reader || reader == gettid() || !is_runnable(reader))
+			return;
+		usleep(1000);
+	}
+}
+
 TV_EXPORT int close(int fd)
 {
 	if (!is_channel(fd))
 		return real_close()(fd);
+	await_reader(fd);
 	__atomic_store_n(&channels[fd], false, __ATOMIC_RELAXED);
 	return TV_CALL_AT(tv_generation, cm_close, fd) ? -1 : 0;
 }
