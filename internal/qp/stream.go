@@ -9,7 +9,7 @@ import (
 )
 
 // DirectFrom is the payload size from which reading straight into a region beats copying.
-const DirectFrom = 16 << 10
+const DirectFrom = 32 << 10
 
 // ErrGoodbye is how Receive says that the peer has ended the session.
 var ErrGoodbye = errors.New("the peer's QP was destroyed, reset or moved to ERR")
