@@ -97,7 +97,8 @@ func TestFrontUnderSanitizers(t *testing.T) {
 		}, args)...))
 	}
 	guest := compile(t, "guest.c")
-	for _, name := range []string{"waits", "faults", "forks", "by_quick_exit", "threads", "limits", "mistakes"} {
+	// Not "forks": GCC 12's ASan can leave its allocator locked in the child of a threaded process.
+	for _, name := range []string{"waits", "faults", "by_quick_exit", "threads", "limits", "mistakes"} {
 		start(a, guest, name).Finish()
 	}
 	start(a, "ls", "-lR", "/sys/class/infiniband", "/dev/infiniband/").Finish()

@@ -61,6 +61,23 @@ func TestDialAndAccept(t *testing.T) {
 	assert.ErrorIs(t, server.Close(), provider.ErrClosed)
 }
 
+// The acknowledgement is stuck behind a paced write, and the disconnect has a stream of its own.
+func TestDisconnectDoesNotOvertakeAnAcknowledgement(t *testing.T) {
+	const size = 2 << 20
+	l, a, b := listening(t, pair.Config{Size: size})
+	server, client := meet(t, l, b.PD, provider.ConnAttr{}, provider.ConnAttr{})
+	require.NoError(t, client.PostSend(b.Request(verbs.OpWrite, a, 0)))
+	must(client.SendCQ().Next(t.Context()))
+
+	require.NoError(t, client.SetRate(160e6))
+	require.NoError(t, client.PostRecv(verbs.RecvWR{}))
+	require.NoError(t, client.PostSend(b.Request(verbs.OpWrite, a, size)))
+	require.NoError(t, server.PostSend(verbs.SendWR{Opcode: verbs.OpSend, Flags: verbs.SendSignaled}))
+	must(client.RecvCQ().Next(t.Context()))
+	require.NoError(t, client.Close())
+	assert.NoError(t, second(server.SendCQ().Next(t.Context())))
+}
+
 func TestDialsThatFail(t *testing.T) {
 	l, a, b := listening(t, pair.Config{})
 	dial := func(ctx context.Context, address string, data []byte) error {

@@ -112,7 +112,7 @@ func (id *ID) Reject(reason uint16, privateData []byte) error {
 // Disconnect ends the connection. Each end gets one Disconnected, however many
 // calls there are, and then TimewaitExit.
 func (id *ID) Disconnect() error {
-	id.settle()
+	id.settle(false)
 	return id.drive("disconnect", func(s *session) error {
 		s.disconnect()
 		return nil
@@ -122,7 +122,7 @@ func (id *ID) Disconnect() error {
 // settle brings the acknowledgements of the ID's QP up to date. They travel on
 // another stream, and a disconnect that overtook one would fail a request that
 // has succeeded. The caller must not hold the manager's lock.
-func (id *ID) settle() {
+func (id *ID) settle(peerLeaves bool) {
 	id.m.mu.Lock()
 	s := id.session
 	live := s != nil && (s.phase == accepted || s.phase == established || s.phase == disconnecting)
@@ -132,7 +132,7 @@ func (id *ID) settle() {
 	}
 	id.m.mu.Unlock()
 	if live {
-		id.m.settle(qpn)
+		id.m.settle(qpn, peerLeaves)
 	}
 }
 

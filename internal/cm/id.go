@@ -176,7 +176,7 @@ func (id *ID) seen() {
 // Once Close returns, the ID has no more events. Closing a listener leaves the
 // IDs that it spawned alone.
 func (id *ID) Close() {
-	id.settle()
+	id.settle(false)
 	id.m.mu.Lock()
 	defer id.m.mu.Unlock()
 	if id.stage == destroyed {

@@ -25,7 +25,7 @@ import (
 // and goroutines end with the IDs that need them.
 type Manager struct {
 	host   *host.Host
-	settle func(qpn uint32)
+	settle func(qpn uint32, peerLeaves bool)
 
 	mu    sync.Mutex // guards every ID, session and door
 	doors map[netip.AddrPort]*door
@@ -33,8 +33,9 @@ type Manager struct {
 
 // New returns a manager for h's device. Before a connection's end is announced,
 // to the peer or to the program, settle is called with the local QP's number. It
-// should send that QP's held acknowledgements and take in those that have come.
-func New(h *host.Host, settle func(qpn uint32)) *Manager {
+// should send that QP's held acknowledgements and take in those that have come or,
+// if the peer is leaving, are on their way.
+func New(h *host.Host, settle func(qpn uint32, peerLeaves bool)) *Manager {
 	return &Manager{host: h, settle: settle, doors: map[netip.AddrPort]*door{}}
 }
 

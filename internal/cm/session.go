@@ -143,7 +143,7 @@ func (s *session) read(conn *greet.Conn, n int) (lost bool, err error) {
 	for ; ; n++ {
 		msg, err := readFrame(conn, n)
 		if err == nil && msg.Type == framing.CMDisconnect {
-			s.id.settle()
+			s.id.settle(true)
 		}
 		mu.Lock()
 		if s.stream != conn {
@@ -177,7 +177,7 @@ func (s *session) read(conn *greet.Conn, n int) (lost bool, err error) {
 // giveUp ends the session for want of a stream, unless one newer than epoch has
 // come. The caller must not hold the manager's lock.
 func (s *session) giveUp(epoch uint32, cause error) {
-	s.id.settle()
+	s.id.settle(true)
 	s.id.m.mu.Lock()
 	defer s.id.m.mu.Unlock()
 	if s.epoch == epoch {

@@ -100,15 +100,19 @@ func (d *Device) drained() bool {
 }
 
 // Settle sends the acknowledgements that a QP of this process holds, and reads
-// those that have come for it.
-func Settle(gid verbs.GID, qpn uint32) {
+// those that have come for it. If the peer is leaving it waits, for up to
+// leaveTime, for those still on their way: its goodbye is behind the last.
+func Settle(gid verbs.GID, qpn uint32, peerLeaves bool) {
 	for _, d := range opened.list() {
 		if q := d.find(qpn); q != nil && d.GID == gid {
-			g := q.lock()
-			g.clock()
-			g.pass(nil, true)
-			g.flush(qp.LazyAck)
-			g.unlock()
+			d.await(func() bool {
+				g := q.lock()
+				defer g.unlock()
+				g.clock()
+				g.pass(nil, true)
+				g.flush(qp.LazyAck)
+				return !peerLeaves || q.session.link == nil || !q.machine.InFlight()
+			})
 		}
 	}
 }

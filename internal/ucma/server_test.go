@@ -73,7 +73,7 @@ func FuzzCommands(f *testing.F) {
 		encode(cmdJoinIPMcast, joinIPMcast{Response: 1, Addr: sockaddrOf(netip.MustParseAddrPort("239.1.1.1:0"))}),
 		encode(cmdLeaveMcast, destroyID{Response: 1}), encode(cmdMigrateID, migrateID{Response: 1}), encode(cmdNotify, notifyCmd{0, 4})))
 	f.Fuzz(func(t *testing.T, commands []byte) {
-		server := New(cm.New(h, func(uint32) {}), Device{}, nowhere{}, nil)
+		server := New(cm.New(h, func(uint32, bool) {}), Device{}, nowhere{}, nil)
 		fd, err := server.Open()
 		require.NoError(t, err)
 		for len(commands) >= 8 {
