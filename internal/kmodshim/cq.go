@@ -51,18 +51,24 @@ func (d *Device) NewCQ(config cq.Config, channel *Channel, owner any) (*CQ, erro
 
 // Poll moves completions into dst. If there are none it first serves the sockets.
 func (c *CQ) Poll(dst []verbs.WC) int {
+	n, idle, at := c.poll(dst)
+	// A stale "empty" would let the program see a later event, such as a disconnect, first.
+	if idle && offerCore(at) {
+		n, _, _ = c.poll(dst)
+	}
+	return n
+}
+
+func (c *CQ) poll(dst []verbs.WC) (n int, idle bool, at pace.Instant) {
 	g := c.lock()
 	g.polled(c, len(dst))
 	if g.unsettled { // memory must be let go of before a flush is seen
 		g.settle()
 	}
-	n := c.queue.Poll(dst)
-	idle, at := n == 0 && g.passes%4 == 0 && g.rules.Idle(g.now), g.now
+	n = c.queue.Poll(dst)
+	idle, at = n == 0 && g.passes%4 == 0 && g.rules.Idle(g.now), g.now
 	g.unlock()
-	if idle {
-		offerCore(at)
-	}
-	return n
+	return n, idle, at
 }
 
 // Wait is Poll that waits for at least one completion.

@@ -26,14 +26,18 @@ var (
 func yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 
 // offerCore lets others run in place of a caller that has polled in vain for a while.
-func offerCore(at pace.Instant) {
+// It reports whether the caller was then away for long.
+func offerCore(at pace.Instant) bool {
 	// Gosched wakes an idle P if there is one, which costs more than a message does.
 	if !ForeignCallers && at-pace.Instant(lastGosched.Load()) > pace.T {
 		lastGosched.Store(int64(at))
 		runtime.Gosched()
 	}
-	if manners.Allowed(at) {
-		yield()
-		manners.Yielded(at, now())
+	if !manners.Allowed(at) {
+		return false
 	}
+	yield()
+	back := now()
+	manners.Yielded(at, back)
+	return back-at > pace.T
 }
