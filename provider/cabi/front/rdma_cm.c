@@ -52,17 +52,27 @@ void tv_forget_cm(void)
 }
 
 /* The wait for an event is a read, here in C, so that signals and cancellation reach it. */
+static int take_event(int fd, const void *bytes, size_t size)
+{
+	uint64_t token;
+	int rc;
+
+	do {
+		if (!is_channel(fd))
+			return EBADF;
+		if (read(fd, &token, sizeof token) < 0)
+			return errno;
+		rc = TV_CALL_AT(tv_generation, cm_write, fd, (void *)bytes, size);
+	} while (rc == EAGAIN); /* the event was withdrawn */
+	return rc;
+}
+
 static int get_event(int fd, const void *bytes, size_t size)
 {
 	bool blocks = !(fcntl(fd, F_GETFL) & O_NONBLOCK);
-	uint64_t token;
-	int rc = 0;
 
 	__atomic_store_n(&readers[fd], 0, __ATOMIC_RELAXED);
-	for (bool withdrawn = true; withdrawn;) {
-		rc = !is_channel(fd) ? EBADF : read(fd, &token, sizeof token) < 0 ? errno : 0;
-		withdrawn = !rc && (rc = TV_CALL_AT(tv_generation, cm_write, fd, (void *)bytes, size)) == EAGAIN;
-	}
+	int rc = take_event(fd, bytes, size);
 	if (!rc && blocks)
 		__atomic_store_n(&readers[fd], gettid(), __ATOMIC_RELAXED);
 	if (rc == EBADF && blocks)
