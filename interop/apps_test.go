@@ -2,6 +2,7 @@ package interop
 
 import (
 	"bufio"
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"net"
@@ -119,16 +120,28 @@ func TestGloo(t *testing.T) {
 	}
 }
 
-// fio's rdma engine cannot check its data. It allows no RNR retry, so the server has a receive for
-// every message, however busy the machine is.
+// fio's rdma engine cannot check its data, so its buffers are files that the test reads. It allows no
+// RNR retry, so the server has a receive for every message, however busy the machine is.
 func TestFio(t *testing.T) {
 	const common = "fio --ioengine=rdma --port=8998 --bs=64k --size=16m --iodepth=4 "
 	for _, verb := range []string{"write", "read", "send"} {
 		t.Run(verb, func(t *testing.T) {
 			a, b := testenv.TwoHosts(t)
 			d := duo{server: common + "--name=server --rw=read --iodepth=256", client: common + "--name=client --rw=write --hostname=PEER --verb=" + verb, moved: 16 << 20}
+			source, target := &d.client, &d.server
+			if verb == "read" {
+				source, target = target, source
+			}
+			pattern := pair.Fill(make([]byte, 256), 1)
+			block := bytes.Repeat(pattern, 64<<10/len(pattern))
+			from, to := write(t, "from", strings.Repeat(string(block), 512)), write(t, "to", string(make([]byte, 512*len(block))))
+			*source += fmt.Sprintf(" --iomem=mmapshared:%s --buffer_pattern=%#x", from, pattern)
+			*target += " --iomem=mmapshared:" + to + " --zero_buffers"
 			_, client := d.run(t, a, b)
 			assert.Contains(t, client, "err= 0")
+			arrived := read(t, to)
+			assert.GreaterOrEqual(t, strings.Count(arrived, string(block)), 4, "a buffer for each of the client's")
+			assert.Zero(t, len(strings.Trim(strings.ReplaceAll(arrived, string(block), ""), "\x00")), "bytes that are in no whole block")
 		})
 	}
 }

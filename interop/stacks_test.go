@@ -16,7 +16,7 @@ import (
 
 const ucxPort, libfabricPort = 13337, 47592
 
-// ucxPerftest checks no data, so TestOpenMPI does that for the same transports.
+// ucxPerftest checks no data, so TestOpenMPI and ucxActiveMessages do.
 func ucxPerftest(t *testing.T, program string, env ...string) {
 	for _, c := range []struct {
 		test        string
@@ -37,9 +37,20 @@ func ucxPerftest(t *testing.T, program string, env ...string) {
 	}
 }
 
+func ucxActiveMessages(t *testing.T, env ...string) {
+	a, b := testenv.TwoHosts(t)
+	program, dir := testenv.CompileC(t, "testdata/ucx_am.c", "-lucp", "-lucs"), t.TempDir()
+	server, client := a.Start(a.Verbs(env, program, dir+"/a", dir+"/b")), b.Start(b.Verbs(env, program, dir+"/b", dir+"/a"))
+	for _, p := range []*testenv.Process{server, client} {
+		assert.Contains(t, p.Finish(), "all data is right")
+		requireMoved(t, p.Output(), 2<<20)
+	}
+}
+
 func TestUCX(t *testing.T) {
 	for _, transports := range []string{"rc_verbs,ud_verbs", "ud_verbs"} {
 		t.Run(transports, func(t *testing.T) { ucxPerftest(t, "ucx_perftest", "UCX_TLS="+transports) })
+		t.Run(transports+" with checked active messages", func(t *testing.T) { ucxActiveMessages(t, "UCX_TLS="+transports) })
 	}
 }
 
