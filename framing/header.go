@@ -84,7 +84,7 @@ func (h *Header) Append(b []byte) []byte {
 	be := binary.BigEndian
 	start := len(b)
 	b = slices.Grow(b, MaxHeaderSize)[:start+HeaderSize]
-	p := b[start:]
+	p := (*[HeaderSize]byte)(b[start:])
 	p[0], p[1] = byte(h.Opcode), byte(h.Flags)
 	be.PutUint16(p[2:], uint16(h.MSN))
 	be.PutUint32(p[4:], h.Offset)
@@ -143,10 +143,10 @@ func headerSize(p []byte) (int, error) {
 // decode fills h from p, which is a whole header that headerSize has passed.
 func (h *Header) decode(p []byte) error {
 	be := binary.BigEndian
-	*h = Header{
-		Opcode: Opcode(p[0]), Flags: Flags(p[1]), MSN: MSN(be.Uint16(p[2:])),
-		Offset: be.Uint32(p[4:]), Length: be.Uint32(p[8:]), Ack: MSN(be.Uint16(p[12:])),
-	}
+	base := (*[HeaderSize]byte)(p)
+	*h = Header{} // a literal with fields would be built elsewhere and copied
+	h.Opcode, h.Flags, h.MSN = Opcode(base[0]), Flags(base[1]), MSN(be.Uint16(base[2:]))
+	h.Offset, h.Length, h.Ack = be.Uint32(base[4:]), be.Uint32(base[8:]), MSN(be.Uint16(base[12:]))
 	t := opcodes[h.Opcode].traits
 	if t&(data|whole|hasTotal) == data|whole {
 		h.Total = h.Length

@@ -84,13 +84,15 @@ func (k *kit) output(limit int) (out *qp.Output) {
 	} else {
 		out = new(qp.Output)
 	}
-	out.Reset(limit)
+	out.SetLimit(limit)
 	return out
 }
 
+// recycle empties out now, while no message waits for it.
 func (k *kit) recycle(out *qp.Output) {
 	const keep = 4 * tcpbind.BatchSize
 	if len(k.spare) < keep {
+		out.Reset(0)
 		k.spare = append(k.spare, out)
 	}
 }

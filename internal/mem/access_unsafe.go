@@ -148,10 +148,20 @@ func (s Span) Load(p []byte) bool {
 // eight, land after all before them and are written once: programs spin on them,
 // and may clear them as soon as they change.
 func (s Span) Store(p []byte, last int) bool {
-	if len(p) == 0 || !s.enter() {
-		return len(p) == 0
+	if len(p) == 0 {
+		return true
+	}
+	if s.grant.window == nil {
+		return s.store(p, last)
+	}
+	if !s.enter() {
+		return false
 	}
 	defer s.leave()
+	return s.store(p, last)
+}
+
+func (s Span) store(p []byte, last int) bool {
 	body := len(p) - last
 	if s.grant.base == nil {
 		return kernelStore(s.addr(), p[:body]) && kernelStore(s.addr()+uintptr(body), p[body:])

@@ -39,6 +39,9 @@ func (o *Output) Reset(limit int) {
 	*o = Output{limit: limit, buf: o.buf[:0], parts: o.parts[:0]}
 }
 
+// SetLimit changes the limit of an empty batch.
+func (o *Output) SetLimit(limit int) { o.limit = limit }
+
 // Append adds bytes of the owner's, such as a greeting.
 func (o *Output) Append(p []byte) { o.buf = append(o.buf, p...) }
 

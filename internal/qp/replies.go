@@ -93,12 +93,9 @@ func (s *responder) queueRead(source verbs.SGE, span mem.Span) bool {
 	return true
 }
 
-// sendResponse adds the next frame of a response, and reports whether there was one.
+// sendResponse adds the next frame of the oldest unsent response, and reports whether it could.
 func (q *QP) sendResponse(out *Output) bool {
 	s := &q.resp
-	if !s.replying() {
-		return false
-	}
 	r := s.responses.At(s.unsent)
 	total := r.source[0].Length
 	h := framing.Header{MSN: s.ack(), Ack: s.ack(), Offset: s.offset, Length: out.payload(total - s.offset), Value: r.value}

@@ -128,10 +128,9 @@ func (q *QP) frameRequest(out *Output, w *sendWQE) error {
 		r.started = true
 		q.control(out, &framing.Header{Opcode: framing.OpStart, PSN: q.attr.SQPSN})
 	}
-	h := framing.Header{
-		Opcode: op.only, MSN: w.msn, Offset: r.offset, Ack: q.resp.ack(),
-		Addr: w.addr, Key: w.key, Total: uint32(w.total), Value: w.value, Compare: w.compare, Imm: w.imm,
-	}
+	var h framing.Header // a literal would be built elsewhere and copied
+	h.Opcode, h.MSN, h.Offset, h.Ack = op.only, w.msn, r.offset, q.resp.ack()
+	h.Addr, h.Key, h.Total, h.Value, h.Compare, h.Imm = w.addr, w.key, uint32(w.total), w.value, w.compare, w.imm
 	if w.class == carrying {
 		h.Length = out.payload(h.Total - r.offset)
 		h.Opcode = op.frameOpcode(r.offset, h.Length, h.Total)

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"os"
 	"sync/atomic"
+	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -145,7 +146,7 @@ func (r *Ring) Run(results []int32) (ran int, err error) {
 		if taken == count { // none should be left running, but none may be abandoned
 			wait, flags = 1, enterGetEvents
 		}
-		_, _, errno := unix.RawSyscall6(unix.SYS_IO_URING_ENTER, uintptr(r.fd), uintptr(count-taken), wait, flags, 0, 0)
+		_, _, errno := syscall.RawSyscall6(unix.SYS_IO_URING_ENTER, uintptr(r.fd), uintptr(count-taken), wait, flags, 0, 0)
 		taken = r.sqHead.Load() - first
 		reaped += r.reap(results)
 		if errno != 0 && errno != unix.EINTR && reaped == taken && taken < count {

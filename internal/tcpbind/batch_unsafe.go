@@ -1,6 +1,7 @@
 package tcpbind
 
 import (
+	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -117,6 +118,7 @@ func (op *operation) describe(r *ring.Request) {
 	}
 }
 
+// call uses package syscall, since unix reaches it through two more frames.
 func (op *operation) call() int32 {
 	simple, vectored := uintptr(unix.SYS_RECVFROM), uintptr(unix.SYS_RECVMSG)
 	if op.send {
@@ -125,9 +127,9 @@ func (op *operation) call() int32 {
 	var n uintptr
 	var errno unix.Errno
 	if p := &op.parts[0]; len(op.parts) == 1 {
-		n, _, errno = unix.RawSyscall6(simple, uintptr(op.fd), uintptr(unsafe.Pointer(p.Base)), uintptr(p.Len), uintptr(op.flags), 0, 0)
+		n, _, errno = syscall.RawSyscall6(simple, uintptr(op.fd), uintptr(unsafe.Pointer(p.Base)), uintptr(p.Len), uintptr(op.flags), 0, 0)
 	} else {
-		n, _, errno = unix.RawSyscall(vectored, uintptr(op.fd), uintptr(unsafe.Pointer(&op.msg)), uintptr(op.flags))
+		n, _, errno = syscall.RawSyscall(vectored, uintptr(op.fd), uintptr(unsafe.Pointer(&op.msg)), uintptr(op.flags))
 	}
 	if errno != 0 {
 		return -int32(errno)
