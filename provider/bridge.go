@@ -11,6 +11,7 @@ import (
 func init() {
 	bridge.Device = func(d any) *kmodshim.Device { return d.(*Device).shim }
 	bridge.Channel = func(ch any) *kmodshim.Channel { return &ch.(*CompChannel).shim }
+	bridge.CQ = func(c any) *kmodshim.CQ { return c.(*CQ).shim }
 	bridge.QP = func(q any) *kmodshim.QP { return q.(*QP).shim }
 	bridge.SRQ = func(s any) *qp.RecvQueue { return s.(*SRQ).queue }
 	bridge.ParentDomain = func(pd any) (any, error) {

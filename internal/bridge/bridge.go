@@ -14,6 +14,7 @@ import (
 var (
 	Device  func(device any) *kmodshim.Device
 	Channel func(channel any) *kmodshim.Channel
+	CQ      func(cq any) *kmodshim.CQ
 	QP      func(qp any) *kmodshim.QP
 	SRQ     func(srq any) *qp.RecvQueue
 )

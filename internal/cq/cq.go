@@ -55,6 +55,9 @@ type Queue struct {
 	overrun bool
 	watched bool
 
+	shelf Shelf
+	offer uint64 // the turn of the completion on the shelf, or 0
+
 	armed  arming
 	count  int           // moderation: an event waits for this many completions,
 	period time.Duration // or this long after the first
@@ -71,7 +74,10 @@ func New(c Config, owner Owner) (*Queue, error) {
 func (q *Queue) Size() int { return q.config.Size }
 
 // Len returns how many it holds.
-func (q *Queue) Len() int { return q.entries.Len() }
+func (q *Queue) Len() int {
+	q.Notice()
+	return q.entries.Len()
+}
 
 // Resize changes the size, and keeps the entries.
 func (q *Queue) Resize(size int) error {
@@ -90,7 +96,7 @@ func (q *Queue) Push(wc *verbs.WC, solicited bool, freed *uint32, upTo uint32) {
 	if q.overrun {
 		return
 	}
-	if q.Len() == q.config.Size {
+	if q.withdraw(); q.entries.Len() == q.config.Size {
 		if !q.config.IgnoreOverrun {
 			q.overrun = true
 			q.owner.Overrun()
@@ -126,7 +132,8 @@ func (q *Queue) pop() *verbs.WC {
 
 // Poll moves completions into dst, oldest first.
 func (q *Queue) Poll(dst []verbs.WC) int {
-	n := min(len(dst), q.Len())
+	q.withdraw()
+	n := min(len(dst), q.entries.Len())
 	for i := range n {
 		dst[i] = *q.pop()
 	}
@@ -135,6 +142,7 @@ func (q *Queue) Poll(dst []verbs.WC) int {
 
 // Purge drops the completions of one QP.
 func (q *Queue) Purge(qpn uint32) {
+	q.withdraw()
 	q.entries.Remove(func(e *entry) bool { return e.wc.QPN == qpn })
 }
 

@@ -66,6 +66,13 @@ func (c *CQ) poll(dst []verbs.WC) (n int, idle bool, at pace.Instant) {
 		g.settle()
 	}
 	n = c.queue.Poll(dst)
+	if g.hot != nil { // the read may have completed something for the QP's other CQ
+		if q := g.hot.qp; q.sendCQ != c {
+			q.sendCQ.queue.Offer()
+		} else if q.recvCQ != c {
+			q.recvCQ.queue.Offer()
+		}
+	}
 	idle, at = n == 0 && g.passes%4 == 0 && g.rules.Idle(g.now), g.now
 	g.unlock()
 	return n, idle, at

@@ -73,7 +73,7 @@ func (d *Device) NewQP(config qp.Config, sendCQ, recvCQ *CQ, owner any) (*QP, er
 // Num returns the QP's number.
 func (q *QP) Num() uint32 { return q.num }
 
-// With calls f with the state machine, for reading.
+// With calls f with the state machine, for what needs no I/O.
 func (q *QP) With(f func(*qp.QP)) {
 	defer q.lock().unlock()
 	f(q.machine)

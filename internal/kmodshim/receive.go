@@ -174,6 +174,7 @@ func (g *group) arrived(l *link, placed int, p []byte) {
 		l.tls.Feed(p)
 		g.open(l)
 	}
+	machine.OpenTray()
 	g.untimed += callCost + placed + len(p)
 	g.rules.Worked(g.roughClock(), machine.Delivered() != before)
 	g.note(l)

@@ -111,8 +111,10 @@ func (p *program) issue(code verbs.Opcode, offset, size int, flags verbs.SendFla
 func (p *program) offer() {
 	inbox := make([]byte, len(p.memory))
 	_, sge := p.peer.register(inbox)
-	_, err := p.peer.qp.PostRecv([]verbs.RecvWR{{ID: uint64(len(p.inboxes)), SGList: split(sge, 5)}})
-	require.NoError(p.t, err)
+	if id := uint64(len(p.inboxes)); id%4 == 3 || !p.peer.leave(id, sge) {
+		_, err := p.peer.qp.PostRecv([]verbs.RecvWR{{ID: id, SGList: split(sge, 5)}})
+		require.NoError(p.t, err)
+	}
 	p.inboxes = append(p.inboxes, inbox)
 }
 

@@ -149,6 +149,7 @@ func (q *QP) CheckSends(wrs []verbs.SendWR) error {
 func (q *QP) checkSend(wr *verbs.SendWR, ahead uint32) error {
 	const knownFlags = verbs.SendFence | verbs.SendSignaled | verbs.SendSolicited
 	limits := &q.config.Cap
+	q.config.SendCQ.Notice() // which may free slots
 	switch {
 	case q.attr.State < verbs.StateRTS:
 		return fault.Invalid("the QP is in %v, and takes sends from RTS on", q.attr.State)
@@ -249,5 +250,6 @@ func (q *QP) PostRecv(wrs []verbs.RecvWR) (int, error) {
 	} else if n > 0 {
 		q.Replenished()
 	}
+	q.OpenTray()
 	return n, err
 }

@@ -47,6 +47,23 @@ func TestReceiverThatIsOnlyJustLateNeedsNoRetries(t *testing.T) {
 	}
 }
 
+func TestReceiveAfterStopWaitingMakesMessagesWaitAgain(t *testing.T) {
+	n := newNode(t, verbs.UC, nil)
+	_, sge := n.register(make([]byte, 8))
+	n.qp.OpenTray()
+	n.qp.StopWaiting()
+	n.qp.OpenTray()
+	require.False(t, n.leave(1, sge), "the QP must hear of this one")
+	_, err := n.qp.PostRecv([]verbs.RecvWR{{ID: 1}})
+	require.NoError(t, err)
+	require.True(t, n.leave(2, sge))
+
+	send := (&framing.Header{Opcode: framing.OpSendOnly}).Append(nil)
+	taken, err := n.qp.Receive(bytes.Repeat(send, 3))
+	require.NoError(t, err)
+	assert.Equal(t, 2*len(send), taken)
+}
+
 func TestOnlySignalledRequestsHurryTheAcknowledgement(t *testing.T) {
 	a, b := newWorld(t, 0, nil)
 	for flags, want := range []Urgency{0: LazyAck, verbs.SendSignaled: WantedAck} {

@@ -29,6 +29,9 @@ type RecvQueue struct {
 	attr    verbs.SRQAttr
 	entries fifo.Queue[recvWQE]
 	starved map[*QP]Owner // found it empty since the last post
+
+	tray    *Tray // or nil; its receives come after those in entries
+	allowed int   // the slots of it that may be filled
 }
 
 // NewShared returns a shared receive queue. It calls onLimit, with its lock
@@ -58,6 +61,7 @@ func (r *RecvQueue) unlock() {
 func (r *RecvQueue) Len() int {
 	r.lock()
 	defer r.unlock()
+	r.closeTray()
 	return r.entries.Len()
 }
 
@@ -104,6 +108,7 @@ func (r *RecvQueue) Post(wrs []verbs.RecvWR) (n int, starved []Owner, err error)
 }
 
 func (r *RecvQueue) post(wrs []verbs.RecvWR) (int, error) {
+	r.closeTray()
 	for i := range wrs {
 		switch wr := &wrs[i]; {
 		case len(wr.SGList) > int(r.attr.MaxSGE):
@@ -111,17 +116,25 @@ func (r *RecvQueue) post(wrs []verbs.RecvWR) (int, error) {
 		case r.entries.Len() >= int(r.attr.MaxWR):
 			return i, errRecvQueueFull
 		default:
-			w := r.entries.Push()
-			w.id, w.room = wr.ID, w.list.set(wr.SGList)
+			r.push(wr.ID, wr.SGList)
 		}
 	}
 	return len(wrs), nil
 }
 
+func (r *RecvQueue) push(id uint64, list []verbs.SGE) {
+	w := r.entries.Push()
+	w.id, w.room = id, w.list.set(list)
+}
+
 // available reports whether there is a receive for q. The caller has locked r.
 func (r *RecvQueue) available(q *QP) bool {
-	if r.entries.Len() == 0 && r.shared {
+	switch {
+	case r.entries.Len() > 0:
+	case r.shared:
 		r.starved[q] = q.owner
+	default:
+		r.closeTray()
 	}
 	return r.entries.Len() > 0
 }
@@ -131,6 +144,7 @@ func (r *RecvQueue) leave(q *QP) {
 	r.lock()
 	defer r.unlock()
 	if !r.shared {
+		r.closeTray()
 		r.entries = fifo.Queue[recvWQE]{}
 		return
 	}
@@ -188,4 +202,7 @@ func (q *QP) wouldOutrun() bool {
 }
 
 // StopWaiting makes messages that find no receive drop at once, until one is posted.
-func (q *QP) StopWaiting() { q.impatient = true }
+func (q *QP) StopWaiting() {
+	q.rq.closeTray()
+	q.impatient = true
+}

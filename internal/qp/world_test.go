@@ -22,6 +22,7 @@ type node struct {
 	sends  *cq.Queue
 	recvs  *cq.Queue
 
+	tray   Tray
 	out    Output
 	busy   bool   // out has not all left
 	wire   []byte // has left, and not yet reached the peer
@@ -47,6 +48,7 @@ func newNode(t require.TestingT, kind verbs.QPType, tune func(*verbs.QPAttr)) *n
 		Cap: verbs.QPCap{MaxSendWR: 512, MaxRecvWR: 512, MaxSendSGE: 3, MaxRecvSGE: 3},
 	}, n)
 	require.NoError(t, err)
+	n.qp.SetTray(&n.tray)
 	attr := verbs.QPAttr{
 		Port: 1, Access: verbs.AccessRemote, AH: verbs.AHAttr{Global: true, GID: verbs.GID{15: 1}}, PathMTU: verbs.MTU1024,
 		MaxRdAtomic: framing.MaxReads, RNRRetry: 7, MinRNRTimer: 1, SQPSN: 77, RQPSN: 77,
@@ -150,7 +152,19 @@ func (n *node) deliver(size int, direct bool) {
 		require.NoError(n.t, err)
 		require.Equal(n.t, len(p), taken)
 	}
+	to.qp.OpenTray()
 	to.settle()
+}
+
+// leave posts a receive through the tray, if that allows one.
+func (n *node) leave(id uint64, sge verbs.SGE) bool {
+	counts := n.tray.Counts.Load()
+	filled := uint16(counts)
+	if filled == uint16(counts>>allowedShift) {
+		return false
+	}
+	n.tray.Slots[filled].ID, n.tray.Slots[filled].SGE[0] = id, sge
+	return n.tray.Counts.CompareAndSwap(counts, counts+1)
 }
 
 // reconnect loses all that is on its way, and resumes.

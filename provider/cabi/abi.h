@@ -57,12 +57,23 @@ struct tv_cq {
 	uint32_t comp_events, async_events;
 	pthread_mutex_t polling; /* held from ibv_start_poll to ibv_end_poll */
 	struct tv_completion current;
+	uint64_t turn; /* these two are a cq.Shelf */
+	struct tv_completion offered;
 };
 
 struct tv_srq {
 	struct ibv_srq ibv;
 	void *go;
 	uint32_t events;
+};
+
+/* A qp.Tray. */
+struct tv_tray {
+	uint32_t counts;
+	struct tv_receive {
+		uint64_t wr_id;
+		struct ibv_sge sge;
+	} slots[16];
 };
 
 struct tv_qp {
@@ -73,6 +84,8 @@ struct tv_qp {
 	int signal_all;
 	uint32_t events;
 	struct tv_batch *batch; /* for ibv_wr_*; NULL unless the QP was made for them */
+	char filling;           /* set by the thread that is using the tray */
+	struct tv_tray tray;
 };
 
 /* The words by which an exiting thread and the engine talk. Both are futexes. */

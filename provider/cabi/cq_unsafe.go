@@ -97,6 +97,7 @@ func tv_go_create_cq(context *C.struct_tv_context, c *C.struct_tv_cq, init *C.st
 		return d.errno(verb, err)
 	}
 	setStruct(cq, c)
+	shareShelf(cq, c)
 	c.ibv.handle, c.ibv.cqe = hold(d, cq, &c._go), C.int(cq.Size())
 	return 0
 }
@@ -142,7 +143,7 @@ func tv_go_poll_cq(c *C.struct_tv_cq, room C.int, out *C.struct_ibv_wc) C.int {
 	ours, theirs := unsafe.Slice(cast[verbs.WC](out), room), unsafe.Slice(out, room)
 	n := cq.obj.Poll(ours)
 	for i := n - 1; i >= 0; i-- {
-		putWC(&theirs[i], ours[i])
+		putWC(&theirs[i], &ours[i])
 	}
 	return C.int(n)
 }
@@ -155,19 +156,20 @@ func tv_go_poll_cq_ex(c *C.struct_tv_cq) C.int {
 		return C.ENOENT
 	}
 	current.timestamp = C.uint64_t(ours[0].Timestamp)
-	putWC(&current.wc, ours[0])
+	putWC(&current.wc, &ours[0])
 	return 0
 }
 
-func putWC(c *C.struct_ibv_wc, wc verbs.WC) {
-	*c = C.struct_ibv_wc{
-		wr_id: C.uint64_t(wc.ID), status: uint32(wc.Status), opcode: uint32(wc.Opcode),
-		byte_len: C.uint32_t(wc.ByteLen), qp_num: C.uint32_t(wc.QPN), src_qp: C.uint32_t(wc.SrcQPN),
-		wc_flags: C.uint(wc.Flags), slid: C.uint16_t(wc.SLID),
-	}
-	if wc.Flags&verbs.WCWithInv != 0 {
-		binary.NativeEndian.PutUint32(c.anon0[:], wc.InvalidatedRKey)
+// putWC reads all of wc before it writes to c, since the two may overlap.
+func putWC(c *C.struct_ibv_wc, wc *verbs.WC) {
+	id, status, opcode, length, flags := wc.ID, wc.Status, wc.Opcode, wc.ByteLen, wc.Flags
+	qpn, source, lid, imm, key := wc.QPN, wc.SrcQPN, wc.SLID, wc.Imm, wc.InvalidatedRKey
+	*c = C.struct_ibv_wc{}
+	c.wr_id, c.status, c.opcode, c.byte_len = C.uint64_t(id), uint32(status), uint32(opcode), C.uint32_t(length)
+	c.qp_num, c.src_qp, c.wc_flags, c.slid = C.uint32_t(qpn), C.uint32_t(source), C.uint(flags), C.uint16_t(lid)
+	if flags&verbs.WCWithInv != 0 {
+		binary.NativeEndian.PutUint32(c.anon0[:], key)
 	} else {
-		binary.BigEndian.PutUint32(c.anon0[:], wc.Imm)
+		binary.BigEndian.PutUint32(c.anon0[:], imm)
 	}
 }

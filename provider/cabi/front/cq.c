@@ -1,10 +1,16 @@
 /* Completion queues, plain and extended. */
 #include <stdlib.h>
 
-#include "front.h"
+#include "shortcut.h"
 
 static int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)
 {
+	struct tv_completion taken;
+
+	if (count > 0 && wc && tv_take_offer((struct tv_cq *)cq, &taken)) {
+		*wc = taken.wc;
+		return 1;
+	}
 	int rc = -tv_enter(tv_context(cq->context)->generation);
 
 	if (!rc) {
@@ -17,7 +23,7 @@ static int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)
 static int next_poll(struct ibv_cq_ex *ex)
 {
 	struct tv_cq *cq = (struct tv_cq *)ex;
-	int rc = TV_CALL(ex->context, poll_cq_ex, cq);
+	int rc = tv_take_offer(cq, &cq->current) ? 0 : TV_CALL(ex->context, poll_cq_ex, cq);
 
 	if (!rc) {
 		ex->status = cq->current.wc.status;

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "front.h"
+#include "shortcut.h"
 
 static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr)
 {
@@ -135,6 +135,8 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_
 
 static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
 {
+	if (tv_leave_receive((struct tv_qp *)qp, wr))
+		return 0;
 	struct ibv_recv_wr *first_bad = wr;
 	int rc = TV_CALL(qp->context, post_recv, (struct tv_qp *)qp, wr, &first_bad);
 

@@ -1,0 +1,17 @@
+package interop
+
+import (
+	"testing"
+
+	"github.com/tcpverbs/tcpverbs/internal/testenv"
+)
+
+func TestCallsThatStayInC(t *testing.T) {
+	program := compile(t, "shortcut.c")
+	for _, name := range []string{"order_and_depth", "states", "short_polls", "extended", "slots", "destroyed", "forked", "threads", "racing_posts"} {
+		t.Run(name, func(t *testing.T) {
+			h := testenv.Loopback(t)
+			h.Start(h.Verbs(nil, program, name)).Finish()
+		})
+	}
+}
