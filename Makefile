@@ -5,6 +5,8 @@ GO ?= go
 BUILD := build
 BIN := $(BUILD)/bin
 LIB := $(BUILD)/lib/tcpverbs
+# Guides the compiler's inlining. "make profile" renews it.
+PROFILE := bench/profile/engine.pgo
 COMMANDS := $(addprefix $(BIN)/,$(notdir $(wildcard cmd/*)))
 
 MAKEFLAGS += --no-print-directory
@@ -18,7 +20,7 @@ commands: $(COMMANDS)
 # Go knows best what is out of date. Static commands run on any distribution,
 # and LD_PRELOAD leaves them alone.
 $(COMMANDS): $(BIN)/%: FORCE
-	CGO_ENABLED=0 $(GO) build -trimpath -o $@ ./cmd/$*
+	CGO_ENABLED=0 $(GO) build -trimpath -pgo=$(PROFILE) -o $@ ./cmd/$*
 
 # The name that "tcpverbs run" preloads when the folder has a space in it.
 $(LIB)/libtcpverbs.so: | libs

@@ -9,7 +9,7 @@ BENCH_VERBS := $(addprefix $(BENCH)/,scale habits threads flows)
 BENCH_COMMON := bench/programs/common.c bench/programs/common.h
 BENCH_CFLAGS := -O2 -Wall -Wextra -Werror
 
-.PHONY: bench bench-docs bench-programs
+.PHONY: bench bench-docs bench-programs profile
 
 bench: ## set up, and measure against TCP, UCX and others (ROWS=REGEXP ROUNDS=9)
 	@scripts/install-packages build bench
@@ -21,6 +21,11 @@ bench: export BENCH_ROWS := $(value ROWS)
 
 bench-docs: BENCHFLAGS += -docs docs
 bench-docs: bench ## the same, and rewrite the tables and plots of docs/performance.md
+
+profile: ## record a new profile for the compiler, after a change to the data path
+	@mkdir -p $(BUILD)
+	CGO_ENABLED=0 $(GO) run -trimpath ./bench/profile >$(BUILD)/engine.pgo
+	mv $(BUILD)/engine.pgo $(PROFILE)
 
 bench-programs: $(BENCH)/bench $(BENCH)/tlsstream $(BENCH)/tcp $(BENCH)/mpi $(BENCH_VERBS)
 

@@ -17,7 +17,7 @@ front: $(LIB)/libibverbs.so.1 $(LIB)/libibverbs.so
 
 # go build knows what is stale, and leaves the file alone when nothing is.
 $(LIB)/libtcpverbs-engine.so: FORCE
-	CGO_ENABLED=1 CC="$(CC)" $(GO) build -buildmode=c-shared -trimpath -buildvcs=false -tags netgo,osusergo \
+	CGO_ENABLED=1 CC="$(CC)" $(GO) build -buildmode=c-shared -trimpath -pgo=$(PROFILE) -buildvcs=false -tags netgo,osusergo \
 		-ldflags "-X runtime.godebugDefault=$(ENGINE_GODEBUG)" -o $@ ./provider/cabi
 	@rm -f $(@:.so=.h)
 

@@ -71,7 +71,8 @@ type params struct {
 // every thread that has used it.
 type Ring struct {
 	fd             int
-	sqHead, sqTail *atomic.Uint32
+	sqTail         *uint32 // needs no fence: the kernel reads it only inside our own call
+	sqHead         *atomic.Uint32
 	cqHead, cqTail *atomic.Uint32
 	requests       []Request
 	completions    []completion
@@ -107,7 +108,8 @@ func (r *Ring) mapQueues(p *params) error {
 		return err
 	}
 	word := func(offset uint32) *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Pointer(&rings[offset])) }
-	r.sqHead, r.sqTail, r.cqHead, r.cqTail = word(p.sq.head), word(p.sq.tail), word(p.cq.head), word(p.cq.tail)
+	r.sqHead, r.cqHead, r.cqTail = word(p.sq.head), word(p.cq.head), word(p.cq.tail)
+	r.sqTail = (*uint32)(unsafe.Pointer(&rings[p.sq.tail]))
 	r.requests = unsafe.Slice((*Request)(unsafe.Pointer(&entries[0])), p.sqEntries)
 	r.completions = unsafe.Slice((*completion)(unsafe.Pointer(&rings[p.cq.entries])), p.cqEntries)
 	for i := range p.sqEntries { // slot i always names entry i
@@ -139,7 +141,7 @@ func (r *Ring) Queue() *Request {
 func (r *Ring) Run(results []int32) (ran int, err error) {
 	first, count := r.tail, r.queued
 	r.tail, r.queued = first+count, 0
-	r.sqTail.Store(r.tail) // after the entries, which the kernel may now read
+	*r.sqTail = r.tail
 	var reaped uint32
 	for taken := uint32(0); reaped < count; {
 		var wait, flags uintptr

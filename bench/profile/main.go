@@ -1,0 +1,70 @@
+// Command profile writes the CPU profile that guides the compiler to standard
+// output. It runs both ends of each test of tcpverbs-perf, on loopback.
+package main
+
+import (
+	"context"
+	"errors"
+	"log"
+	"net"
+	"os"
+	"runtime/pprof"
+	"strings"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/internal/perf"
+	"github.com/tcpverbs/tcpverbs/provider"
+)
+
+func main() {
+	if err := run(); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func run() error {
+	device, err := provider.Open(provider.WithAddr("127.0.0.1"))
+	if err != nil {
+		return err
+	}
+	defer device.Close()
+	client, served, err := connect(perf.Side{Device: device})
+	if err != nil {
+		return err
+	}
+	if err := pprof.StartCPUProfile(os.Stdout); err != nil {
+		return err
+	}
+	defer pprof.StopCPUProfile()
+	for _, test := range perf.Tests {
+		// Only for small messages is the time ours rather than the kernel's.
+		spec := perf.Spec{Test: test, Size: 64, QPs: 1, Depth: 128}
+		if strings.HasPrefix(test, "atomic") {
+			spec.Size = 8
+		}
+		if _, err := client.Measure(context.Background(), spec, perf.Length{Duration: 10 * time.Second}); err != nil {
+			return err
+		}
+	}
+	return errors.Join(client.Conn.Close(), <-served)
+}
+
+// connect returns a client of a server that it has started, and that server's result.
+func connect(side perf.Side) (*perf.Client, <-chan error, error) {
+	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	if err != nil {
+		return nil, nil, err
+	}
+	defer listener.Close()
+	near, err := net.DialTCP("tcp", nil, listener.Addr().(*net.TCPAddr))
+	if err != nil {
+		return nil, nil, err
+	}
+	far, err := listener.AcceptTCP()
+	if err != nil {
+		return nil, nil, err
+	}
+	served := make(chan error, 1)
+	go func() { served <- side.Serve(context.Background(), far) }()
+	return &perf.Client{Side: side, Conn: near}, served, nil
+}
