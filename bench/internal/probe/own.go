@@ -90,7 +90,7 @@ func Flows(path lab.Path, cc string, qps int, withTCP bool) Probe {
 
 // window gives two readings of the monotonic clock, leaving time to start and to leave slow start.
 func window() (from, until string, err error) {
-	const lead, length = 250 * time.Millisecond, 600 * time.Millisecond
+	const lead, length = 500 * time.Millisecond, 600 * time.Millisecond
 	var now unix.Timespec
 	err = unix.ClockGettime(unix.CLOCK_MONOTONIC, &now)
 	start := now.Nano() + int64(lead)
