@@ -12,6 +12,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "cases.h"
 #include "pair.h"
 
 static volatile sig_atomic_t caught;
@@ -316,18 +317,12 @@ static void paced(void)
 
 int main(int argc, char **argv)
 {
-#define CASE(name) { #name, name }
-	static const struct {
-		const char *name;
-		void (*run)(void);
-	} cases[] = {
+	static const struct test_case cases[] = {
 		CASE(inert), CASE(handlers), CASE(dispositions), CASE(waits), CASE(faults), CASE(descriptors), CASE(forks),
 		CASE(orphan), CASE(by_exit), CASE(by_quick_exit), CASE(threads), CASE(limits), CASE(mistakes), CASE(paced),
+		{ 0 },
 	};
 
 	main_thread = gettid();
-	for (size_t i = 0; argc == 2 && i < sizeof cases / sizeof *cases; i++)
-		if (!strcmp(argv[1], cases[i].name))
-			return cases[i].run(), 0;
-	return 2;
+	return run_case(cases, argc, argv);
 }

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "../../provider/cabi/abi.h"
+#include "cases.h"
 #include "pair.h"
 
 enum { DEPTH = 40 };
@@ -18,7 +19,7 @@ static struct pair p;
 static struct ibv_qp *sender, *receiver;
 static struct ibv_cq_ex *arrivals;
 
-static void set_up(int send_depth, int arrivals_size)
+static void set_up(int arrivals_size)
 {
 	struct ibv_cq_init_attr_ex attr = { .cqe = arrivals_size, .wc_flags = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP };
 
@@ -29,7 +30,7 @@ static void set_up(int send_depth, int arrivals_size)
 			.send_cq = ibv_create_cq(p.context, DEPTH, NULL, NULL, 0),
 			.recv_cq = i ? ibv_cq_ex_to_cq(arrivals) : ibv_create_cq(p.context, DEPTH, NULL, NULL, 0),
 			.qp_type = IBV_QPT_RC,
-			.cap = { send_depth, DEPTH, 2, 2, 64 },
+			.cap = { 1, DEPTH, 2, 2, 64 },
 		};
 		MUST((p.qp[i] = ibv_create_qp(p.pd, &init)));
 	}
@@ -101,7 +102,7 @@ static void order_and_depth(void)
 {
 	int shortcuts = 0;
 
-	set_up(1, DEPTH);
+	set_up(DEPTH);
 	for (int i = 0; i < 1000; i++) {
 		if (i >= DEPTH) {
 			MUST(i % 3 || receive(i, 1) == ENOMEM);
@@ -116,7 +117,7 @@ static void order_and_depth(void)
 
 static void states(void)
 {
-	set_up(1, DEPTH);
+	set_up(DEPTH);
 	for (int i = 0; i < 5; i++)
 		MUST(!receive(i, 1));
 	MUST(in_tray() == 4);
@@ -141,7 +142,7 @@ static void short_polls(void)
 {
 	struct ibv_wc wc[3];
 
-	set_up(1, DEPTH);
+	set_up(DEPTH);
 	offer_arrival(1);
 	MUST(ibv_poll_cq(receiver->recv_cq, 0, wc) == 0 && ibv_poll_cq(receiver->recv_cq, 1, NULL) < 0);
 	expect(1, 1);
@@ -155,7 +156,7 @@ static void short_polls(void)
 
 static void extended(void)
 {
-	set_up(1, DEPTH);
+	set_up(DEPTH);
 	time_t before = time(NULL);
 
 	offer_arrival(7);
@@ -170,7 +171,7 @@ static void slots(void)
 {
 	struct ibv_async_event event;
 
-	set_up(1, 1);
+	set_up(1);
 	for (int i = 1; i < 4; i++) {
 		MUST(!receive(i, 1) && !start_send(i));
 		await_offer(sender->send_cq, sender->recv_cq);
@@ -185,7 +186,7 @@ static void slots(void)
 
 static void destroyed(void)
 {
-	set_up(1, DEPTH);
+	set_up(DEPTH);
 	offer_arrival(1);
 	MUST(!receive(2, 1) && in_tray() && !ibv_destroy_qp(receiver));
 	MUST(empty(ibv_cq_ex_to_cq(arrivals)) && !ibv_destroy_cq(ibv_cq_ex_to_cq(arrivals)));
@@ -195,7 +196,7 @@ static void forked(void)
 {
 	int status;
 
-	set_up(1, DEPTH);
+	set_up(DEPTH);
 	offer_arrival(1);
 	if (!fork())
 		_exit(receive(2, 1) != EIO || ibv_poll_cq(receiver->recv_cq, 1, &(struct ibv_wc){ 0 }) != -EIO);
@@ -232,7 +233,7 @@ static void threads(void)
 {
 	pthread_t all[THREADS];
 
-	set_up(1, MESSAGES);
+	set_up(MESSAGES);
 	for (int i = 0; i < THREADS; i++)
 		MUST(!pthread_create(&all[i], NULL, post_and_poll, NULL));
 	for (int i = 0; i < MESSAGES; i++)
@@ -286,17 +287,11 @@ static void racing_posts(void)
 
 int main(int argc, char **argv)
 {
-#define CASE(name) { #name, name }
-	static const struct {
-		const char *name;
-		void (*run)(void);
-	} cases[] = {
+	static const struct test_case cases[] = {
 		CASE(order_and_depth), CASE(states), CASE(short_polls), CASE(extended),
 		CASE(slots), CASE(destroyed), CASE(forked), CASE(threads), CASE(racing_posts),
+		{ 0 },
 	};
 
-	for (size_t i = 0; argc == 2 && i < sizeof cases / sizeof *cases; i++)
-		if (!strcmp(argv[1], cases[i].name))
-			return cases[i].run(), 0;
-	return 2;
+	return run_case(cases, argc, argv);
 }
