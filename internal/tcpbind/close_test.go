@@ -35,8 +35,9 @@ func TestLingerDeliversDespiteUnreadInput(t *testing.T) {
 	for _, multipath := range []bool{false, true} {
 		dialled, accepted := connectedPair(t, loopback4, Options{Multipath: multipath})
 		delivered := Linger(detach(t, dialled), make([]byte, overBuffers), time.Hour)
+		require.NoError(t, accepted.SetDeadline(time.Now().Add(testenv.Patience)))
 		_, err := accepted.Write(make([]byte, overBuffers))
-		require.NoError(t, err)
+		require.NoError(t, err, "multipath: %t", multipath)
 		select {
 		case <-delivered:
 			require.FailNow(t, "delivered before the peer could have had it")
