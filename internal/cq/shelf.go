@@ -31,24 +31,22 @@ func (q *Queue) Offer() {
 
 // Notice drops the completion that was on offer, if a poller has taken it.
 func (q *Queue) Notice() {
-	if q.offer != 0 {
-		q.endOffer(false)
+	if q.offer != 0 && q.taken() {
+		q.endOffer()
 	}
 }
 
 // withdraw leaves nothing on offer.
 func (q *Queue) withdraw() {
 	if q.offer != 0 {
-		q.endOffer(true)
+		q.endOffer()
 	}
 }
 
-func (q *Queue) endOffer(force bool) {
-	standing := q.shelf.Turn.Load() == q.offer
-	if standing && !force {
-		return
-	}
-	if !standing || !q.shelf.Turn.CompareAndSwap(q.offer, q.offer+1) {
+func (q *Queue) taken() bool { return q.shelf.Turn.Load() != q.offer }
+
+func (q *Queue) endOffer() {
+	if q.taken() || !q.shelf.Turn.CompareAndSwap(q.offer, q.offer+1) {
 		q.pop()
 	}
 	q.offer = 0

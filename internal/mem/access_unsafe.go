@@ -148,17 +148,12 @@ func (s Span) Load(p []byte) bool {
 // eight, land after all before them and are written once: programs spin on them,
 // and may clear them as soon as they change.
 func (s Span) Store(p []byte, last int) bool {
-	if len(p) == 0 {
-		return true
+	if len(p) == 0 || !s.enter() {
+		return len(p) == 0
 	}
-	if s.grant.window == nil {
-		return s.store(p, last)
-	}
-	if !s.enter() {
-		return false
-	}
-	defer s.leave()
-	return s.store(p, last)
+	ok := s.store(p, last)
+	s.leave()
+	return ok
 }
 
 func (s Span) store(p []byte, last int) bool {

@@ -29,12 +29,10 @@ func slice(list []verbs.SGE, offset, n uint32) iter.Seq[verbs.SGE] {
 
 // checkList checks the keys of a list's first n bytes.
 func checkList(user *mem.User, list []verbs.SGE, n uint32, want verbs.Access) error {
-	for i := 0; i < len(list) && n > 0; i++ {
-		sge := verbs.SGE{Addr: list[i].Addr, Length: min(list[i].Length, n), LKey: list[i].LKey}
+	for sge := range slice(list, 0, n) {
 		if _, ok := user.Resolve(sge, want); !ok {
 			return user.Explain(sge, want)
 		}
-		n -= sge.Length
 	}
 	return nil
 }

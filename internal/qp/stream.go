@@ -184,7 +184,7 @@ func (q *QP) Fill(out *Output) {
 	s := &q.resp
 	for more := true; more && !out.full() && q.Receiving(); {
 		more = s.replying() && q.sendResponse(out)
-		more = q.req.next != q.sq.Tail() && q.Receiving() && q.sendRequest(out) || more
+		more = q.Receiving() && q.sendRequest(out) || more
 	}
 	if s.refusal != nil && !s.replying() && q.Receiving() {
 		q.failResponder()
