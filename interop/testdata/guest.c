@@ -74,7 +74,7 @@ static void dispositions(void)
 	struct pair p = connected_pair(64);
 	copy_once(&p, 32);
 	for (int number = 1; number < SIGSYS; number++)
-		MUST(number == SIGURG || number == SIGSTKFLT || sigaction(number, NULL, &now) || now.sa_handler == SIG_DFL || now.sa_handler == SIG_IGN);
+		MUST(number == SIGURG || sigaction(number, NULL, &now) || now.sa_handler == SIG_DFL || now.sa_handler == SIG_IGN);
 	kill(getpid(), SIGURG);
 	MUST(caught == 1);
 

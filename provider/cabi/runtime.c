@@ -1,44 +1,58 @@
 /*
  * Fits the Go runtime into a process that is not ours. The engine is linked with --wrap for these
- * two functions, so only the runtime's own calls come here.
+ * functions, so only the runtime's own calls come here.
  */
+#include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
-#include <signal.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
-#include <ucontext.h>
+
+#include "host.h"
 
 #define HIDDEN __attribute__((visibility("hidden")))
 
-int __real_sigaction(int number, const struct sigaction *action, struct sigaction *old);
 int __real_pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *), void *argument);
 
-/*
- * The runtime installs no handlers. They would swallow the program's SIGURG, which a Go program
- * needs to preempt itself, and would stay behind in a forked child where the runtime is dead.
- * With GOTRACEBACK set it may still catch faults, so that a crash in the engine prints its stacks.
- */
-HIDDEN int __wrap_sigaction(int number, const struct sigaction *action, struct sigaction *old)
-{
-	int fault = number == SIGSEGV || number == SIGBUS || number == SIGFPE;
+/* The linker's names for the two ends of this library's code. */
+extern HIDDEN const char __ehdr_start[], __etext[];
 
-	return __real_sigaction(number, fault && getenv("GOTRACEBACK") ? action : NULL, old);
+/* NULL when something other than the front has loaded the engine. */
+static const struct tv_host *host;
+
+/* Runs before the runtime's own constructor. The front need not be in the global scope. */
+__attribute__((constructor(101))) static void find_host(void)
+{
+	void *front = dlopen("libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD);
+
+	if (front)
+		host = dlsym(front, "tv_host");
 }
 
 /*
- * Each thread of the runtime unblocks a few signals as it starts, SIGCHLD and SIGPROF among them,
- * and would then take the program's. SIGSTKFLT, which Linux never sends, is one of the few. So one
- * is left pending on the thread: it arrives at that very moment, and blocks the others again.
+ * The runtime installs no handlers and sees none. Its own would swallow the program's SIGURG, which
+ * a Go program needs to preempt itself, and would stay behind in a forked child where the runtime
+ * is dead. The front passes it the faults of its own code.
  */
-static void block_again(int number, siginfo_t *info, void *context)
+HIDDEN int __wrap_sigaction(int number, const struct sigaction *action, struct sigaction *old)
 {
-	sigset_t *mask = &((ucontext_t *)context)->uc_sigmask;
+	if (old)
+		*old = (struct sigaction){ .sa_handler = SIG_DFL };
+	if (host && action && number == SIGSEGV)
+		host->catch_faults(action->sa_sigaction, __ehdr_start, __etext);
+	return 0;
+}
 
-	(void)number, (void)info;
-	sigaddset(mask, SIGCHLD);
-	sigaddset(mask, SIGPROF);
-	sigaddset(mask, SIGRTMIN);
+/*
+ * The runtime asks for the bounds of a caller's stack whenever a call comes from outside those that
+ * it has, as each from a coroutine does, and for the main thread libc then reads /proc/self/maps.
+ * The bounds serve only to report an overflow, which a guard page does too.
+ */
+HIDDEN void __wrap_x_cgo_getstackbound(uintptr_t bounds[2])
+{
+	bounds[0] = 1 << 12;
+	bounds[1] = INTPTR_MAX;
 }
 
 struct start {
@@ -48,15 +62,11 @@ struct start {
 
 static void *start_thread(void *allocated)
 {
-	struct sigaction action = { .sa_sigaction = block_again, .sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESTART };
 	struct start start = *(struct start *)allocated;
 
 	free(allocated);
 	prctl(PR_SET_TIMERSLACK, start.slack);
-	sigfillset(&action.sa_mask);
-	if (!__real_sigaction(SIGSTKFLT, &action, NULL))
-		pthread_kill(pthread_self(), SIGSTKFLT);
-	return start.run(start.argument);
+	return host ? host->run_thread(start.run, start.argument) : start.run(start.argument);
 }
 
 /*

@@ -35,9 +35,21 @@ extern unsigned tv_generation;
 int tv_load(void);
 bool tv_loaded(void);
 
-enum tv_place { TV_NEW_THREAD, TV_IN_C, TV_IN_GO };
-extern __thread __attribute__((tls_model("initial-exec"))) volatile unsigned char tv_place;
+/* A thread's variable that a signal handler may use: reaching it never allocates. */
+#define TV_THREAD __thread __attribute__((tls_model("initial-exec")))
+
+/*
+ * TV_UNCHECKED is TV_IN_C after the thread's signal mask or signal stack may have changed. The
+ * runtime's own threads are always TV_IN_GO, and have tv_runtime_thread set.
+ */
+enum tv_place { TV_NEW_THREAD, TV_IN_C, TV_IN_GO, TV_UNCHECKED };
+extern TV_THREAD volatile unsigned char tv_place;
+extern TV_THREAD bool tv_runtime_thread;
 int tv_enter_slowly(void);
+
+/* Whether signals are waiting for this thread's verb to return. */
+extern TV_THREAD volatile bool tv_holding;
+void tv_release_signals(void);
 
 /* Readies this thread for a call on an object of the given generation. Returns 0 or an errno. */
 static inline int tv_enter(unsigned generation)
@@ -53,6 +65,8 @@ static inline int tv_enter(unsigned generation)
 static inline void tv_leave(void)
 {
 	tv_place = TV_IN_C;
+	if (__builtin_expect(tv_holding, 0))
+		tv_release_signals();
 }
 
 static inline struct tv_context *tv_context(struct ibv_context *context)
@@ -99,7 +113,7 @@ void *tv_created(void *object, int rc);
 /* Frees object when rc is 0. Returns rc. */
 int tv_destroyed(void *object, int rc);
 
-/* signals.c: from now on, every handler runs on its thread's signal stack. */
+/* signals.c: from now on, no handler of the program's runs on a goroutine's stack. */
 void tv_guard_handlers(void);
 
 /* exit.c: makes this process the one that flushes at exit. */

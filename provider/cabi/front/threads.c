@@ -1,0 +1,167 @@
+/* Readies the program's threads to call the engine, and keeps the runtime's out of the program's way. */
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "signals.h"
+
+/* Handlers that asked for SA_ONSTACK may run on this stack. Only the pages that are used take memory. */
+enum { SIGNAL_STACK = 1 << 20, GUARD = 1 << 16 };
+
+TV_THREAD volatile unsigned char tv_place;
+TV_THREAD bool tv_runtime_thread;
+
+static TV_THREAD char *signal_stack; /* ours, above its guard */
+static pthread_key_t thread_end;
+static bool have_key;
+
+static int real_sigaltstack(const stack_t *stack, stack_t *old)
+{
+	return syscall(SYS_sigaltstack, stack, old);
+}
+
+/* The runtime lets go of the thread too, but a later destructor or exit handler may call a verb. */
+static void end_thread(void *unused)
+{
+	stack_t now = { 0 }, off = { .ss_flags = SS_DISABLE };
+
+	(void)unused;
+	tv_place = TV_NEW_THREAD;
+	real_sigaltstack(NULL, &now);
+	if (signal_stack && (now.ss_sp != signal_stack || !real_sigaltstack(&off, NULL)))
+		munmap(signal_stack - GUARD, GUARD + SIGNAL_STACK);
+	signal_stack = NULL;
+}
+
+static void make_key(void)
+{
+	have_key = !pthread_key_create(&thread_end, end_thread);
+}
+
+static int give_signal_stack(void)
+{
+	if (!signal_stack) {
+		char *memory = mmap(NULL, GUARD + SIGNAL_STACK, PROT_READ | PROT_WRITE,
+				    MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK | MAP_NORESERVE, -1, 0);
+		if (memory == MAP_FAILED)
+			return ENOMEM;
+		mprotect(memory, GUARD, PROT_NONE);
+		signal_stack = memory + GUARD;
+	}
+	return real_sigaltstack(&(stack_t){ .ss_sp = signal_stack, .ss_size = SIGNAL_STACK }, NULL) ? errno : 0;
+}
+
+/* The program sees no signal stack but its own. */
+TV_EXPORT int sigaltstack(const stack_t *stack, stack_t *old)
+{
+	int rc = real_sigaltstack(stack, old);
+
+	if (stack)
+		tv_recheck();
+	if (!rc && old && old->ss_sp == signal_stack && !(old->ss_flags & SS_ONSTACK))
+		*old = (stack_t){ .ss_flags = SS_DISABLE };
+	return rc;
+}
+
+static void attach(void)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	int cancel;
+
+	pthread_once(&once, make_key);
+	if (have_key)
+		pthread_setspecific(thread_end, &thread_end);
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel);
+	tv_shield();
+	tv_engine.attach();
+	tv_mask(SIG_UNBLOCK, TV_SIGNAL(SIGPROF)); /* ends the shield, if the runtime had the thread already */
+	pthread_setcancelstate(cancel, NULL);
+}
+
+int tv_enter_slowly(void)
+{
+	stack_t stack = { 0 };
+
+	/* Only a signal handler can find its thread inside Go, and Go cannot be entered twice. */
+	if (tv_place == TV_IN_GO)
+		return EDEADLK;
+	tv_signals mask = tv_mask(SIG_SETMASK, TV_ALL_SIGNALS);
+	real_sigaltstack(NULL, &stack);
+	int rc = stack.ss_flags & SS_DISABLE ? give_signal_stack() : 0;
+	if (!rc) {
+		bool is_new = tv_place == TV_NEW_THREAD;
+		tv_place = TV_IN_GO;
+		if (is_new)
+			attach();
+		/* The kernel ends a process that faults with the signal blocked. */
+		tv_lifted |= mask & TV_FAULTS;
+		mask &= ~TV_FAULTS;
+		/* With the thread on a goroutine's stack, a signal would land on top of the calling handler. */
+		if (stack.ss_flags & SS_ONSTACK) {
+			tv_hold(TV_PATIENT & ~mask);
+			mask |= TV_PATIENT;
+		}
+	}
+	tv_mask(SIG_SETMASK, mask);
+	return rc;
+}
+
+static void *wait_for_cancellation(void *unused)
+{
+	for (;;)
+		pause();
+	return unused;
+}
+
+/*
+ * glibc installs its handler in the first pthread_cancel, without SA_ONSTACK, and from 2.41 signals
+ * the thread whatever it is doing. So the first to be cancelled is a thread that is in no verb.
+ */
+TV_EXPORT int pthread_cancel(pthread_t thread)
+{
+	pthread_t decoy;
+	int cancel;
+
+	if (tv_is_owner() && !tv_guard_cancellation()) {
+		pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel);
+		tv_signals mask = tv_mask(SIG_BLOCK, TV_PATIENT & ~TV_SIGNAL(TV_SIGCANCEL));
+		if (!pthread_create(&decoy, NULL, wait_for_cancellation, NULL)) {
+			TV_REAL(pthread_cancel)(decoy);
+			pthread_join(decoy, NULL);
+			tv_guard_cancellation();
+		}
+		tv_mask(SIG_SETMASK, mask);
+		pthread_setcancelstate(cancel, NULL);
+	}
+	return TV_REAL(pthread_cancel)(thread);
+}
+
+/*
+ * glibc calls exit in the thread that takes its count of threads to 0, so the runtime's stay out of
+ * the count. It exports the count for debuggers, from 2.34.
+ */
+static unsigned *thread_count;
+
+__attribute__((constructor)) static void find_thread_count(void)
+{
+	thread_count = dlsym(RTLD_DEFAULT, "__nptl_nthreads");
+	if (!thread_count)
+		dlerror();
+}
+
+static void *run_thread(void *(*run)(void *), void *argument)
+{
+	if (thread_count && !__atomic_sub_fetch(thread_count, 1, __ATOMIC_SEQ_CST))
+		exit(0);
+	tv_mask(SIG_SETMASK, TV_ALL_SIGNALS);
+	tv_runtime_thread = true;
+	tv_place = TV_IN_GO;
+	tv_shield();
+	void *result = run(argument);
+	if (thread_count)
+		__atomic_add_fetch(thread_count, 1, __ATOMIC_SEQ_CST);
+	return result;
+}
+
+TV_EXPORT const struct tv_host tv_host = { tv_catch_faults, run_thread };
