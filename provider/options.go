@@ -3,7 +3,9 @@ package provider
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/settings"
@@ -11,7 +13,8 @@ import (
 
 // An Option changes one setting of a device. It overrides the TCPVERBS_
 // variable of the same meaning, and any earlier Option for that setting. An
-// empty string restores the default. The zero Option changes nothing.
+// empty string restores the default, except in [WithKeyFile]. The zero Option
+// changes nothing.
 type Option struct{ name, value string }
 
 // WithAddr sets the device's IP address, given as such or as the name of an
@@ -37,8 +40,15 @@ func WithTimeout(d time.Duration) Option { return Option{"timeout", d.String()} 
 func WithLog(level string) Option { return Option{"log", level} }
 
 // WithKeyFile authenticates and encrypts every connection with the key that
-// "tcpverbs keygen" wrote to path. Every peer needs the same key.
+// "tcpverbs keygen" wrote to path. Every peer needs the same key. An empty
+// path is an error, so that a setting that went missing never gives plain text.
 func WithKeyFile(path string) Option { return Option{"key-file", path} }
+
+// WithAllow names the networks that may reach the device's listeners and UD queue
+// pairs, as CIDRs such as "10.0.0.0/8" or as single addresses. The default is the
+// on-link and private networks, or any with a key. This machine, and peers that
+// the program itself has named, always may.
+func WithAllow(cidrs ...string) Option { return Option{"allow", strings.Join(cidrs, ",")} }
 
 // WithCongestionControl names the TCP congestion control of the device's
 // connections, such as "cubic" or "bbr". The default is the system's.
@@ -53,19 +63,20 @@ func WithRate(bitsPerSecond uint64) Option {
 // WithMultipath turns Multipath TCP on or off. The default is off.
 func WithMultipath(on bool) Option { return Option{"multipath", strconv.FormatBool(on)} }
 
-// resolve reads the environment and then applies opts.
+// resolve reads the environment, with opts in place of their variables.
 func resolve(opts []Option) (settings.Settings, error) {
-	s, err := settings.FromEnv(os.Environ())
-	if err != nil {
-		return s, err
-	}
+	environ := os.Environ()
 	for _, o := range opts {
 		if o == (Option{}) {
 			continue
 		}
-		if err := s.Set(o.name, o.value); err != nil {
-			return s, fmt.Errorf("option %w", err)
+		var trial settings.Settings
+		if err := trial.Set(o.name, o.value); err != nil {
+			return trial, fmt.Errorf("option %w", err)
 		}
+		start := settings.Definition{Name: o.name}.Variable() + "="
+		environ = slices.DeleteFunc(environ, func(entry string) bool { return strings.HasPrefix(entry, start) })
+		environ = append(environ, start+o.value)
 	}
-	return s, nil
+	return settings.FromEnv(environ)
 }

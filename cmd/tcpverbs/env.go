@@ -35,7 +35,7 @@ LD_LIBRARY_PATH hold now.`,
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("format", cobra.FixedCompletions(launch.Formats, cobra.ShellCompDirectiveNoFileComp)))
 	given := flags.Bind(cmd, cmd.Flags())
 	cmd.RunE = cli.Work(func(cmd *cobra.Command, _ []string) error {
-		w, err := wrap(given)
+		w, err := wrap(given.Apply())
 		if err != nil {
 			return err
 		}

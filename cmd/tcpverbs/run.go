@@ -9,6 +9,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/cli"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/launch"
+	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/settings/flags"
 )
 
@@ -35,7 +36,7 @@ Each flag is also a variable: --key-file is TCPVERBS_KEY_FILE. The flag wins.`,
 	cmd.Flags().SortFlags = false
 	given := flags.Bind(cmd, cmd.Flags())
 	cmd.RunE = cli.Work(func(_ *cobra.Command, args []string) error {
-		w, err := wrap(given)
+		w, err := wrap(given.ApplyForChildren())
 		if err != nil {
 			return err
 		}
@@ -59,8 +60,8 @@ type wrapping struct {
 	log  diag.Level
 }
 
-func wrap(given *flags.Flags) (wrapping, error) {
-	s, err := given.Apply()
+// wrap takes the settings, and the error from reading them.
+func wrap(s settings.Settings, err error) (wrapping, error) {
 	w := wrapping{log: s.Log}
 	if err == nil {
 		w.libs, err = launch.Find()

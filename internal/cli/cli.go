@@ -13,6 +13,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/launch"
 	"github.com/tcpverbs/tcpverbs/internal/manual"
+	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/version"
 )
 
@@ -20,8 +21,18 @@ import (
 func Root(root *cobra.Command, commands ...*cobra.Command) *cobra.Command {
 	cobra.EnableCommandSorting = false
 	root.Version, root.SilenceErrors, root.SilenceUsage = version.String(), true, true
+	root.PersistentPreRunE = refuseKey
 	root.AddCommand(append(commands, manual.Command())...)
 	return root
+}
+
+// refuseKey stops a key from being used as a name, which would show it to a name
+// server or in a directory. Arguments after the first belong to another program.
+func refuseKey(_ *cobra.Command, args []string) error {
+	if len(args) > 0 && secure.IsKey(args[0]) {
+		return errors.New("the argument is a key; keep that in a file, and name the file with --key-file")
+	}
+	return nil
 }
 
 // Main runs root, and exits if it fails.
@@ -63,7 +74,7 @@ func report(w io.Writer, cmd *cobra.Command, err error) int {
 	}
 	lines[0] = cmd.Root().Name() + ": " + lines[0]
 	for _, line := range lines {
-		fmt.Fprintln(w, diag.Escape(line))
+		fmt.Fprintln(w, diag.Escape(secure.Redact(line)))
 	}
 	return status
 }

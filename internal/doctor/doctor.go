@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
+	"github.com/tcpverbs/tcpverbs/internal/secure"
 )
 
 // Status is the verdict of one check.
@@ -34,12 +35,12 @@ func ok(subject, format string, args ...any) Finding {
 func warn(subject, text string, cure ...string) Finding { return Finding{Warn, subject, text, cure} }
 func fail(subject, text string, cure ...string) Finding { return Finding{Fail, subject, text, cure} }
 
-// String returns the finding's lines, with any control characters escaped.
+// String returns the finding's lines, with control characters escaped and keys hidden.
 func (f Finding) String() string {
 	var b strings.Builder
-	fmt.Fprintf(&b, "%-4s  %-11s  %s\n", f.Status, f.Subject, diag.Escape(f.Text))
+	fmt.Fprintf(&b, "%-4s  %-11s  %s\n", f.Status, f.Subject, diag.Escape(secure.Redact(f.Text)))
 	for _, line := range f.Cure {
-		fmt.Fprintf(&b, "%19s%s\n", "", diag.Escape(line))
+		fmt.Fprintf(&b, "%19s%s\n", "", diag.Escape(secure.Redact(line)))
 	}
 	return b.String()
 }

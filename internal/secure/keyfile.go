@@ -1,7 +1,6 @@
 package secure
 
 import (
-	"encoding/binary"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -9,7 +8,9 @@ import (
 	"os"
 	"strings"
 	"unicode"
-	"unicode/utf16"
+
+	utf "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 const (
@@ -19,6 +20,11 @@ const (
 	maxKeyFile = 64 << 10
 )
 
+var (
+	errNoKey   = errors.New("the file holds no key; `tcpverbs keygen` makes one")
+	errDrained = errors.New("the pipe gave nothing: its writer failed, or another process has read it; `tcpverbs run` reads a pipe once for all the processes that it starts")
+)
+
 // Write saves the key in a new file that only its owner can read. It never
 // replaces a file: the error then matches [os.ErrExist].
 func (k *Key) Write(path string) error {
@@ -26,24 +32,39 @@ func (k *Key) Write(path string) error {
 	if err != nil {
 		return err
 	}
-	_, err = fmt.Fprintf(f, "%s%s:%x\n", keyPrefix, keyVersion, k.secret)
-	if err = errors.Join(err, f.Sync(), f.Close()); err != nil {
+	if err = errors.Join(k.writeTo(f), f.Sync(), f.Close()); err != nil {
 		_ = os.Remove(path)
 	}
 	return err
 }
 
-// Load reads a key file. Errors name the file and never quote its contents.
+func (k *Key) writeTo(w io.Writer) error {
+	_, err := fmt.Fprintf(w, "%s%s:%x\n", keyPrefix, keyVersion, k.secret)
+	return err
+}
+
+// Load reads a key file, which may be a pipe. Errors name the file and never
+// quote its contents.
 func Load(path string) (*Key, error) {
+	if info, err := os.Stat(path); err == nil && isPipe(info) {
+		return loadPipe(path, info)
+	}
+	return read(path, errNoKey)
+}
+
+func read(path string, ifEmpty error) (*Key, error) {
 	f, err := os.Open(path)
 	if err != nil {
-		return nil, err
+		return nil, &os.PathError{Op: "open", Path: Redact(path), Err: errors.Unwrap(err)}
 	}
 	defer f.Close()
 
 	data, err := io.ReadAll(io.LimitReader(f, maxKeyFile+1))
 	if err != nil {
 		return nil, err
+	}
+	if len(data) == 0 {
+		return nil, fmt.Errorf("%s: %w", path, ifEmpty)
 	}
 	secret, err := parseKey(data)
 	if err != nil {
@@ -62,9 +83,12 @@ func parseKey(data []byte) (secret [secretSize]byte, err error) {
 	if len(data) > maxKeyFile {
 		return secret, fmt.Errorf("not a tcpverbs key: longer than %d KiB", maxKeyFile>>10)
 	}
-	text := normalize(decode(data))
+	if data, _, err = transform.Bytes(utf.BOMOverride(transform.Nop), data); err != nil {
+		return secret, err
+	}
+	text := normalize(string(data))
 	if text == "" {
-		return secret, errors.New("the file holds no key; `tcpverbs keygen` makes one")
+		return secret, errNoKey
 	}
 	rest, isKey := strings.CutPrefix(text, keyPrefix)
 	version, digits, hasVersion := strings.Cut(rest, ":")
@@ -83,29 +107,15 @@ func parseKey(data []byte) (secret [secretSize]byte, err error) {
 	return [secretSize]byte(raw), nil
 }
 
-// decode reads UTF-16 by its byte-order mark. Anything else is taken as UTF-8,
-// less what is invalid there: the key itself is ASCII.
-func decode(data []byte) string {
-	for _, order := range []binary.ByteOrder{binary.LittleEndian, binary.BigEndian} {
-		if len(data) >= 2 && order.Uint16(data) == '\ufeff' {
-			units := make([]uint16, len(data)/2)
-			for i := range units {
-				units[i] = order.Uint16(data[2*i:])
-			}
-			return string(utf16.Decode(units))
-		}
-	}
-	return strings.ToValidUTF8(string(data), "")
-}
-
 // normalize drops comments, and what editors and mail add: spaces, line breaks,
-// quotes and invisible characters, among them the NULs of unmarked UTF-16.
+// quotes and invisible characters, among them the NULs of unmarked UTF-16. Bytes
+// that were not Unicode go too: the key itself is ASCII.
 func normalize(text string) string {
 	var kept strings.Builder
 	for line := range strings.FieldsFuncSeq(text, func(r rune) bool { return r == '\n' || r == '\r' }) {
 		line, _, _ = strings.Cut(line, "#")
 		for _, r := range line {
-			if !unicode.In(r, unicode.White_Space, unicode.Cc, unicode.Cf, unicode.Quotation_Mark) && r != '`' {
+			if !unicode.In(r, unicode.White_Space, unicode.Cc, unicode.Cf, unicode.Quotation_Mark) && r != '`' && r != unicode.ReplacementChar {
 				kept.WriteRune(unicode.ToLower(r))
 			}
 		}

@@ -2,6 +2,7 @@ package secure
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -70,18 +71,20 @@ func TestSavedAnyWay(t *testing.T) {
 	want, err := parseKey([]byte(sampleKey))
 	require.NoError(t, err)
 	for name, text := range map[string]string{
-		"Notepad":          "\ufeff" + sampleKey + "\r\n",
-		"PowerShell":       inUTF16(binary.LittleEndian, "\ufeff"+sampleKey+"\r\n"),
-		"big-endian":       inUTF16(binary.BigEndian, "\ufeff"+sampleKey+"\r\n"),
-		"UTF-16, no mark":  inUTF16(binary.LittleEndian, sampleKey),
-		"UTF-16, pasted":   inUTF16(binary.LittleEndian, "\ufeff# \u4e0a\u6d77\r\n\u201c"+sampleKey+"\u201d\u200b"),
-		"Windows-1252":     "# cl\xe9\r\n" + sampleKey + "\xa0\r\n",
-		"DOS end of file":  sampleKey + "\r\n\x1a",
-		"wrapped in mail":  "\n  " + sampleKey[:40] + "\n  " + sampleKey[40:] + "\n\n",
-		"from a chat":      "`" + sampleKey + "`\u00a0\u200b",
-		"cmd.exe's echo":   `"` + sampleKey + `" ` + "\r\n",
-		"upper case":       strings.ToUpper(sampleKey),
-		"with annotations": "# staging\r" + sampleKey + " # since March",
+		"Notepad":           "\ufeff" + sampleKey + "\r\n",
+		"PowerShell":        inUTF16(binary.LittleEndian, "\ufeff"+sampleKey+"\r\n"),
+		"big-endian":        inUTF16(binary.BigEndian, "\ufeff"+sampleKey+"\r\n"),
+		"UTF-16, no mark":   inUTF16(binary.LittleEndian, sampleKey),
+		"UTF-16, pasted":    inUTF16(binary.LittleEndian, "\ufeff# \u4e0a\u6d77\r\n\u201c"+sampleKey+"\u201d\u200b"),
+		"UTF-16, then echo": inUTF16(binary.LittleEndian, "\ufeff"+sampleKey) + "\n",
+		"UTF-32":            "\x00\x00\xfe\xff\x00\x00\x00" + strings.Join(strings.Split(sampleKey, ""), "\x00\x00\x00"),
+		"Windows-1252":      "# cl\xe9\r\n" + sampleKey + "\xa0\r\n",
+		"DOS end of file":   sampleKey + "\r\n\x1a",
+		"wrapped in mail":   "\n  " + sampleKey[:40] + "\n  " + sampleKey[40:] + "\n\n",
+		"from a chat":       "`" + sampleKey + "`\u00a0\u200b",
+		"cmd.exe's echo":    `"` + sampleKey + `" ` + "\r\n",
+		"upper case":        strings.ToUpper(sampleKey),
+		"with annotations":  "# staging\r" + sampleKey + " # since March",
 	} {
 		got, err := parseKey([]byte(text))
 		require.NoError(t, err, name)
@@ -105,6 +108,33 @@ func TestRefusedFiles(t *testing.T) {
 	}
 	_, err := Load("/dev/zero")
 	require.ErrorContains(t, err, "longer than")
+}
+
+func pipeOf(t *testing.T, text string) string {
+	t.Helper()
+	r, w, err := os.Pipe()
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = r.Close() })
+	_, err = w.WriteString(text)
+	require.NoError(t, errors.Join(err, w.Close()))
+	return fmt.Sprint("/dev/fd/", r.Fd())
+}
+
+func TestKeyInAPipe(t *testing.T) {
+	path := pipeOf(t, sampleKey)
+	for range 2 {
+		k, err := Load(path)
+		require.NoError(t, err)
+		assert.Equal(t, sampleDigits, fmt.Sprintf("%x", k.secret))
+	}
+	_, err := Load(pipeOf(t, ""))
+	assert.ErrorContains(t, err, "the pipe gave nothing")
+}
+
+func TestMissingFileNamedLikeAKey(t *testing.T) {
+	_, err := Load("/" + sampleDigits[32:] + "/my key is " + sampleDigits)
+	require.ErrorIs(t, err, os.ErrNotExist)
+	assert.ErrorContains(t, err, "open /"+sampleDigits[32:]+"/my key is [hidden: it may be a key]: ")
 }
 
 func FuzzParseKey(f *testing.F) {

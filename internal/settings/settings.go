@@ -6,12 +6,14 @@ package settings
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
+	"github.com/tcpverbs/tcpverbs/internal/secure"
 )
 
 // Prefix starts the name of every variable.
@@ -44,9 +46,10 @@ type Settings struct {
 	IO        IO
 	Timeout   time.Duration // the least time given to a silent peer
 	Log       diag.Level
-	KeyFile   string // empty for plain text
-	CC        string // empty for the system's
-	Rate      uint64 // bits a second; 0 for no limit
+	KeyFile   string         // empty for plain text
+	Allow     []netip.Prefix // who may connect; nil leaves that to package host
+	CC        string         // empty for the system's
+	Rate      uint64         // bits a second; 0 for no limit
 	Multipath bool
 }
 
@@ -61,9 +64,11 @@ type Definition struct {
 	Arg     string   // what help calls the value; empty for a switch
 	Usage   string   // one line of help
 	Choices []string // the values, where there are few
+	List    bool     // a flag that is repeated adds to the value
 
-	set func(*Settings, string) error
-	get func(*Settings) string
+	ifEmpty error // why an empty value is refused; nil if it restores the default
+	set     func(*Settings, string) error
+	get     func(*Settings) string
 }
 
 // Variable returns the name of the setting's environment variable.
@@ -71,11 +76,14 @@ func (d Definition) Variable() string {
 	return Prefix + strings.ToUpper(strings.ReplaceAll(d.Name, "-", "_"))
 }
 
-// define ties a Definition to a field. An empty value restores the default.
+// define ties a Definition to a field.
 func define[T any](d Definition, field func(*Settings) *T, parse func(string) (T, error), format func(T) string) Definition {
 	d.get = func(s *Settings) string { return format(*field(s)) }
 	d.set = func(s *Settings, text string) error {
 		if text == "" {
+			if d.ifEmpty != nil {
+				return d.ifEmpty
+			}
 			initial := Default()
 			*field(s) = *field(&initial)
 			return nil
@@ -102,8 +110,10 @@ var definitions = []Definition{
 		func(s *Settings) *time.Duration { return &s.Timeout }, parseTimeout, time.Duration.String),
 	define(Definition{Name: "log", Arg: "LEVEL", Usage: "messages on standard error: error, warn, info or debug", Choices: []string{"error", "warn", "info", "debug"}},
 		func(s *Settings) *diag.Level { return &s.Log }, parseLevel, diag.Level.String),
-	define(Definition{Name: "key-file", Arg: "FILE", Usage: "shared key that authenticates and encrypts all traffic"},
-		func(s *Settings) *string { return &s.KeyFile }, parsePath, asIs),
+	define(Definition{Name: "key-file", Arg: "FILE", Usage: "shared key that authenticates and encrypts all traffic", ifEmpty: errNoKeyFile},
+		func(s *Settings) *string { return &s.KeyFile }, parseKeyFile, asIs),
+	define(Definition{Name: "allow", Arg: "CIDRS", List: true, Usage: "networks that may connect; on-link and private ones if not given, or any with a key"},
+		func(s *Settings) *[]netip.Prefix { return &s.Allow }, parseNetworks, formatNetworks),
 	define(Definition{Name: "cc", Arg: "NAME", Usage: "TCP congestion control; the system's if not given"},
 		func(s *Settings) *string { return &s.CC }, parseCC, asIs),
 	define(Definition{Name: "rate", Arg: "RATE", Usage: "pacing limit for each QP in bits a second, such as 500M or 1gbit"},
@@ -131,12 +141,13 @@ type ValueError struct {
 }
 
 func (e *ValueError) Error() string {
-	return fmt.Sprintf("%s=%.80q: %v", e.Name, e.Value, e.Reason)
+	return fmt.Sprintf("%s=%.80q: %v", e.Name, secure.Redact(e.Value), e.Reason)
 }
 
 // Set reads a value as a person would type it. The name is that of the
 // variable ("TCPVERBS_KEY_FILE") or of the flag ("key-file"), and errors repeat
-// it. An empty value restores the default. After an error s is unchanged.
+// it. An empty value restores the default, except that it never turns the key
+// off. After an error s is unchanged.
 func (s *Settings) Set(name, value string) error {
 	d, ok := lookup(name)
 	if !ok {
@@ -153,37 +164,29 @@ func (s *Settings) Get(d Definition) string { return d.get(s) }
 
 // FromEnv reads the TCPVERBS_ variables of environ, a list such as
 // [os.Environ] returns. An unknown name is an error, since a misspelt
-// TCPVERBS_KEY_FILE must not lead to plain text. The error names every fault,
-// on one line, and the result then holds the values that were good.
+// TCPVERBS_KEY_FILE must not lead to plain text. So is, when there is no key, any
+// other name that resembles that one. The error names every fault, on one line,
+// and the result then holds the values that were good.
 func FromEnv(environ []string) (Settings, error) {
 	s := Default()
-	var faults []string
+	var faults, misspelt []string
 	for _, entry := range environ {
 		name, value, _ := strings.Cut(entry, "=")
 		if !strings.HasPrefix(name, Prefix) {
+			if resemblesKey(name) {
+				misspelt = append(misspelt, unknownName(name).Error())
+			}
 			continue
 		}
 		if err := s.Set(name, value); err != nil {
 			faults = append(faults, err.Error())
 		}
 	}
+	if s.KeyFile == "" {
+		faults = append(faults, misspelt...)
+	}
 	if faults != nil {
 		return s, errors.New(strings.Join(faults, "; "))
 	}
 	return s, nil
-}
-
-func unknownName(name string) error {
-	bare := func(s string) string {
-		return strings.NewReplacer("_", "", "-", "").Replace(strings.ToUpper(strings.TrimPrefix(s, Prefix)))
-	}
-	typed := bare(name)
-	var all []string
-	for _, d := range definitions {
-		if known := bare(d.Name); len(typed) > 2 && (strings.HasPrefix(known, typed) || strings.HasPrefix(typed, known)) {
-			return fmt.Errorf("unknown setting %.80q: did you mean %s?", name, d.Variable())
-		}
-		all = append(all, d.Variable())
-	}
-	return fmt.Errorf("unknown setting %.80q: the settings are %s", name, strings.Join(all, ", "))
 }

@@ -1,6 +1,7 @@
 package settings
 
 import (
+	"encoding/base64"
 	"strings"
 	"testing"
 	"time"
@@ -21,11 +22,17 @@ var typed = map[string]map[string][]string{
 		"enP1s0":    {"enP1s0"},
 		"eth0:1":    {"eth0:1"},
 	},
-	"ports":     {"100-200": {"100 - 200", "100:200", "100..200", "100–200"}, "1-65535": {"1-65535"}},
-	"io":        {"uring": {"URING", "io_uring"}, "epoll": {" Epoll "}, "auto": {""}},
-	"timeout":   {"30s": {"30", "30 S", "30 seconds", "0.5min"}, "200ms": {"200MS", ".2"}, "1m30s": {"1m 30s"}},
-	"log":       {"warn": {"WARNING", ""}, "debug": {"Debug"}},
-	"key-file":  {"/home/u/My Key": {"~/My Key", " '/home/u/My Key' "}},
+	"ports":    {"100-200": {"100 - 200", "100:200", "100..200", "100–200"}, "1-65535": {"1-65535"}},
+	"io":       {"uring": {"URING", "io_uring"}, "epoll": {" Epoll "}, "auto": {""}},
+	"timeout":  {"30s": {"30", "30 S", "30 seconds", "0.5min"}, "200ms": {"200MS", ".2"}, "1m30s": {"1m 30s"}},
+	"log":      {"warn": {"WARNING", ""}, "debug": {"Debug"}},
+	"key-file": {"/home/u/My Key": {"~/My Key", " '/home/u/My Key' "}},
+	"allow": {
+		"":                         {""},
+		"10.0.0.0/8,2001:db8::/32": {"10.0.0.0/8, 2001:DB8::/32,", "10.1.2.3/8 2001:db8::/32", `["10.0.0.0/8", "2001:db8::/32"]`, "::ffff:10.0.0.0/104;2001:db8::/32"},
+		"192.0.2.7/32,fd00::1/128": {"192.0.2.7,[fd00::1]"},
+		"0.0.0.0/0,::/0":           {"0.0.0.0/0,::/0"},
+	},
 	"cc":        {"bbr": {"BBR "}},
 	"multipath": {"true": {"1", "Yes", "ON"}, "false": {"0", "no", ""}},
 	"rate": {
@@ -57,6 +64,8 @@ func TestBadValuesAreNamedAndChangeNothing(t *testing.T) {
 		"TCPVERBS_IO":        {"poll"},
 		"TCPVERBS_TIMEOUT":   {"-1s", "0", "1us", "25h", "soon", "1,5s", "s"},
 		"TCPVERBS_LOG":       {"loud"},
+		"TCPVERBS_KEY_FILE":  {"", " ", `""`, "'\r'"},
+		"TCPVERBS_ALLOW":     {"10/8", "10.0.0.0/33", "10.0.0.0/8,host1", ",", "0.0.0.0", "10.0.0.1-10.0.0.9", "*"},
 		"TCPVERBS_CC":        {"bbr cubic", "\x1b[2J"},
 		"TCPVERBS_RATE":      {"100", "-1G", "fast", "1e99", "NaN", "inf", "1,5G", "1X", "G", "9999T"},
 		"TCPVERBS_MULTIPATH": {"maybe"},
@@ -75,12 +84,50 @@ func TestFromEnv(t *testing.T) {
 		"TCPVERBS_LOG=info", "TCPVERBS_KEY_FILE=a=b", "TCPVERBS_CC=reno", "TCPVERBS_RATE=1k", "TCPVERBS_MULTIPATH=on",
 	})
 	require.NoError(t, err)
-	assert.Equal(t, Settings{"lo", PortRange{10, 19}, IOEpoll, 2 * time.Second, diag.Info, "a=b", "reno", 1000, true}, s)
+	assert.Equal(t, Settings{"lo", PortRange{10, 19}, IOEpoll, 2 * time.Second, diag.Info, "a=b", nil, "reno", 1000, true}, s)
 
 	_, err = FromEnv([]string{"TCPVERBS_KEYFILE=k", "TCPVERBS_IO=x", "TCPVERBS_COLOUR=red"})
 	assert.ErrorContains(t, err, `"TCPVERBS_KEYFILE": did you mean TCPVERBS_KEY_FILE?`)
 	assert.ErrorContains(t, err, `TCPVERBS_IO="x"`)
 	assert.ErrorContains(t, err, `"TCPVERBS_COLOUR": the settings are TCPVERBS_ADDR, `)
+}
+
+func TestMisspeltKeyVariables(t *testing.T) {
+	for _, name := range []string{
+		"tcpverbs_key_file", "Tcpverbs_Key_File", "TCPVERBS_key_file", "TCPVERBS_KEYFILE", "TCP_VERBS_KEY_FILE", "TCPVERBSKEYFILE", "tcpverbs-key-file",
+		"TCPVERB_KEY_FILE", "TPCVERBS_KEY", "tcpverbs_key_path", "tcpverbs_tls_key", "tcpverbs_kye_file", "\ufeffTCPVERBS_KEY_FILE", " TCPVERBS_KEY_FILE",
+	} {
+		assert.True(t, Reads(name), name)
+		_, err := FromEnv([]string{name + "=job.key"})
+		assert.ErrorContains(t, err, "did you mean TCPVERBS_KEY_FILE?", name)
+	}
+	for _, name := range []string{"TCPVERBS", "tcpverbs_dir", "tcpverbs_log_file", "KEY_FILE", "TCP_KEY_FILE", "APPTAINERENV_TCPVERBS_KEY_FILE", ""} {
+		_, err := FromEnv([]string{name + "=x"})
+		assert.NoError(t, err, name)
+	}
+	_, err := FromEnv([]string{"tcpverbs_key_file=job.key", "TCPVERBS_KEY_FILE=job.key"})
+	assert.NoError(t, err, "beside the real one, it is a script's own")
+}
+
+func TestAKeyIsNoValueAndIsNotShown(t *testing.T) {
+	digits := strings.Repeat("0123456789abcdef", 4)
+	key := "tcpverbs-key-v1:" + digits
+	for _, form := range []string{
+		key, digits, strings.ToUpper(key), "v1:" + digits, key[:50], "# staging/a\n" + key, key[:40] + "\r\n " + key[40:60] + "\n" + key[60:], "~/" + key,
+		base64.StdEncoding.EncodeToString([]byte(key)),
+	} {
+		entries := []string{Prefix + form, "TCPVERBS_KEY=" + form}
+		for _, d := range Definitions() {
+			entries = append(entries, d.Variable()+"="+form)
+		}
+		for _, entry := range entries {
+			_, err := FromEnv([]string{entry})
+			require.Error(t, err, entry)
+			assert.NotRegexp(t, "(?i)1234|89ab|MDEy|OjAx", err.Error())
+		}
+	}
+	s := Default()
+	assert.NoError(t, s.Set("key-file", "/var/lib/docker/volumes/"+digits+"/job-"+digits[:32]+".key"))
 }
 
 // FuzzSet checks that a value is either refused in one clean line, or has a

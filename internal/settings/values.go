@@ -13,6 +13,7 @@ import (
 	"unicode"
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
+	"github.com/tcpverbs/tcpverbs/internal/secure"
 )
 
 const (
@@ -130,8 +131,14 @@ func parseLevel(s string) (diag.Level, error) {
 	return 0, errors.New("want error, warn, info or debug")
 }
 
-// parsePath expands "~/", which a shell leaves alone in --key-file=~/key.
-func parsePath(s string) (string, error) {
+// errNoKeyFile is for what a script's unset variable leaves behind.
+var errNoKeyFile = errors.New("want the name of a key file; for plain text, leave the setting out altogether")
+
+// parseKeyFile expands "~/", which a shell leaves alone in --key-file=~/key.
+func parseKeyFile(s string) (string, error) {
+	if secure.IsKey(s) {
+		return "", errors.New("want the name of the file that holds the key, and not the key itself")
+	}
 	if strings.ContainsRune(s, 0) {
 		return "", errors.New("a file name cannot hold a NUL")
 	}
@@ -144,6 +151,37 @@ func parsePath(s string) (string, error) {
 		return "", err
 	}
 	return home + string(filepath.Separator) + rest, nil
+}
+
+// parseNetworks reads a list of CIDRs, in which a bare address stands for itself.
+func parseNetworks(s string) ([]netip.Prefix, error) {
+	const want = "want networks with commas between, such as 10.0.0.0/8,2001:db8::/32,192.0.2.7"
+	var networks []netip.Prefix
+	for item := range strings.FieldsFuncSeq(s, func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(`,;[]"'`, r) }) {
+		network, err := netip.ParsePrefix(item)
+		if addr, aerr := netip.ParseAddr(item); aerr == nil && !addr.IsUnspecified() {
+			network, err = netip.PrefixFrom(addr, addr.BitLen()), nil
+		}
+		if err != nil {
+			return nil, fmt.Errorf("item %d is not a network: %s", len(networks)+1, want)
+		}
+		if network = network.Masked(); network.Addr().Is4In6() {
+			network = netip.PrefixFrom(network.Addr().Unmap(), network.Bits()-96)
+		}
+		networks = append(networks, network)
+	}
+	if networks == nil {
+		return nil, errors.New(want)
+	}
+	return networks, nil
+}
+
+func formatNetworks(networks []netip.Prefix) string {
+	items := make([]string, len(networks))
+	for i, network := range networks {
+		items[i] = network.String()
+	}
+	return strings.Join(items, ",")
 }
 
 func parseCC(s string) (string, error) {

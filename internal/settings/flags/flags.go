@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 )
 
@@ -50,6 +51,19 @@ func (f *Flags) Apply() (settings.Settings, error) {
 	return settings.FromEnv(os.Environ())
 }
 
+// ApplyForChildren is Apply for a command that starts other processes. A key in
+// a pipe would reach only the first of them, so it is moved to where all can read it.
+func (f *Flags) ApplyForChildren() (settings.Settings, error) {
+	s, err := f.Apply()
+	if err != nil || s.KeyFile == "" {
+		return s, err
+	}
+	if s.KeyFile, err = secure.Share(s.KeyFile); err != nil {
+		return s, fmt.Errorf("%s: %w", settings.KeyVariable, err)
+	}
+	return s, os.Setenv(settings.KeyVariable, s.KeyFile)
+}
+
 // value is a pflag.Value that holds a setting in its plain form.
 type value struct {
 	definition settings.Definition
@@ -68,6 +82,9 @@ func (v *value) Type() string {
 }
 
 func (v *value) Set(text string) error {
+	if v.given && v.definition.List {
+		text = v.text + " " + text
+	}
 	s := settings.Default()
 	if err := s.Set(v.definition.Name, text); err != nil {
 		if bad, ok := errors.AsType[*settings.ValueError](err); ok {
