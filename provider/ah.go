@@ -12,11 +12,15 @@ type AH struct {
 	dest verbs.Dest
 }
 
-// CreateAH returns an address handle. It connects nothing.
+// CreateAH returns an address handle. It connects nothing. From then on the
+// address may send datagrams here, whatever [WithAllow] says.
 func (pd *PD) CreateAH(attr verbs.AHAttr) (*AH, error) {
 	ah := &AH{dest: verbs.Dest{TrafficClass: attr.TrafficClass, SL: attr.SL}}
 	return made(ah, pd.dev.create(&ah.object, kindAH, []*object{&pd.object}, func() (_ func() error, err error) {
 		ah.dest.GID, err = qp.Destination(pd.dev.GID(), &attr)
+		if err == nil {
+			pd.dev.shim.Host().Invite(ah.dest.GID.Addr())
+		}
 		return nothing, err
 	}))
 }

@@ -22,8 +22,10 @@ func newServe() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Be the other end of tests that are run elsewhere",
-		Long:  "Serve waits at the device's address for tests, and runs one at a time.",
-		Args:  cobra.NoArgs,
+		Long: `Serve waits at the device's address for tests, and runs one at a time. With a
+key, it takes only clients that have the same. With none, it takes only those on
+its own links or at private addresses, unless --allow lists others.`,
+		Args: cobra.NoArgs,
 	}
 	cmd.Flags().SortFlags = false
 	cmd.Flags().Uint16VarP(&port, "port", "p", defaultPort, "the TCP port to wait at; 0 picks one")
@@ -54,6 +56,9 @@ func newServe() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			if !side.Admit(conn) {
+				continue
+			}
 			if err = side.Serve(cmd.Context(), conn); once {
 				return err
 			} else if err != nil {
@@ -65,9 +70,7 @@ func newServe() *cobra.Command {
 }
 
 func openSide(settings *flags.Flags) (side perf.Side, err error) {
-	s, err := settings.Apply()
-	if err == nil {
-		side.CC = s.CC
+	if _, err = settings.ApplyForChildren(); err == nil {
 		side.Device, err = provider.Open()
 	}
 	return side, err

@@ -136,6 +136,10 @@ func (t *test) run(cmd *cobra.Command, args []string) error {
 		return err
 	}
 	defer hangUp()
+	client, err := side.NewClient(conn)
+	if err != nil {
+		return err
+	}
 	if t.interfere {
 		hog, err := startChild("hog")
 		if err != nil {
@@ -144,7 +148,7 @@ func (t *test) run(cmd *cobra.Command, args []string) error {
 		defer hog.stop()
 	}
 	out := newReport(cmd, t, side.Device)
-	client := perf.Client{Side: side, Conn: conn, Progress: out.progress}
+	client.Progress = out.progress
 	for _, t.spec.Size = range t.sizes {
 		for _, t.spec.Baseline = range []bool{false, true} {
 			if t.spec.Baseline && !t.baseline {

@@ -28,6 +28,7 @@ func Machine(s settings.Settings, badSettings error, report func(Finding)) *host
 	report(checkIO(s.IO, tcpbind.CheckUring()))
 	report(checkAddress(s.Addr))
 	report(checkKey(s.KeyFile))
+	report(describePeers(s))
 	report(checkCC(s.CC))
 	if s.Multipath {
 		report(checkMultipath(s.Rate))
@@ -117,6 +118,17 @@ func checkAddress(name string) Finding {
 		text += ", which serves this machine alone"
 	}
 	return ok("address", "%s", text)
+}
+
+func describePeers(s settings.Settings) Finding {
+	const subject = "callers"
+	switch {
+	case s.Allow != nil:
+		return ok(subject, "those in TCPVERBS_ALLOW, and those that a program names")
+	case s.KeyFile != "":
+		return ok(subject, "any that has the key")
+	}
+	return ok(subject, "those on-link or at private addresses, and those that a program names")
 }
 
 func checkKey(path string) Finding {

@@ -34,8 +34,9 @@ type Listener struct {
 // Listen listens at an address; :: takes IPv4 too. If the port is taken the
 // error matches EADDRINUSE.
 //
-// Probes are answered here. For any other greeting, handle runs on a goroutine
-// of its own and owns the Conn, which has no deadline.
+// Probes, and callers that the host does not admit, are answered here. For any
+// other greeting, handle runs on a goroutine of its own and owns the Conn, which
+// has no deadline.
 func Listen(h *host.Host, at netip.AddrPort, handle func(*Conn, framing.Greeting)) (*Listener, error) {
 	return listen(h, at, handle, processLobby(), max(minGreetTime, h.Settings.Timeout))
 }
@@ -125,6 +126,8 @@ func (l *Listener) serve(s *seat) {
 		return // thrown out, and closed
 	}
 	switch {
+	case err == nil && !l.admits(c, g.Kind):
+		_ = c.WriteGreeting(framing.Greeting{Kind: g.Kind, Verdict: framing.Gone})
 	case err == nil && g.Kind != framing.KindProbe:
 		_ = c.SetDeadline(time.Time{})
 		l.handle(c, g)
@@ -137,6 +140,12 @@ func (l *Listener) serve(s *seat) {
 		l.host.Log.Debugf("a connection from %s did not greet: %v", c.peer, err)
 	}
 	_ = c.Close()
+}
+
+// admits decides at the greeting, and no sooner, since an RC or UC peer may dial
+// before the program has named it. Such a QP takes no other address in any case.
+func (l *Listener) admits(c *Conn, kind framing.Kind) bool {
+	return kind == framing.KindRC || kind == framing.KindUC || l.host.Admit(c.peer.Addr())
 }
 
 func (l *Listener) awaitGreeting(c *Conn) (framing.Greeting, error) {

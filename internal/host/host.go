@@ -25,6 +25,7 @@ type Host struct {
 	Key      *secure.Key // nil for plain text
 
 	table *netif.Table
+	gate  *gate
 }
 
 // New picks the address, reads the key, and checks the congestion control and
@@ -41,7 +42,7 @@ func New(s settings.Settings) (*Host, error) {
 	if err := tcpbind.CheckCC(s.CC); err != nil {
 		return nil, fmt.Errorf("TCPVERBS_CC: %w", err)
 	}
-	h := &Host{Settings: s, Log: diag.New(s.Log), Addr: iface.Addr, Iface: iface, table: table}
+	h := &Host{Settings: s, Log: diag.New(s.Log), Addr: iface.Addr, Iface: iface, table: table, gate: new(gate)}
 	if err := h.loadKey(); err != nil {
 		return nil, fmt.Errorf("TCPVERBS_KEY_FILE: %w", err)
 	}

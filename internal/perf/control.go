@@ -24,8 +24,10 @@ var errPeerGone = errors.New("the other end has gone")
 
 // message is what the two ends say on their control connection. The server
 // answers a Spec with its Place, and a Batch with one message when it is ready and
-// another when it is done.
+// another when it is done. A client with a key first asks for TLS, which starts
+// after the server's empty answer.
 type message struct {
+	TLS   bool          `json:"tls,omitempty"`
 	Spec  *Spec         `json:"spec,omitempty"`
 	Place *place        `json:"place,omitempty"`
 	Batch int           `json:"batch,omitempty"`
@@ -42,19 +44,22 @@ type place struct {
 
 // control frames each message by its length, and reads no further: the baseline
 // uses the same socket between messages.
-type control struct{ *net.TCPConn }
+type control struct {
+	*net.TCPConn
+	text io.ReadWriter // carries the messages: the socket itself, or TLS on it
+}
 
 func (c control) send(m message) error {
 	body, err := json.Marshal(m)
 	if err == nil {
-		_, err = c.Write(append(binary.BigEndian.AppendUint32([]byte(controlMagic), uint32(len(body))), body...))
+		_, err = c.text.Write(append(binary.BigEndian.AppendUint32([]byte(controlMagic), uint32(len(body))), body...))
 	}
 	return err
 }
 
 func (c control) receive() (m message, err error) {
 	var head [8]byte
-	if _, err := io.ReadFull(c, head[:]); err != nil {
+	if _, err := io.ReadFull(c.text, head[:]); err != nil {
 		return m, fmt.Errorf("%w: %w", errPeerGone, err)
 	}
 	size := binary.BigEndian.Uint32(head[4:])
@@ -62,7 +67,7 @@ func (c control) receive() (m message, err error) {
 		return m, errors.New("the other end is not tcpverbs-perf")
 	}
 	body := make([]byte, size)
-	if _, err := io.ReadFull(c, body); err != nil {
+	if _, err := io.ReadFull(c.text, body); err != nil {
 		return m, fmt.Errorf("%w: %w", errPeerGone, err)
 	}
 	if err = json.Unmarshal(body, &m); err == nil && m.Error != "" {

@@ -7,6 +7,8 @@ import (
 	"net"
 	"time"
 
+	"github.com/tcpverbs/tcpverbs/internal/bridge"
+	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
 	"github.com/tcpverbs/tcpverbs/provider"
 )
@@ -21,18 +23,16 @@ type runner interface {
 }
 
 // Side is what an end measures with.
-type Side struct {
-	Device *provider.Device
-	// CC is the device's congestion control, for the baseline to match.
-	CC string
-}
+type Side struct{ Device *provider.Device }
+
+func (s Side) host() *host.Host { return bridge.Device(s.Device).Host() }
 
 func (s Side) open(spec *Spec, c control, client bool) (runner, error) {
 	if err := spec.Check(); err != nil {
 		return nil, err
 	}
 	if spec.Baseline {
-		err := c.raw(func(fd int) error { return tcpbind.Tune(fd, tcpbind.Options{CC: s.CC}) })
+		err := c.raw(func(fd int) error { return tcpbind.Tune(fd, tcpbind.Options{CC: s.host().Settings.CC}) })
 		return &bareEnd{spec: spec, control: c, client: client, buf: make([]byte, 2*max(spec.Size, requestSize))}, err
 	}
 	return newEnd(s.Device, spec, client)
@@ -40,8 +40,11 @@ func (s Side) open(spec *Spec, c control, client bool) (runner, error) {
 
 // Serve answers one client until it hangs up.
 func (s Side) Serve(ctx context.Context, conn *net.TCPConn) error {
-	c := control{conn}
-	defer c.Close()
+	defer conn.Close()
+	c, err := s.accept(conn)
+	if err != nil {
+		return err
+	}
 	ctx, cancel := c.watch(ctx)
 	defer cancel()
 	var r runner
@@ -53,7 +56,7 @@ func (s Side) Serve(ctx context.Context, conn *net.TCPConn) error {
 	for {
 		_ = c.SetReadDeadline(time.Time{})
 		if r == nil { // a silent stranger must not keep the server from others
-			_ = c.SetReadDeadline(time.Now().Add(10 * time.Second))
+			_ = c.SetReadDeadline(time.Now().Add(openingTime))
 		}
 		m, err := c.receive()
 		if errors.Is(err, errPeerGone) && r != nil {
@@ -71,6 +74,8 @@ func (s Side) Serve(ctx context.Context, conn *net.TCPConn) error {
 
 func (s Side) answer(ctx context.Context, c control, r runner, m *message) (runner, error) {
 	switch {
+	case m.TLS:
+		return r, errServerHasNoKey
 	case m.Spec != nil && m.Place != nil:
 		if r != nil {
 			r.close()
@@ -105,14 +110,14 @@ type Length struct {
 // Client is the end that asks for measurements.
 type Client struct {
 	Side
-	Conn *net.TCPConn
+	control control
 	// Progress, if not nil, hears between batches what share is done.
 	Progress func(float64)
 }
 
 // Measure makes one measurement.
 func (cl *Client) Measure(ctx context.Context, spec Spec, length Length) (Result, error) {
-	c := control{cl.Conn}
+	c := cl.control
 	ctx, cancel := c.watch(ctx)
 	defer cancel()
 	r, err := cl.open(&spec, c, true)
