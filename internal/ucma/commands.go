@@ -202,7 +202,7 @@ func (c *call) join(args *joinIPMcast) error {
 		}
 		id.groups[e.group] = struct{}{}
 		e.resp.UID, e.resp.ID = args.UID, e.group.handle
-		id.channel.events.Push(e)
+		id.channel.events.push(e)
 		return c.respond(args.Response, e.group.handle)
 	})
 }
@@ -219,6 +219,6 @@ func (c *call) leave(args *destroyID) error {
 	}
 	c.groups.remove(group.handle, group)
 	delete(group.owner.groups, group)
-	c.channel.events.Remove(func(e *event) bool { return e.group == group })
+	group.owner.withdraw(func(e *event) bool { return e.group == group })
 	return c.respond(args.Response, group.reported)
 }

@@ -2,6 +2,7 @@ package ucma
 
 import (
 	"encoding/binary"
+	"slices"
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/framing"
@@ -10,14 +11,6 @@ import (
 )
 
 var errNoEvent = fault.Limit(syscall.EAGAIN, "no event is waiting")
-
-// event waits in a channel.
-type event struct {
-	resp    eventResp
-	owner   *identifier // whose count it goes on: for a request, the listener
-	request *identifier // the new identifier of a ConnectRequest
-	group   *membership // of a MulticastJoin
-}
 
 // handle is the manager's event handler.
 func (s *Server) handle(e cm.Event) {
@@ -34,7 +27,7 @@ func (s *Server) handle(e cm.Event) {
 	}
 	s.explain(e)
 	queued.resp.UID, queued.resp.ID = queued.owner.uid, subject.handle
-	queued.owner.channel.events.Push(queued)
+	queued.owner.channel.events.push(queued)
 }
 
 // explain logs what an event's status has no room for.
@@ -66,25 +59,28 @@ func (id *identifier) moveTo(ch *channel) {
 	}
 }
 
-// withdraw takes back the identifier's untaken events. The caller holds the lock.
-func (id *identifier) withdraw() (events []*event) {
-	if id.channel != nil {
-		id.channel.events.Remove(func(e *event) bool {
-			if e.owner == id {
-				events = append(events, e)
-			}
-			return e.owner == id
-		})
-	}
+// withdraw takes back those of the identifier's untaken events that match. The
+// caller holds the lock.
+func (id *identifier) withdraw(match func(*event) bool) (events []*event) {
+	id.untaken = slices.DeleteFunc(id.untaken, func(e *event) bool {
+		if !match(e) {
+			return false
+		}
+		id.channel.events.remove(e)
+		events = append(events, e)
+		return true
+	})
 	return events
 }
+
+func anyEvent(*event) bool { return true }
 
 // destroy ends an identifier, and the requests that it never handed out. It
 // returns how many of its events were handed out.
 func (s *Server) destroy(id *identifier) uint32 {
 	id.Close()
 	s.mu.Lock()
-	unseen := id.withdraw()
+	unseen := id.withdraw(anyEvent)
 	id.moveTo(nil)
 	s.ids.remove(id.handle, id)
 	delete(s.byID, id.ID)
@@ -106,7 +102,7 @@ func (c *call) getEvent(args *getEvent) error {
 		return err
 	}
 	c.mu.Lock()
-	e, ok := c.channel.events.Take()
+	e, ok := c.channel.events.take()
 	if ok {
 		e.owner.reported++
 		if e.group != nil {
@@ -137,10 +133,10 @@ func (c *call) migrateID(args *migrateID) error {
 	if id == nil || from == nil || id.channel != from {
 		return fault.New(syscall.ENOENT, "descriptor %d is no event channel with an id %d", args.FD, args.ID)
 	}
-	events := id.withdraw()
+	events := id.withdraw(anyEvent)
 	id.moveTo(c.channel)
 	for _, e := range events {
-		c.channel.events.Push(e)
+		c.channel.events.push(e)
 	}
 	return c.respond(args.Response, id.reported)
 }

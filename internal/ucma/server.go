@@ -13,7 +13,6 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/cm"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/notify"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -47,7 +46,7 @@ type Server struct {
 
 // channel is one opening of the device file.
 type channel struct {
-	events notify.Queue[*event]
+	events eventQueue
 	ids    map[*identifier]struct{}
 }
 
@@ -59,6 +58,7 @@ type identifier struct {
 	channel  *channel // nil for a request until its event is taken, and once destroyed
 	reported uint32   // events handed out, which librdmacm waits to see acknowledged
 	groups   map[*membership]struct{}
+	untaken  []*event // in its channel, oldest first
 }
 
 // membership is an identifier's place in a multicast group.
@@ -81,7 +81,7 @@ func New(manager *cm.Manager, device Device, memory Memory, log *diag.Logger) *S
 // start again if that fails with EAGAIN: the event was withdrawn meanwhile.
 func (s *Server) Open() (int, error) {
 	ch := &channel{ids: map[*identifier]struct{}{}}
-	fd, err := ch.events.FD()
+	fd, err := ch.events.tokens.FD()
 	if err != nil {
 		return -1, err
 	}
@@ -109,7 +109,7 @@ func (s *Server) Close(fd int) error {
 	for _, id := range left {
 		s.destroy(id)
 	}
-	ch.events.Close()
+	ch.events.tokens.Close()
 	return nil
 }
 
