@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -129,7 +130,7 @@ func TestConnectionsLeaveNothingBehind(t *testing.T) {
 		var m runtime.MemStats
 		runtime.GC()
 		runtime.ReadMemStats(&m)
-		return len(must(os.ReadDir("/proc/self/fd"))), runtime.NumGoroutine(), m.HeapAlloc
+		return openDescriptors(), runtime.NumGoroutine(), m.HeapAlloc
 	}
 	cycle(20)
 	descriptors, goroutines, heap := usage()
@@ -138,4 +139,65 @@ func TestConnectionsLeaveNothingBehind(t *testing.T) {
 		d, g, h := usage()
 		return d <= descriptors+2 && g <= goroutines && h < heap+512<<10 // a further ring, and its buffers, may have been needed
 	})
+}
+
+func openDescriptors() int { return len(must(os.ReadDir("/proc/self/fd"))) }
+
+func TestAConnectionTakesTwoDescriptorsAtEachEnd(t *testing.T) {
+	const conns = 50
+	l, a, b := listening(t, pair.Config{})
+	shared := func(e *pair.End) provider.ConnAttr {
+		return provider.ConnAttr{QP: provider.QPInitAttr{SendCQ: e.SendCQ, RecvCQ: e.RecvCQ}}
+	}
+	accept, dial := shared(a), shared(b)
+	connect := func() {
+		_, client := meet(t, l, b.PD, accept, dial)
+		require.NoError(t, client.PostSend(verbs.SendWR{Opcode: verbs.OpWrite, Flags: verbs.SendSignaled}))
+		must(client.SendCQ().Next(t.Context()))
+	}
+	connect()
+	before := openDescriptors()
+	for range conns {
+		connect()
+	}
+	assert.LessOrEqual(t, openDescriptors()-before, 2*2*conns+4) // and perhaps further rings
+}
+
+func TestADiallersPortIsTakenUntilItCloses(t *testing.T) {
+	l, a, b := listening(t, pair.Config{})
+	var clients []*provider.Conn
+	for range 3 {
+		_, client := meet(t, l, b.PD, provider.ConnAttr{}, provider.ConnAttr{})
+		clients = append(clients, client)
+	}
+	for _, i := range []int{1, 0, 2} {
+		at := clients[i].LocalAddr()
+		for _, pd := range []*provider.PD{a.PD, b.PD} {
+			assert.ErrorIs(t, second(pd.Listen(t.Context(), at.String())), syscall.EADDRINUSE)
+			assert.ErrorIs(t, second(pd.Listen(t.Context(), fmt.Sprint(":", at.Port()))), syscall.EADDRINUSE)
+		}
+		require.NoError(t, must(a.PD.Listen(t.Context(), fmt.Sprint("127.0.0.2:", at.Port()))).Close())
+		require.NoError(t, clients[i].Close())
+		require.NoError(t, must(a.PD.Listen(t.Context(), at.String())).Close())
+	}
+}
+
+func TestDiallersOutwaitABusyListener(t *testing.T) {
+	const diallers = 1100 // more than it holds for one address
+	l, _, b := listening(t, pair.Config{Options: []provider.Option{provider.WithTimeout(time.Second)}})
+	answers := make(chan error, diallers)
+	for range diallers {
+		go func() {
+			answers <- second(b.PD.Dial(t.Context(), l.Addr().String(), provider.ConnAttr{QP: provider.QPInitAttr{SendCQ: b.SendCQ, RecvCQ: b.RecvCQ}}))
+		}()
+	}
+	time.Sleep(4 * time.Second)
+	require.Empty(t, answers)
+	for range diallers {
+		require.NoError(t, must(l.Next(pair.Context(t))).Reject([]byte("seen")))
+	}
+	for range diallers {
+		rejected, _ := errors.AsType[*provider.RejectError](<-answers)
+		require.Equal(t, &provider.RejectError{Reason: 28, PrivateData: []byte("seen")}, rejected)
+	}
 }

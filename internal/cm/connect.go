@@ -56,7 +56,7 @@ func sendable(msg framing.CMMessage) error {
 // ConnectResponse, or Established in the UDP port space; Rejected; Unreachable.
 func (id *ID) Connect(p Params) error {
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	if id.stage != routeResolved {
 		return id.wrongStage("connect")
 	}
@@ -65,6 +65,7 @@ func (id *ID) Connect(p Params) error {
 		return err
 	}
 	id.stage = connecting
+	id.claim.fold()
 	id.session = startActive(id, request)
 	return nil
 }
@@ -72,7 +73,7 @@ func (id *ID) Connect(p Params) error {
 // drive applies one of the program's calls to the ID's machine.
 func (id *ID) drive(verb string, call func(*session) error) error {
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	if id.stage != connecting {
 		// Programs disconnect whatever they have when they clean up.
 		return fault.Limit(syscall.EINVAL, "cannot %s: the id has no connection", verb)
@@ -130,7 +131,7 @@ func (id *ID) settle(peerLeaves bool) {
 	if live {
 		qpn = s.ours.QPN
 	}
-	id.m.mu.Unlock()
+	id.m.unlock()
 	if live {
 		id.m.settle(qpn, peerLeaves)
 	}
@@ -139,7 +140,7 @@ func (id *ID) settle(peerLeaves bool) {
 // QPAttr returns the attributes that take the ID's QP to a state.
 func (id *ID) QPAttr(state verbs.QPState) (verbs.QPAttr, verbs.QPAttrMask, error) {
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	const initial = verbs.AttrState | verbs.AttrPKeyIndex | verbs.AttrPort
 	attr, s := verbs.QPAttr{State: state, Port: 1}, id.session
 	switch {

@@ -4,23 +4,23 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net/netip"
 	"syscall"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/greet"
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
 )
 
-// Pauses between attempts double from the first to the last.
+// Pauses between rounds of offers double from the first to the last. A listener
+// that is busy is left alone for longer, since many others are asking too.
 const (
-	firstPause = 20 * time.Millisecond
-	lastPause  = 500 * time.Millisecond
+	firstPause    = 20 * time.Millisecond
+	lastPause     = 500 * time.Millisecond
+	lastBusyPause = 2 * time.Second
 )
-
-var errBusy = errors.New("the listener has too many requests waiting")
 
 // dialler finds the listener for an active session, and dials again whenever
 // its stream breaks. It is a goroutine's own.
@@ -31,19 +31,19 @@ type dialler struct {
 	patience time.Duration
 	epoch    uint32
 	peerName uint64
-}
 
-// target is a TCP port where the listener may be, and whence to dial it.
-type target struct {
-	from *host.Host
-	to   netip.AddrPort
+	slow   map[target]*opening // streams whose handshakes outlasted headStart
+	opened chan struct{}       // tells of the end of a handshake
 }
 
 func startActive(id *ID, request framing.CMMessage) *session {
 	ctx, cancel := context.WithCancel(context.Background())
 	s := newSession(id, newActive(request), cancel)
 	s.sync()
-	d := &dialler{s: s, request: request, options: id.m.streamOptions(id.tos), patience: id.m.patience()}
+	d := &dialler{
+		s: s, request: request, options: id.m.streamOptions(id.tos), patience: id.m.patience(),
+		slow: map[target]*opening{}, opened: make(chan struct{}, 1),
+	}
 	go d.run(ctx, id.m.targets(request))
 	return s
 }
@@ -68,140 +68,107 @@ func (m *Manager) targets(request framing.CMMessage) []target {
 }
 
 func (d *dialler) run(ctx context.Context, targets []target) {
-	s, mu := d.s, &d.s.id.m.mu
-	conn, found, err := d.find(ctx, targets)
+	s, m := d.s, d.s.id.m
+	conn, found, err := d.find(ctx, targets, listenGrace)
 	for err == nil {
-		mu.Lock()
+		m.mu.Lock()
 		if !s.needsStream() {
-			mu.Unlock()
+			m.unlock()
 			_ = conn.Close()
 			return
 		}
 		s.peerName = d.peerName
-		s.attach(conn, 1)
-		mu.Unlock()
+		st := &stream{conn: conn, queuedMessages: 1, probeEvery: eagerProbes}
+		s.attach(st)
+		s.nudge(st, firstNudge)
+		m.unlock()
 
 		since := time.Now()
-		lost, why := s.read(conn, 0)
+		lost, why := s.read(st, 0)
 		if !lost {
 			return
 		}
-		s.id.m.host.Log.Debugf("rdma_cm: the stream to %v broke (%v); dialling again", found.to, why)
-		pause(ctx, firstPause-time.Since(since))
-		conn, err = d.redial(ctx, found)
+		m.host.Log.Debugf("rdma_cm: the stream to %v broke (%v); dialling again", found.to, why)
+		d.pause(ctx, firstPause-time.Since(since))
+		if conn, _, err = d.find(ctx, []target{found}, 0); errors.Is(err, errNoListener) || errors.Is(err, greet.ErrKey) {
+			err = errPeerGone
+		}
 	}
 	s.giveUp(0, err)
 }
 
 // find offers the request at each target in turn, round after round, until one
-// takes it, all have refused it for listenGrace, or patience runs out.
-func (d *dialler) find(ctx context.Context, targets []target) (*greet.Conn, target, error) {
-	start := time.Now()
-	for wait := firstPause; ; wait = min(2*wait, lastPause) {
-		var doubt, wrongKey error // why a refusal from all the rest would not settle it
-		late := time.Since(start) >= listenGrace
+// takes it, all have refused it for grace, or the vigil is over.
+func (d *dialler) find(ctx context.Context, targets []target, grace time.Duration) (*greet.Conn, target, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer clear(d.slow)
+	start, v := time.Now(), vigil{patience: d.patience}
+	last := start
+	for wait := firstPause; ; wait = min(2*wait, lastBusyPause) {
+		var (
+			wrongKey    error
+			busy, doubt bool // why a refusal from all the rest would not settle it
+		)
+		late := time.Since(start) >= grace
 		for _, t := range targets {
 			conn, err := d.offer(ctx, t)
 			switch {
 			case err == nil:
 				return conn, t, nil
+			case ctx.Err() != nil:
+				return nil, target{}, ctx.Err()
+			case v.over(err, time.Since(last)):
+				return nil, target{}, unreachable(t, err)
 			case errors.Is(err, greet.ErrKey):
 				wrongKey = fmt.Errorf("%w: %w", err, syscall.EACCES)
-			case !refusal(err) && doubt == nil:
-				doubt = fmt.Errorf("TCP port %v: %v", t.to, err) //nolint:errorlint // its errno must not become the status
+			case !refusal(err):
+				last, busy, doubt = time.Now(), errors.Is(err, errBusy), doubt || !alive(err)
 			}
-			if errors.Is(err, errBusy) || errors.Is(err, syscall.EHOSTUNREACH) || ctx.Err() != nil || doubt != nil && time.Since(start) >= d.patience {
+			if busy || shortage(err) || errors.Is(err, syscall.EHOSTUNREACH) {
 				break
 			}
 		}
 		switch {
-		case ctx.Err() != nil:
-			return nil, target{}, ctx.Err()
-		case doubt == nil && wrongKey != nil:
+		case busy:
+			d.pause(ctx, wait/2+rand.N(wait/2))
+		case doubt:
+			d.pause(ctx, min(wait, lastPause))
+		case len(d.slow) > 0:
+			d.pause(ctx, time.Since(start)) // in case the listener turns up at another port
+		case wrongKey != nil:
 			return nil, target{}, wrongKey
-		case doubt == nil && late:
+		case late:
 			return nil, target{}, errNoListener
-		case doubt != nil && time.Since(start) >= d.patience:
-			return nil, target{}, fmt.Errorf("%w (%w)", errSilent, doubt)
+		default:
+			d.pause(ctx, min(wait, grace-time.Since(start)))
 		}
-		if left := listenGrace - time.Since(start); doubt == nil {
-			wait = min(wait, left)
+	}
+}
+
+// unreachable explains giving up. Only a shortage here gives the event its errno.
+func unreachable(t target, err error) error {
+	if shortage(err) {
+		return fmt.Errorf("this host is short of descriptors, ports or memory: %w", err)
+	}
+	return fmt.Errorf("%w (TCP port %v: %v)", errSilent, t.to, err) //nolint:errorlint // see above
+}
+
+// pause waits for that long, or until a slow stream's handshake has ended.
+func (d *dialler) pause(ctx context.Context, limit time.Duration) {
+	over := time.After(limit)
+	for {
+		select {
+		case <-over:
+			return
+		case <-ctx.Done():
+			return
+		case <-d.opened:
 		}
-		pause(ctx, wait)
-	}
-}
-
-// redial mends the stream, unless the peer has gone or patience runs out.
-func (d *dialler) redial(ctx context.Context, t target) (*greet.Conn, error) {
-	start := time.Now()
-	for wait := firstPause; ; wait = min(2*wait, lastPause) {
-		conn, err := d.offer(ctx, t)
-		switch {
-		case err == nil:
-			return conn, nil
-		case refusal(err) || errors.Is(err, greet.ErrKey):
-			return nil, errPeerGone
-		case ctx.Err() != nil || time.Since(start) >= d.patience:
-			return nil, errSilent
+		for _, o := range d.slow {
+			if len(o.done) > 0 {
+				return
+			}
 		}
-		pause(ctx, wait)
-	}
-}
-
-// refusal reports whether err shows that the one we want is not at that port.
-func refusal(err error) bool {
-	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, errPeerGone) || errors.Is(err, framing.ErrMalformed)
-}
-
-// offer makes one stream and sends the request on it. One attempt gets half of
-// the patience, so that a stopped process at an earlier port hides nobody.
-func (d *dialler) offer(ctx context.Context, t target) (*greet.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, d.patience/2)
-	defer cancel()
-	conn, err := greet.Dial(ctx, t.from, t.to, d.options)
-	if err != nil {
-		return nil, err
-	}
-	stop := context.AfterFunc(ctx, conn.Abort)
-	err = d.greet(conn)
-	if !stop() {
-		return nil, ctx.Err()
-	}
-	if err != nil {
-		conn.Abort()
-		return nil, err
-	}
-	return conn, nil
-}
-
-func (d *dialler) greet(conn *greet.Conn) error {
-	d.epoch++
-	err := conn.WriteGreeting(framing.Greeting{Kind: framing.KindCM, Session: d.s.name, PeerSession: d.peerName, Epoch: d.epoch})
-	if err != nil {
-		return err
-	}
-	if _, err := conn.Write(appendFrame(nil, 0, d.request)); err != nil {
-		return err
-	}
-	answer, err := conn.ReadGreeting()
-	switch {
-	case err != nil:
-		return err
-	case answer.Verdict == framing.NotYet:
-		return errBusy
-	case answer.Verdict != framing.Accepted || answer.Kind != framing.KindCM || answer.Session == 0:
-		return errPeerGone
-	}
-	d.peerName = answer.Session
-	return nil
-}
-
-func pause(ctx context.Context, d time.Duration) {
-	if d <= 0 {
-		return
-	}
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
 	}
 }

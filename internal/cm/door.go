@@ -6,7 +6,6 @@ import (
 	"io"
 	"net/netip"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
@@ -20,7 +19,7 @@ type door struct {
 	m         *Manager
 	at        netip.AddrPort
 	tcp       *greet.Listener
-	listeners []*ID
+	listeners map[uint16][]*ID // by CM port
 	sessions  map[sessionKey]*session
 	opening   quota // streams that have greeted, and not yet sent their request
 }
@@ -35,7 +34,7 @@ func (m *Manager) openDoor(at netip.AddrPort) (*door, error) {
 	if d := m.doors[at]; d != nil {
 		return d, nil
 	}
-	d := &door{m: m, at: at, sessions: map[sessionKey]*session{}}
+	d := &door{m: m, at: at, listeners: map[uint16][]*ID{}, sessions: map[sessionKey]*session{}}
 	var err error
 	if d.tcp, err = greet.Listen(m.host, at, d.serve); err != nil {
 		return nil, err
@@ -44,8 +43,16 @@ func (m *Manager) openDoor(at netip.AddrPort) (*door, error) {
 	return d, nil
 }
 
+func (d *door) addListener(id *ID) {
+	port := id.local.Port()
+	d.listeners[port] = append(d.listeners[port], id)
+}
+
 func (d *door) removeListener(id *ID) {
-	d.listeners = slices.DeleteFunc(d.listeners, func(l *ID) bool { return l == id })
+	port := id.local.Port()
+	if d.listeners[port] = slices.DeleteFunc(d.listeners[port], func(l *ID) bool { return l == id }); len(d.listeners[port]) == 0 {
+		delete(d.listeners, port)
+	}
 	d.closeIfUnused()
 }
 
@@ -58,28 +65,29 @@ func (d *door) closeIfUnused() {
 
 // serve runs one incoming stream to its end.
 func (d *door) serve(conn *greet.Conn, hello framing.Greeting) {
-	mu := &d.m.mu
 	request, verdict := d.readRequest(conn, hello)
 	answer := framing.Greeting{Kind: hello.Kind, PeerSession: hello.Session, Epoch: hello.Epoch}
 
-	mu.Lock()
+	d.m.mu.Lock()
 	var s *session
 	if verdict == framing.Accepted {
 		s, verdict = d.admit(sessionKey{conn.Peer().Addr(), hello.Session}, hello, request)
 	}
 	if answer.Verdict = verdict; s == nil {
-		mu.Unlock()
+		d.m.unlock()
 		_ = conn.WriteGreeting(answer) // it is a courtesy
 		_ = conn.Close()
 		return
 	}
 	answer.Session, s.epoch = s.name, hello.Epoch
-	_ = conn.WriteGreeting(answer) // if it fails, so does the first read
 	_ = conn.SetDeadline(time.Time{})
-	s.attach(conn, 0)
-	mu.Unlock()
+	st := &stream{conn: conn}
+	st.queue(answer.Append(nil))
+	d.m.afterUnlock(st.flush)
+	s.attach(st)
+	d.m.unlock()
 
-	if lost, why := s.read(conn, 1); lost {
+	if lost, why := s.read(st, 1); lost {
 		d.awaitRedial(s, hello.Epoch, why)
 	}
 }
@@ -93,14 +101,14 @@ func (d *door) readRequest(conn *greet.Conn, hello framing.Greeting) (request fr
 	}
 	m.mu.Lock()
 	room := d.opening.take(peer)
-	m.mu.Unlock()
+	m.unlock()
 	if !room {
 		return request, framing.NotYet
 	}
 	request, err := readFrame(conn, 0)
 	m.mu.Lock()
 	d.opening.give(peer)
-	m.mu.Unlock()
+	m.unlock()
 
 	if err == nil {
 		err = m.checkRequest(request, peer)
@@ -139,13 +147,17 @@ func (d *door) admit(key sessionKey, hello framing.Greeting, request framing.CMM
 		}
 		return s, framing.Accepted
 	}
-	i := slices.IndexFunc(d.listeners, func(l *ID) bool { return l.wants(request) })
+	listeners := d.listeners[request.Destination.Port()]
+	i := slices.IndexFunc(listeners, func(l *ID) bool { return l.wants(request) })
 	if i < 0 || hello.PeerSession != 0 {
 		return nil, framing.Gone
 	}
-	listener := d.listeners[i]
+	listener := listeners[i]
 	if !listener.waiting.take(key.peer) {
-		d.m.host.Log.Warnf("rdma_cm: port %d has too many requests waiting; %v must try again", listener.local.Port(), key.peer)
+		if !listener.wasFull {
+			listener.wasFull = true
+			d.m.host.Log.Warnf("rdma_cm: port %d has too many requests waiting; %v must wait until the program takes some", listener.local.Port(), key.peer)
+		}
 		return nil, framing.NotYet
 	}
 	id := listener.spawn(request)
@@ -175,16 +187,31 @@ func (m *Manager) checkReach(gid, peer netip.Addr) error {
 
 // awaitRedial gives the dialler time to mend the stream of that epoch.
 func (d *door) awaitRedial(s *session, epoch uint32, why error) {
-	wait, cause := d.m.patience(), errSilent
-	if errors.Is(why, io.EOF) || errors.Is(why, io.ErrUnexpectedEOF) || errors.Is(why, syscall.EPIPE) {
+	wait, cause := d.m.idleProbes()+d.m.patience(), errSilent // it learns of a reset at its next probe
+	if errors.Is(why, io.EOF) {
 		wait, cause = hangUpGrace, errPeerGone
 	}
 	d.m.mu.Lock()
-	defer d.m.mu.Unlock()
-	if s.epoch == epoch {
-		if s.orphaned != nil {
-			s.orphaned.Stop()
-		}
-		s.orphaned = time.AfterFunc(wait, func() { s.giveUp(epoch, cause) })
+	defer d.m.unlock()
+	s.orphan(epoch, wait, cause)
+}
+
+// orphan gives up after wait, unless a stream newer than epoch has come. If this
+// process is not running when the time is up, the wait starts again: that stream
+// may be in the kernel's backlog.
+func (s *session) orphan(epoch uint32, wait time.Duration, cause error) {
+	if s.epoch != epoch || !s.needsStream() {
+		return
 	}
+	stop(s.orphaned)
+	due := time.Now().Add(wait)
+	s.orphaned = time.AfterFunc(wait, func() {
+		if time.Since(due) < hangUpGrace {
+			s.giveUp(epoch, cause)
+			return
+		}
+		s.id.m.mu.Lock()
+		defer s.id.m.unlock()
+		s.orphan(epoch, wait, cause)
+	})
 }

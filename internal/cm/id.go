@@ -49,6 +49,7 @@ type ID struct {
 
 	door    *door // of a listener
 	waiting quota // a listener's requests that the program has yet to see
+	wasFull bool  // it has logged that it has no room for more
 
 	session *session
 	origin  *ID // the listener whose quota this request counts against
@@ -64,14 +65,14 @@ func (id *ID) wrongStage(verb string) error {
 // SetTOS sets the IP traffic class of the connection, at both ends.
 func (id *ID) SetTOS(tos uint8) {
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	id.tos, id.tosSet = tos, true
 }
 
 // SetAckTimeout sets the timeout attribute of the connection's QP.
 func (id *ID) SetAckTimeout(timeout uint8) error {
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	if id.space != framing.CMSpaceTCP || timeout > 31 {
 		return fault.Invalid("ACK timeout %d: it is for connected QPs, and at most 31", timeout)
 	}
@@ -83,7 +84,7 @@ func (id *ID) SetAckTimeout(timeout uint8) error {
 // it, until one of them listens.
 func (id *ID) SetReuseAddr(on bool) error {
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	if id.stage != unbound && (!on || id.stage == listening) {
 		return fault.Invalid("REUSEADDR must be set before the id is bound")
 	}
@@ -94,7 +95,7 @@ func (id *ID) SetReuseAddr(on bool) error {
 // SetAFOnly says whether a wildcard address stands for its own family alone.
 func (id *ID) SetAFOnly(on bool) error {
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	if id.stage > bound {
 		return fault.Invalid("AFONLY must be set before the id listens or resolves an address")
 	}
@@ -113,7 +114,7 @@ func (id *ID) SetAFOnly(on bool) error {
 // takes a free one.
 func (id *ID) Bind(addr netip.AddrPort) error {
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	return id.bind(addr)
 }
 
@@ -129,7 +130,7 @@ func (id *ID) bind(at netip.AddrPort) error {
 	if !id.afOnlySet {
 		id.afOnly = addr.Is4() || isWildcard(addr) && bindV6Only()
 	}
-	c, err := newClaim(h, id.space, id.wanted(addr), at.Port(), id.reuseAddr)
+	c, err := id.m.ports.claim(id.space, id.wanted(addr), at.Port(), id.reuseAddr)
 	if err != nil {
 		return err
 	}
@@ -161,7 +162,7 @@ func isWildcard(addr netip.Addr) bool { return plain(addr).IsUnspecified() }
 // makes room for another.
 func (id *ID) Seen() {
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	id.seen()
 }
 
@@ -178,7 +179,7 @@ func (id *ID) seen() {
 func (id *ID) Close() {
 	id.settle(false)
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	if id.stage == destroyed {
 		return
 	}

@@ -25,6 +25,19 @@ const (
 	// listenGrace is how long a closed port is tried again: qperf announces its
 	// port before it listens.
 	listenGrace = 200 * time.Millisecond
+	// headStart is how long a process has to answer before the dialler looks at
+	// other ports too, so that a stopped one hides nobody.
+	headStart = time.Second
+	// crowdedPatience multiplies the patience while a backlog may be full, or this
+	// host is short of something. By default that makes a minute, which is about
+	// how long Linux repeats a request.
+	crowdedPatience = 6
+	// eagerProbes is the pace of keepalives while an answer is awaited: the
+	// kernel's quickest. Nudges come before them, at pauses that double.
+	eagerProbes           = time.Second
+	firstNudge, lastNudge = 100 * time.Millisecond, 400 * time.Millisecond
+	// writeLimit is how long a socket may lack room before it is replaced.
+	writeLimit = time.Second
 	// hangUpGrace is how long the passive end waits for a new stream after the
 	// old one was closed, not reset. That nearly always means that the peer's
 	// process has ended, but a relay may do it too.

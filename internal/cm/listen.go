@@ -34,7 +34,7 @@ func candidates(r settings.PortRange, space framing.CMSpace, port uint16) []uint
 // full, so holding up to MaxWaiting requests differs only in being quicker.
 func (id *ID) Listen() error {
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	if id.stage == unbound {
 		if err := id.bind(netip.AddrPortFrom(netip.IPv4Unspecified(), 0)); err != nil {
 			return err
@@ -55,7 +55,7 @@ func (id *ID) Listen() error {
 		return err
 	}
 	id.stage, id.door = listening, d
-	d.listeners = append(d.listeners, id)
+	d.addListener(id)
 	id.m.host.Log.Infof("rdma_cm: listening on %v, at TCP port %d", id.local, d.at.Port())
 	return nil
 }

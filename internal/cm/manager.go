@@ -27,8 +27,10 @@ type Manager struct {
 	host   *host.Host
 	settle func(qpn uint32, peerLeaves bool)
 
-	mu    sync.Mutex // guards every ID, session and door
+	mu    sync.Mutex // guards every ID, session and door; dropped by unlock
 	doors map[netip.AddrPort]*door
+	ports *portBook
+	io    []func() // for whoever holds mu to run once it has let go
 }
 
 // New returns a manager for h's device. Before a connection's end is announced,
@@ -36,7 +38,19 @@ type Manager struct {
 // should send that QP's held acknowledgements and take in those that have come or,
 // if the peer is leaving, are on their way.
 func New(h *host.Host, settle func(qpn uint32, peerLeaves bool)) *Manager {
-	return &Manager{host: h, settle: settle, doors: map[netip.AddrPort]*door{}}
+	return &Manager{host: h, settle: settle, doors: map[netip.AddrPort]*door{}, ports: newPortBook(h)}
+}
+
+// afterUnlock puts off f, which may block, until the caller drops the lock.
+func (m *Manager) afterUnlock(f func()) { m.io = append(m.io, f) }
+
+func (m *Manager) unlock() {
+	io := m.io
+	m.io = nil
+	m.mu.Unlock()
+	for _, f := range io {
+		f()
+	}
 }
 
 // NewID returns an unbound ID in a port space.
@@ -46,3 +60,6 @@ func (m *Manager) NewID(space framing.CMSpace, handle Handler) *ID {
 
 // patience is how long a peer's library, as against its program, may take.
 func (m *Manager) patience() time.Duration { return max(m.host.Settings.Timeout, time.Second) }
+
+// idleProbes is the pace of keepalives on a stream where nothing is awaited.
+func (m *Manager) idleProbes() time.Duration { return max(m.patience()/3, eagerProbes) }

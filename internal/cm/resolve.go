@@ -26,7 +26,7 @@ type Route struct {
 // Route returns the ID's addresses and path.
 func (id *ID) Route() Route {
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	r := Route{Local: id.local, Remote: id.remote, Attached: id.attached}
 	if id.remote.IsValid() {
 		r.Resolved, r.Path = id.stage != addrResolved, id.path()
@@ -56,7 +56,7 @@ func (id *ID) pathTo(addr netip.Addr) verbs.AHAttr {
 // AddrError. No packet is sent.
 func (id *ID) ResolveAddr(src, dst netip.AddrPort) error {
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	switch {
 	case id.stage == bound:
 		src = id.local
@@ -141,7 +141,7 @@ func inFormOf(model, addr netip.Addr) netip.Addr {
 // ResolveRoute raises RouteResolved: the routing is the kernel's.
 func (id *ID) ResolveRoute() error {
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	if id.stage != addrResolved {
 		return id.wrongStage("resolve a route")
 	}
@@ -154,7 +154,7 @@ func (id *ID) ResolveRoute() error {
 // host joins the IP group when a QP attaches to the path's GID.
 func (id *ID) Group(group netip.Addr) (verbs.AHAttr, error) {
 	id.m.mu.Lock()
-	defer id.m.mu.Unlock()
+	defer id.m.unlock()
 	switch {
 	case !id.attached || id.stage != bound && id.stage != addrResolved:
 		return verbs.AHAttr{}, fault.Invalid("to join a group, an id must be bound to the device's address or have resolved one, and no more")

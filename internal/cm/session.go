@@ -9,8 +9,6 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
-	"github.com/tcpverbs/tcpverbs/internal/greet"
-	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
 )
 
 // session drives a machine: it gives it a stream and a clock, and delivers its
@@ -22,8 +20,8 @@ type session struct {
 	name, peerName uint64 // of the two sides, in greetings
 	epoch          uint32 // of a passive session's latest stream
 
-	stream  *greet.Conn // nil between streams
-	written int         // how many of said are on it
+	stream *stream // nil between streams
+	nudger *time.Timer
 
 	timer   *time.Timer
 	timed   phase  // the phase that timer limits
@@ -40,10 +38,10 @@ func newSession(id *ID, m machine, onClose func()) *session {
 }
 
 // sync carries out whatever the machine has decided since the last call.
-// Messages are written before it returns, so a program may exit straight after
-// a call. They are too few and small to fill a socket.
+// Messages are written as the lock is dropped, and so before the call that
+// caused them returns: a program may exit straight after it.
 func (s *session) sync() {
-	s.flush()
+	s.queue()
 	for _, e := range s.events {
 		if e.Type == ConnectRequest {
 			e.Listener = s.id.origin
@@ -64,34 +62,80 @@ func (s *session) sync() {
 		s.timed = s.phase
 		s.limitPhase()
 	}
-	if !s.needsStream() && s.onClose != nil {
-		if s.stream != nil {
-			_ = s.stream.Close() // the peer needs nothing more from us
-			s.stream = nil
-		}
+	if s.needsStream() {
+		s.probe()
+	} else if s.onClose != nil {
+		s.hangUp()
+		stop(s.nudger)
+		stop(s.orphaned)
 		s.onClose()
 		s.onClose = nil
 	}
 }
 
-func (s *session) flush() {
-	if s.stream == nil || s.written == len(s.said) {
-		return
-	}
-	var frames []byte
-	for ; s.written < len(s.said); s.written++ {
-		frames = appendFrame(frames, s.written, s.said[s.written])
-	}
-	_ = s.stream.SetWriteDeadline(time.Now().Add(time.Second))
-	if _, err := s.stream.Write(frames); err != nil {
-		s.stream.Abort() // its reader finds out, and takes it from there
+func stop(t *time.Timer) {
+	if t != nil {
+		t.Stop()
 	}
 }
 
-func (s *session) limitPhase() {
-	if s.timer != nil {
-		s.timer.Stop()
+func (s *session) dialled() bool { return s.ours.Type == framing.CMRequest }
+
+// queue gives the stream the messages that it has not had.
+func (s *session) queue() {
+	if st := s.stream; st != nil && st.queuedMessages < len(s.said) {
+		for _, msg := range s.said[st.queuedMessages:] {
+			st.queueMessage(msg)
+		}
+		s.id.m.afterUnlock(st.flush)
 	}
+}
+
+// hangUp lets go of the stream. After a disconnect both ends close at once, and
+// closes that cross would leave the dialler's port in TIME_WAIT.
+func (s *session) hangUp() {
+	st, m := s.stream, s.id.m
+	s.stream = nil
+	switch {
+	case st == nil:
+	case s.dialled() && s.wasDisconnected:
+		m.afterUnlock(func() { st.closeSecond(m.patience()) })
+	default:
+		m.afterUnlock(st.close)
+	}
+}
+
+// probe sets the pace of keepalives. Only the dialler can mend a stream, and
+// these show it a reset that the listener alone has heard.
+func (s *session) probe() {
+	switch {
+	case s.stream == nil:
+	case s.dialled() && (s.phase == requested || s.phase == disconnecting):
+		s.stream.probe(eagerProbes)
+	default:
+		s.stream.probe(s.id.m.idleProbes())
+	}
+}
+
+// nudge probes st while the request is unanswered, sooner than keepalives can.
+func (s *session) nudge(st *stream, after time.Duration) {
+	stop(s.nudger)
+	if s.phase != requested {
+		return
+	}
+	s.nudger = time.AfterFunc(after, func() {
+		m := s.id.m
+		m.mu.Lock()
+		defer m.unlock()
+		if s.stream == st && s.phase == requested && st.queueNudge() {
+			m.afterUnlock(st.flush)
+			s.nudge(st, min(2*after, lastNudge))
+		}
+	})
+}
+
+func (s *session) limitPhase() {
+	stop(s.timer)
 	var limit time.Duration
 	switch s.phase {
 	case requested, accepted:
@@ -106,7 +150,7 @@ func (s *session) limitPhase() {
 	limited := s.phase
 	s.timer = time.AfterFunc(limit, func() {
 		s.id.m.mu.Lock()
-		defer s.id.m.mu.Unlock()
+		defer s.id.m.unlock()
 		if s.phase == limited {
 			s.expire()
 			s.sync()
@@ -123,31 +167,28 @@ func (s *session) leave() {
 	s.sync()
 }
 
-// attach makes conn the session's stream. The first written messages are on it.
-func (s *session) attach(conn *greet.Conn, written int) {
+// attach makes st the session's stream.
+func (s *session) attach(st *stream) {
 	if s.stream != nil {
-		s.stream.Abort()
+		s.stream.conn.Abort()
 	}
-	// Probes show the dialler a reset that only the listener saw, while the
-	// listener still waits for it. Without them the stream merely mends later.
-	_ = conn.Control(func(fd int) { _ = tcpbind.SetKeepalive(fd, s.id.m.patience()/3) })
-	s.stream, s.written = conn, written
+	s.stream = st
 	s.sync()
 }
 
-// read feeds the machine from conn, starting with message number n, until conn
-// fails. It reports whether the session was still relying on conn, and why it
+// read feeds the machine from st, starting with message number n, until st
+// fails. It reports whether the session was still relying on st, and why it
 // failed. The caller must not hold the manager's lock.
-func (s *session) read(conn *greet.Conn, n int) (lost bool, err error) {
-	mu := &s.id.m.mu
+func (s *session) read(st *stream, n int) (lost bool, err error) {
+	m, conn := s.id.m, st.conn
 	for ; ; n++ {
-		msg, err := readFrame(conn, n)
+		msg, err := st.read(n)
 		if err == nil && msg.Type == framing.CMDisconnect {
 			s.id.settle(true)
 		}
-		mu.Lock()
-		if s.stream != conn {
-			mu.Unlock()
+		m.mu.Lock()
+		if s.stream != st {
+			m.unlock()
 			return false, nil
 		}
 		if err == nil {
@@ -160,14 +201,14 @@ func (s *session) read(conn *greet.Conn, n int) (lost bool, err error) {
 			conn.Abort()
 		}
 		if errors.Is(err, framing.ErrMalformed) {
-			s.id.m.host.Log.Warnf("rdma_cm: dropping the connection with %v: %v", conn.Peer().Addr(), err)
+			m.host.Log.Warnf("rdma_cm: dropping the connection with %v: %v", conn.Peer().Addr(), err)
 			s.lose(err)
 		} else if errors.Is(err, io.EOF) && s.phase == parting {
 			s.lose(errPeerGone) // it has heard our last word
 		}
 		s.sync()
 		lost = s.needsStream()
-		mu.Unlock()
+		m.unlock()
 		if err != nil || !lost {
 			return lost, err
 		}
@@ -179,42 +220,9 @@ func (s *session) read(conn *greet.Conn, n int) (lost bool, err error) {
 func (s *session) giveUp(epoch uint32, cause error) {
 	s.id.settle(true)
 	s.id.m.mu.Lock()
-	defer s.id.m.mu.Unlock()
+	defer s.id.m.unlock()
 	if s.epoch == epoch {
 		s.lose(cause)
 		s.sync()
 	}
-}
-
-// appendFrame appends message number n, which has been checked.
-func appendFrame(b []byte, n int, msg framing.CMMessage) []byte {
-	payload, _ := msg.AppendBinary(nil)
-	h := framing.Header{Opcode: framing.OpCM, MSN: framing.MSN(n), Length: uint32(len(payload))}
-	return append(h.Append(b), payload...)
-}
-
-// readFrame reads message number n. It judges the header before it makes room
-// for the payload.
-func readFrame(r io.Reader, n int) (msg framing.CMMessage, err error) {
-	var (
-		head    [framing.HeaderSize]byte
-		decoder framing.Decoder
-	)
-	if _, err := io.ReadFull(r, head[:]); err != nil {
-		return msg, err
-	}
-	piece, _, err := decoder.Next(head[:])
-	if err != nil {
-		return msg, err
-	}
-	h := decoder.Header()
-	if !piece.Start || h.Opcode != framing.OpCM || h.Length > maxPayload || h.MSN != framing.MSN(n) {
-		return msg, fmt.Errorf("%w: header %x where CM message %d should be", framing.ErrMalformed, head, n)
-	}
-	payload := make([]byte, h.Length)
-	if _, err := io.ReadFull(r, payload); err != nil {
-		return msg, err
-	}
-	err = msg.UnmarshalBinary(payload)
-	return msg, err
 }
