@@ -63,6 +63,17 @@ func (c *Conn) WriteGreeting(g framing.Greeting) error {
 // ReadGreeting waits for a greeting, and consumes nothing after it.
 func (c *Conn) ReadGreeting() (framing.Greeting, error) { return framing.ReadGreeting(c) }
 
+// Detachable reports whether the process has the free descriptor that Detach needs for a moment.
+func (c *Conn) Detachable() bool {
+	return c.socket.Control(func(fd int) error {
+		spare, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+		if err == nil {
+			_ = unix.Close(spare)
+		}
+		return err
+	}) == nil
+}
+
 // Detach ends c and hands over its socket, which the caller closes through
 // package fds. The stream is nil with no key, and may hold bytes already read.
 // On an error the connection is closed.

@@ -32,9 +32,12 @@ type route struct {
 	link         *link
 	dial         *dial
 	class, level uint8
-	touched      bool
+	touched      bool // it is in datagrams.touched
+	used         bool // it has had a datagram since the watchdog looked
+	awaited      bool // it is in datagrams.waiting
 	lastHeard    pace.Instant
 	shunned      pace.Instant // until then
+	bound        pace.Instant // when it got its link
 }
 
 // datagrams is a UD queue pair's connections.
@@ -42,8 +45,8 @@ type datagrams struct {
 	routes  map[address]*route
 	last    *route
 	links   map[*link]struct{}
-	touched []*route // given datagrams since the last kick
-	waiting map[*route]struct{}
+	touched []*route            // given datagrams since the last kick
+	waiting map[*route]struct{} // those with no link, or with bytes that may not have arrived
 	groups  map[verbs.GID]*membership
 }
 
@@ -75,6 +78,10 @@ func (p *datagrams) forget(r *route) {
 	if delete(p.waiting, r); p.last == r {
 		p.last = nil
 	}
+	if m := p.groups[r.gid]; m != nil && !m.joined {
+		m.close()
+		delete(p.groups, r.gid)
+	}
 }
 
 func (p *datagrams) route(q *QP, dest *verbs.Dest) *qp.Path {
@@ -102,46 +109,46 @@ func (p *datagrams) route(q *QP, dest *verbs.Dest) *qp.Path {
 // kick starts the datagrams that were just queued on their way.
 func (p *datagrams) kick(q *QP, g *group) {
 	for _, r := range p.touched {
-		switch r.touched = false; {
+		if r.touched, r.used = false, true; !r.awaited {
+			r.awaited, r.lastHeard, p.waiting[r] = true, now(), struct{}{}
+			g.watch(q)
+		}
+		switch {
 		case r.link != nil:
-			if g.note(r.link); r.link.blocked {
-				p.await(q, g, r)
-			}
+			g.note(r.link)
 		case r.gid.IsMulticast():
 			q.sendMulticast(g, r)
 		case r.dial == nil:
-			p.await(q, g, r)
-			r.dial = newDial()
+			r.dial, r.lastHeard = q.dev.newDial(r.address, r.options(q.currentOptions())), now()
 			q.dev.dialling.Add(1)
-			go q.dialRoute(r, r.dial, r.options(q.currentOptions()))
+			go q.dialRoute(r, r.dial)
 		}
 	}
 	clear(p.touched)
 	p.touched = p.touched[:0]
 }
 
-// await has the watchdog look at a route whose datagrams cannot leave yet.
-func (p *datagrams) await(q *QP, g *group, r *route) {
-	if _, ok := p.waiting[r]; !ok {
-		p.waiting[r], r.lastHeard = struct{}{}, now()
-		g.watch(q)
-	}
-}
-
-// check gives up on silent destinations, and reports whether any is still awaited.
-func (p *datagrams) check(q *QP, g *group) bool {
+// check gives up on silent destinations, whose datagrams are better lost than late,
+// and forgets those that are out of use. It reports whether any is still awaited.
+func (p *datagrams) check(q *QP, g *group, late time.Duration) bool {
 	for r := range p.waiting {
-		if r.dial == nil && (r.link == nil || !r.link.blocked) {
-			delete(p.waiting, r)
-			continue
-		}
-		if r.lastHeard = max(r.lastHeard, g.lastHeard(r.link, r.dial)); g.now-r.lastHeard <= q.dev.host.Settings.Timeout {
-			g.redialIfSilent(r.link, r.dial)
-			continue
-		}
-		r.path.Drop()
-		if r.dial.stop(); r.link != nil {
-			g.breakLink(r.link, errSilent)
+		used := r.used
+		r.used, r.lastHeard = false, min(r.lastHeard+late, g.now)
+		switch limit := q.dev.host.Settings.Timeout; {
+		case r.link != nil:
+			if v := g.examine(r.link, &r.lastHeard); v.stuck() || g.now-r.lastHeard > limit {
+				g.breakLink(r.link, errSilent)
+			} else if !used && !r.link.blocked && v.settled() {
+				r.awaited = false
+				delete(p.waiting, r)
+			}
+		case r.dial != nil:
+			r.lastHeard = max(r.lastHeard, r.dial.gate.lastExcused())
+			if r.dial.gate.missedSince(r.lastHeard) || g.now-r.lastHeard > limit {
+				r.dial.stop()
+			}
+		case !used && g.now >= r.shunned:
+			p.forget(r)
 		}
 	}
 	return len(p.waiting) > 0
@@ -149,20 +156,20 @@ func (p *datagrams) check(q *QP, g *group) bool {
 
 // dialRoute connects a route. It goes on if the QP closes meanwhile, since the
 // datagrams that wait have already completed.
-func (q *QP) dialRoute(r *route, d *dial, o tcpbind.Options) {
+func (q *QP) dialRoute(r *route, d *dial) {
 	defer q.dev.dialling.Add(-1)
-	defer d.cancel()
+	defer d.end()
 	var l *link
-	to, err := q.dev.address(r.gid, r.qpn)
-	for attempt := 0; err == nil || !absent(err) && d.pause(attempt); attempt++ {
-		l, _, err = d.attempt(q.dev, to, o, attempt, func() framing.Greeting {
+	err, began := errSilent, now()
+	for d.pause() {
+		l, _, err = d.attempt(func() framing.Greeting {
 			return framing.Greeting{Kind: datagram, SrcQPN: q.num, DstQPN: r.qpn}
 		})
-		if err == nil {
+		if err == nil || absent(err) || d.gate.missedSince(began) || d.rebuffs.span() > q.dev.host.Settings.Timeout {
 			break
 		}
 	}
-	g := q.lock()
+	g := q.lockAsleep()
 	defer g.unlock()
 	r.dial = nil
 	switch {
@@ -172,7 +179,9 @@ func (q *QP) dialRoute(r *route, d *dial, o tcpbind.Options) {
 		}
 		q.dev.log.Infof("%v: dropped datagrams for %v QP %#x: %v", q, r.gid, r.qpn, err)
 		r.path.Drop()
-		r.shunned = now() + shunTime
+		if absent(err) || now()-began < shunTime { // or else the dial itself was pause enough
+			r.shunned = now() + shunTime
+		}
 	case q.closed:
 		last := g.tools().output(batchSize)
 		r.path.Fill(last)
@@ -183,9 +192,9 @@ func (q *QP) dialRoute(r *route, d *dial, o tcpbind.Options) {
 }
 
 // acceptDatagrams takes a connection from another UD queue pair. Replies use it
-// too, unless they have one already.
+// too, unless it crossed one of ours: a peer that dials again has lost the old one.
 func (q *QP) acceptDatagrams(conn *greet.Conn, theirs framing.Greeting) framing.Verdict {
-	g := q.lock()
+	g := q.lockAsleep()
 	defer g.unlock()
 	p := &q.paths
 	if q.closed || len(p.links) >= maxDatagramLinks {
@@ -198,7 +207,7 @@ func (q *QP) acceptDatagrams(conn *greet.Conn, theirs framing.Greeting) framing.
 		return framing.Accepted
 	}
 	r := &route{address: from, path: q.machine.NewPath(from.gid)}
-	if old := p.routes[from]; old == nil || old.link == nil && old.dial == nil {
+	if old := p.routes[from]; old == nil || old.link == nil && old.dial == nil || old.link != nil && now()-old.bound > standstill {
 		p.last = nil
 		p.add(r)
 	}
@@ -209,7 +218,8 @@ func (q *QP) acceptDatagrams(conn *greet.Conn, theirs framing.Greeting) framing.
 }
 
 func (q *QP) bindRoute(g *group, r *route, l *link, greeting []byte) {
-	l.qp, l.stream, l.route, r.link = q, r.path, r, l
+	l.qp, l.stream, l.route, r.link, r.bound = q, r.path, r, l, now()
+	tcpbind.CloseWhenDead(l.fd)
 	q.paths.links[l] = struct{}{}
 	if err := g.attach(l, greeting); err != nil {
 		q.pathBroken(l, err)

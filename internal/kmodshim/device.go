@@ -43,13 +43,13 @@ type Device struct {
 
 	host *host.Host
 	log  *diag.Logger
-	kits *kits
+	kits atomic.Pointer[kits]
 
 	exiting  atomic.Bool  // nothing may be held back any more
 	dialling atomic.Int32 // dials that carry completed datagrams
 	closing  atomic.Int32 // connections whose last bytes have not been delivered
 
-	turns sync.Map // by port dialled, a semaphore
+	gates gates
 
 	mu         sync.Mutex
 	listener   *greet.Listener // from the first QP on
@@ -64,14 +64,15 @@ type Device struct {
 // Open returns a device with no QPs. It takes no port yet.
 func Open(h *host.Host) (*Device, error) {
 	d := &Device{
-		GID: verbs.GIDOf(h.Addr), host: h, log: h.Log, kits: plainKits,
+		GID: verbs.GIDOf(h.Addr), host: h, log: h.Log,
 		qps: map[uint32]*QP{}, groups: map[*group]struct{}{},
 		index: rand.Uint32N(indexes), // a later process will have the same slot
 	}
+	d.kits.Store(plainKits)
 	if h.Settings.IO != settings.IOEpoll {
 		switch err := tcpbind.CheckUring(); {
 		case err == nil:
-			d.kits = uringKits
+			d.kits.Store(uringKits)
 		case h.Settings.IO == settings.IOUring:
 			return nil, fmt.Errorf("TCPVERBS_IO is uring, which cannot be used here: %w", err)
 		default:
@@ -87,7 +88,7 @@ func (d *Device) Host() *host.Host { return d.host }
 
 // IO names the I/O engine in use.
 func (d *Device) IO() settings.IO {
-	if d.kits.uring {
+	if d.kits.Load().uring {
 		return settings.IOUring
 	}
 	return settings.IOEpoll
@@ -148,6 +149,10 @@ func (d *Device) find(qpn uint32) *QP {
 // answer hands a connection to the QP that its greeting names, or turns it away.
 func (d *Device) answer(conn *greet.Conn, theirs framing.Greeting) {
 	defer conn.Close()
+	// A dialler waits for a slow answer without limit, but soon gives up on being cut off.
+	for start := now(); !conn.Detachable() && now()-start < 2*standstill; {
+		time.Sleep(longestPause)
+	}
 	reply := framing.Greeting{Kind: theirs.Kind, SrcQPN: theirs.DstQPN, DstQPN: theirs.SrcQPN}
 	switch q := d.find(theirs.DstQPN); {
 	case q == nil:

@@ -5,14 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/greet"
+	"github.com/tcpverbs/tcpverbs/internal/pace"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
-	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 const (
@@ -20,6 +19,8 @@ const (
 	// A connect gets this long at first, which covers one lost SYN, and then more.
 	// Starting afresh beats the kernel's own waits, which double.
 	firstConnect = 1200 * time.Millisecond
+	// A step that takes this much longer than it should shows that one end was not running.
+	standstill = time.Second
 )
 
 var (
@@ -30,18 +31,46 @@ var (
 
 // dial is a goroutine's effort to connect.
 type dial struct {
-	ctx         context.Context
-	cancel      context.CancelFunc
-	conn        atomic.Pointer[greet.Conn] // the connection of this attempt, once TCP has made it
-	connectedAt atomic.Int64
-	queued      atomic.Bool // it waits its turn, so the peer is not to blame
-	sent        bool        // its greeting is out; guarded by the group's lock
+	dev    *Device
+	gate   *gate
+	ctx    context.Context
+	cancel context.CancelFunc
+	sent   bool // its greeting is out; guarded by the group's lock
+
+	// The rest is the goroutine's own.
+	options tcpbind.Options
+	tries   int
+	misses  int // connects in a row that had no answer
+	rebuffs rebuffs
+	warned  bool
 }
 
-func newDial() *dial {
-	d := new(dial)
-	d.ctx, d.cancel = context.WithCancel(context.Background())
-	return d
+// rebuffs times a run of attempts that reached the peer and were not accepted.
+type rebuffs struct{ first, last pace.Instant }
+
+func (r *rebuffs) add(began, at pace.Instant) {
+	if r.last = at; at-began > standstill { // a peer is not blamed for having been stopped
+		r.first = at
+	} else if r.first == 0 {
+		r.first = began
+	}
+}
+
+func (r *rebuffs) span() time.Duration { return r.last - r.first }
+
+// newDial returns a dial for a goroutine that will call end.
+func (d *Device) newDial(to address, o tcpbind.Options) *dial {
+	var port netip.AddrPort // none, if the QP number is beyond the range
+	if slot := framing.Slot(to.qpn); slot < d.host.Slots() {
+		port = netip.AddrPortFrom(to.gid.Addr(), d.host.SlotPort(slot))
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	return &dial{dev: d, gate: d.gates.enter(port), ctx: ctx, cancel: cancel, options: o}
+}
+
+func (d *dial) end() {
+	d.cancel()
+	d.dev.gates.leave(d.gate)
 }
 
 func (d *dial) stop() {
@@ -52,78 +81,97 @@ func (d *dial) stop() {
 
 func (d *dial) offered() bool { return d != nil && d.sent }
 
-func (d *dial) connection() *greet.Conn {
-	if d == nil {
-		return nil
-	}
-	return d.conn.Load()
-}
-
-// overdue reports whether a running peer would have answered this attempt by now,
-// if only to say that it is not ready.
-func (d *dial) overdue(at time.Duration) bool {
-	return at-time.Duration(d.connectedAt.Load()) > parkTime+parkTime/2
-}
-
 // pause waits before another attempt, and reports whether to make it.
-func (d *dial) pause(attempt int) bool {
-	if attempt > 0 {
+func (d *dial) pause() bool {
+	if start := now(); d.tries > 0 {
 		select {
-		case <-time.After(min(firstPause<<min(attempt, 10), longestPause)):
+		case <-time.After(min(firstPause<<min(d.tries, 10), longestPause)):
 		case <-d.ctx.Done():
 		}
+		if now()-start > standstill {
+			d.rebuffs = rebuffs{}
+		}
 	}
+	d.tries++
 	return d.ctx.Err() == nil
 }
 
-// takeTurn waits, for a while, until few others are dialling the same port.
-// Thousands at once would overflow its backlog, and wait out lost SYNs.
-func (d *dial) takeTurn(dev *Device, to netip.AddrPort) (done func()) {
-	const atOnce, longestWait = 64, 3 * time.Second
-	value, ok := dev.turns.Load(to)
-	if !ok {
-		value, _ = dev.turns.LoadOrStore(to, make(chan struct{}, atOnce))
+// attempt waits its turn, connects, sends the greeting that offer makes, and on
+// acceptance returns the link. Its errors say where it was dialling.
+func (d *dial) attempt(offer func() framing.Greeting) (l *link, answer framing.Greeting, err error) {
+	if !d.gate.to.IsValid() {
+		return nil, answer, fmt.Errorf("%w: its number is beyond the ports of TCPVERBS_PORTS, which must be the same on every host", errGone)
 	}
-	turns := value.(chan struct{})
-	d.queued.Store(true)
-	defer d.queued.Store(false)
 	select {
-	case turns <- struct{}{}:
-		return func() { <-turns }
-	case <-time.After(longestWait):
+	case d.gate.turns <- struct{}{}:
+		defer func() { <-d.gate.turns }()
 	case <-d.ctx.Done():
+		return nil, answer, d.ctx.Err()
 	}
-	return func() {}
+	conn, err := d.connect()
+	if err != nil {
+		return nil, answer, err
+	}
+	began := now()
+	d.gate.excuse(began)
+	if l, answer, err = d.greet(conn, offer); !d.excuseShortage(err) && err != nil {
+		d.rebuffs.add(began, now())
+	}
+	return l, answer, err
 }
 
-// attempt connects, sends the greeting that offer makes, and on acceptance
-// returns the link. Its errors say where it was dialling.
-func (d *dial) attempt(dev *Device, to netip.AddrPort, o tcpbind.Options, tries int, offer func() framing.Greeting) (*link, framing.Greeting, error) {
-	var answer framing.Greeting
-	if tries == 0 {
-		defer d.takeTurn(dev, to)()
+func (d *dial) connect() (*greet.Conn, error) {
+	began, limit := now(), min(firstConnect*time.Duration(1+d.misses/4), 4*firstConnect)
+	ctx, cancel := context.WithTimeout(d.ctx, limit)
+	defer cancel()
+	conn, err := greet.Connect(ctx, d.dev.host, d.gate.to, d.options)
+	if err == nil || d.ctx.Err() != nil || d.excuseShortage(err) {
+		d.misses = 0
+		return conn, err
 	}
-	ctx, cancel := context.WithTimeout(d.ctx, min(firstConnect*time.Duration(1+tries/4), 4*firstConnect))
-	conn, err := greet.Connect(ctx, dev.host, to, o)
-	if cancel(); errors.Is(err, context.DeadlineExceeded) {
-		return nil, answer, fmt.Errorf("%v did not answer; is a firewall closing the ports of TCPVERBS_PORTS?", to)
-	} else if err != nil {
-		return nil, answer, err
+	if at := now(); at-began < limit+standstill && !absent(err) {
+		d.misses++
+		d.gate.miss(began, at)
 	}
-	d.connectedAt.Store(int64(now()))
-	d.conn.Store(conn)
-	defer d.conn.Store(nil)
-	defer conn.Close()
-	defer context.AfterFunc(d.ctx, func() { _ = conn.Close() })()
-	if err := conn.Handshake(d.ctx); err != nil {
-		return nil, answer, err
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = fmt.Errorf("%v did not answer; is a firewall closing the ports of TCPVERBS_PORTS?", d.gate.to)
 	}
-	ours := offer()
-	if err = d.ctx.Err(); err == nil {
+	return nil, err
+}
+
+// excuseShortage reports whether err is this host's lack of something, which no peer is blamed for.
+func (d *dial) excuseShortage(err error) bool {
+	cure, short := tcpbind.Shortage(err)
+	if !short {
+		return false
+	}
+	d.gate.excuse(now())
+	if d.rebuffs = (rebuffs{}); !d.warned {
+		d.warned = true
+		d.dev.log.Warnf("waiting to open a connection: %v; %s", err, cure)
+	}
+	return true
+}
+
+// greet ends a connection that it cannot use with a reset, which frees its port at once.
+func (d *dial) greet(conn *greet.Conn, offer func() framing.Greeting) (*link, framing.Greeting, error) {
+	defer conn.Abort()
+	defer context.AfterFunc(d.ctx, conn.Abort)()
+	stopVigil := d.keepVigil(conn)
+	var ours, answer framing.Greeting
+	err := conn.Handshake(context.Background())
+	if err == nil {
+		ours = offer()
+		err = d.ctx.Err()
+	}
+	if err == nil {
 		err = conn.WriteGreeting(ours)
 	}
 	if err == nil {
 		answer, err = conn.ReadGreeting()
+	}
+	if blind := stopVigil(); blind {
+		d.options.Multipath = false // plain TCP always takes keepalives
 	}
 	if err == nil {
 		err = checkAnswer(&ours, &answer)
@@ -133,7 +181,7 @@ func (d *dial) attempt(dev *Device, to netip.AddrPort, o tcpbind.Options, tries 
 		l.fd, l.tls, err = conn.Detach()
 	}
 	if err != nil {
-		return nil, answer, fmt.Errorf("at %v: %w", to, err)
+		return nil, answer, fmt.Errorf("at %v: %w", d.gate.to, err)
 	}
 	return l, answer, nil
 }
@@ -166,64 +214,52 @@ func absent(err error) bool {
 	return false
 }
 
-// address returns the socket address that a GID and a QP number name.
-func (d *Device) address(gid verbs.GID, qpn uint32) (netip.AddrPort, error) {
-	slot := framing.Slot(qpn)
-	if slot >= d.host.Slots() {
-		return netip.AddrPort{}, fmt.Errorf("%w: QP %#x is beyond the ports of TCPVERBS_PORTS, which must be the same on every host", errGone, qpn)
-	}
-	return netip.AddrPortFrom(gid.Addr(), d.host.SlotPort(slot)), nil
-}
-
 // dial starts connecting the session, unless that is under way or of no use.
 func (q *QP) dial() {
 	s := &q.session
 	if s.dial != nil || s.dead || s.link != nil {
 		return
 	}
-	s.dial = newDial()
-	go q.keepDialling(s.dial, s.gid, s.qpn, q.currentOptions(), s.peerID != 0)
+	to := address{s.gid, s.qpn}
+	if s.dial = q.dev.newDial(to, q.currentOptions()); s.peerID != 0 {
+		s.dial.tries = 1 // do not spin on a connection that breaks as soon as it is made
+	}
+	go q.keepDialling(s.dial, to == address{q.dev.GID, q.num})
 }
 
 // keepDialling goes on until the session has a link, or no more need of one. The
-// watchdog sets the time limit.
-func (q *QP) keepDialling(d *dial, gid verbs.GID, qpn uint32, o tcpbind.Options, again bool) {
-	defer d.cancel()
-	if again { // do not spin on a connection that breaks as soon as it is made
-		d.pause(1)
-	}
-	for attempt := 0; d.pause(attempt); attempt++ {
-		l, answer, err := q.connect(d, gid, qpn, o, attempt)
+// watchdog sets the time limit for silence.
+func (q *QP) keepDialling(d *dial, looped bool) {
+	defer d.end()
+	for d.pause() {
+		l, answer, err := q.connect(d, looped)
 		if !q.dialled(d, l, &answer, err) {
 			return
 		}
 	}
 }
 
-func (q *QP) connect(d *dial, gid verbs.GID, qpn uint32, o tcpbind.Options, attempt int) (l *link, answer framing.Greeting, err error) {
+func (q *QP) connect(d *dial, looped bool) (l *link, answer framing.Greeting, err error) {
 	offer := func() framing.Greeting {
-		defer q.lock().unlock()
+		defer q.lockAsleep().unlock()
 		if q.session.dial == d {
 			q.session.epoch++
 			d.sent = true
 		}
 		return q.greeting(framing.Offered)
 	}
-	if gid == q.dev.GID && qpn == q.num { // it hears its own frames, so it greets itself
-		l = new(link)
-		l.fd, err = tcpbind.SelfConnect(q.dev.loopback(), o)
-		return l, offer(), err
+	if !looped {
+		return d.attempt(offer)
 	}
-	to, err := q.dev.address(gid, qpn)
-	if err != nil {
-		return nil, answer, err
-	}
-	return d.attempt(q.dev, to, o, attempt, offer)
+	l = &link{looped: true} // it hears its own frames, so it greets itself
+	l.fd, err = tcpbind.SelfConnect(q.dev.loopback(), d.options)
+	d.excuseShortage(err)
+	return l, offer(), err
 }
 
 // dialled acts on the outcome of an attempt, and reports whether to make another.
 func (q *QP) dialled(d *dial, l *link, answer *framing.Greeting, err error) bool {
-	g := q.lock()
+	g := q.lockAsleep()
 	defer g.unlock()
 	s := &q.session
 	d.sent = false
@@ -248,6 +284,7 @@ func (q *QP) dialled(d *dial, l *link, answer *framing.Greeting, err error) bool
 		if errors.Is(err, errNotYet) {
 			s.reprieve()
 		}
+		q.rebuffed(d.rebuffs.span())
 	}
 	if s.dial == d && !q.machine.Outstanding() {
 		s.dial = nil

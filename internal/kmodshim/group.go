@@ -5,7 +5,7 @@
 // sockets. A group has one lock, and groups share none on the data path.
 //
 // The lock order is Device.mu, then one group (two only while they merge), then
-// an SRQ, a key table, a worker or an event queue.
+// an SRQ, a key table, a worker, the gates or an event queue.
 package kmodshim
 
 import (
@@ -78,14 +78,28 @@ func (m *member) lock() *group {
 	}
 }
 
+// lockAsleep is lock for goroutines and timers. There may be thousands, and if
+// they spun they would keep the holder from its core.
+func (m *member) lockAsleep() *group {
+	for {
+		g := m.group.Load()
+		if g.mu.Lock(); m.group.Load() == g {
+			return g
+		}
+		g.unlock()
+	}
+}
+
 // lock tries for a while before it sleeps. The lock is held for microseconds,
 // and waking a thread takes longer.
 func (g *group) lock() {
-	for range 200 {
-		if g.mu.TryLock() {
+	if g.mu.TryLock() {
+		return
+	}
+	for until := now() + 2*pace.T; now() < until; { // on a busy machine, one yield can outlast that
+		if yield(); g.mu.TryLock() {
 			return
 		}
-		yield()
 	}
 	g.mu.Lock()
 }
@@ -102,8 +116,7 @@ func (g *group) unlock() {
 		g.signals, g.unsettled = g.signals[:0], false
 	}
 	if g.kit != nil {
-		g.kit.busy.Store(false)
-		g.kit = nil
+		g.returnKit()
 	}
 	g.mu.Unlock()
 	for _, c := range signals {

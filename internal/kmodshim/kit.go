@@ -36,23 +36,26 @@ type kits struct {
 
 var uringKits, plainKits = &kits{uring: true}, &kits{}
 
-// take returns a free kit and its index, trying hint first.
-func (p *kits) take(hint int) (*kit, int) {
+// take returns a free kit and its index, trying hint first. It fails only for want of a ring.
+func (p *kits) take(hint int) (*kit, int, error) {
 	var all []*kit
 	if list := p.all.Load(); list != nil {
 		all = *list
 	}
 	if hint < len(all) && all[hint].busy.CompareAndSwap(false, true) {
-		return all[hint], hint
+		return all[hint], hint, nil
 	}
 	for i, k := range all {
 		if k.busy.CompareAndSwap(false, true) {
-			return k, i
+			return k, i, nil
 		}
 	}
-	k := new(kit)
+	batch, err := tcpbind.NewBatch(p.uring)
+	if err != nil {
+		return nil, 0, err
+	}
+	k := &kit{batch: batch}
 	k.busy.Store(true)
-	k.batch, _ = tcpbind.NewBatch(p.uring) // with no descriptor for a ring, it makes plain calls
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if list := p.all.Load(); list != nil {
@@ -60,15 +63,40 @@ func (p *kits) take(hint int) (*kit, int) {
 	}
 	grown := append(slices.Clip(all), k)
 	p.all.Store(&grown)
-	return k, len(all)
+	return k, len(all), nil
 }
 
 // tools returns the kit that g has until it is unlocked.
 func (g *group) tools() *kit {
 	if g.kit == nil {
-		g.kit, g.lastKit = g.dev.kits.take(g.lastKit)
+		g.borrowKit()
 	}
 	return g.kit
+}
+
+func (g *group) borrowKit() {
+	var err error
+	if g.kit, g.lastKit, err = g.dev.kits.Load().take(g.lastKit); err != nil {
+		g.dev.fallBack(err)
+		g.borrowKit()
+	}
+}
+
+// returnKit gives back g's kit. One that has lost its ring is never lent again.
+func (g *group) returnKit() {
+	if err := g.kit.batch.Lost(); err != nil {
+		g.dev.fallBack(err)
+	} else {
+		g.kit.busy.Store(false)
+	}
+	g.kit = nil
+}
+
+// fallBack moves the whole device to epoll, so that one name stays true of all its I/O.
+func (d *Device) fallBack(why error) {
+	if d.kits.Swap(plainKits).uring {
+		d.log.Warnf("using epoll from now on, since io_uring has failed: %v", why)
+	}
 }
 
 func (k *kit) buffer(i int) []byte {

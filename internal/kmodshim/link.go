@@ -22,6 +22,7 @@ type link struct {
 	stream qp.Stream
 	route  *route         // of a UD queue pair
 	tls    *secure.Stream // or nil
+	looped bool           // it leads back to its own QP, which needs no goodbye
 	closed bool
 
 	out          *qp.Output // the batch that has not all left
@@ -29,7 +30,9 @@ type link struct {
 	watchingRoom bool       // the poller is asked for that word
 	listed       [qp.Frames + 1]bool
 
-	heard bool // input has come since the watchdog looked
+	heard  pace.Instant // when input last came, or 0
+	probed pace.Instant // when a frame last went to test it
+	prober prober
 
 	// Input that waits for a receive, and since when.
 	stash   []byte
@@ -125,8 +128,9 @@ func (g *group) breakLink(l *link, why error) {
 // hangUp closes l in good order, once the rest of its batch and then last have
 // left. Nothing refers to registered memory afterwards.
 func (g *group) hangUp(l *link, last *qp.Output) {
-	if !l.awaitRelease(now() + releaseTime/10) {
-		g.abort(l) // the only way to take back memory that the program may now change
+	// Only a reset takes back memory that the program may now change.
+	if l.looped || !l.awaitRelease(now()+releaseTime/10) {
+		g.abort(l)
 		return
 	}
 	var rest []byte

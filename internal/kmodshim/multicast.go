@@ -98,7 +98,7 @@ func (q *QP) listen(gid verbs.GID, m *membership) {
 			return
 		}
 		if h, payload, ok := parsePacket(packet[:n], gid); ok {
-			g := q.lock()
+			g := q.lockAsleep()
 			if q.paths.groups[gid] == m {
 				q.machine.Deliver(verbs.GIDOf(from.Addr()), gid, &h, payload)
 			}

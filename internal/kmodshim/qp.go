@@ -151,6 +151,10 @@ func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 	if q.closed {
 		return fault.ErrClosed
 	}
+	// What was posted before the change goes before it, and may fail the QP.
+	g.clock()
+	g.flush(qp.Frames)
+	g.settle()
 	next, err := q.machine.Check(attr, mask)
 	if err != nil {
 		return err
@@ -160,8 +164,6 @@ func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 			return err
 		}
 	}
-	g.clock()
-	g.flush(qp.Frames) // what was posted before the change goes before it
 	switch from := q.machine.State(); {
 	case next.State == verbs.StateReset:
 		q.endSession(g)
@@ -266,7 +268,9 @@ func (q *QP) Close() {
 	q.paths.close(q, g)
 	d.totals.add(new(q.counters()))
 	q.machine.Reset()
-	q.closed = true
+	if q.closed = true; q.timer != nil {
+		q.timer.Stop()
+	}
 	g.settle()
 	g.leave(q)
 	g.unlock()
@@ -305,7 +309,7 @@ func (q *qpOwner) Ended() {
 
 func (q *qpOwner) StartTimer(d time.Duration) {
 	restart(&q.timer, d, func() {
-		g := q.lock()
+		g := q.lockAsleep()
 		defer g.unlock()
 		q.machine.Timer()
 		g.note(q.session.link)

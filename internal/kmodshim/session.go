@@ -36,7 +36,6 @@ type session struct {
 	trouble   error       // why there is no link
 	doom      *time.Timer // the peer has gone, and outstanding work fails when this fires
 	dead      bool        // and no connection can save it
-	keepalive bool
 }
 
 func newSessionID() uint64 {
@@ -98,7 +97,7 @@ func (q *QP) greeting(verdict framing.Verdict) framing.Greeting {
 // accept decides on a greeting that names q. If the verdict is Accepted it has
 // taken the connection and answered.
 func (q *QP) accept(conn *greet.Conn, theirs framing.Greeting) (verdict framing.Verdict, epoch uint32) {
-	g := q.lock()
+	g := q.lockAsleep()
 	defer func() { g.unlock() }()
 	s := &q.session
 	if q.machine.State() < verbs.StateRTR && !q.closed && theirs.PeerSession == 0 && s.parked == nil {
@@ -109,11 +108,11 @@ func (q *QP) accept(conn *greet.Conn, theirs framing.Greeting) (verdict framing.
 		case <-parked:
 		case <-time.After(parkTime):
 		}
-		if g = q.lock(); s.parked == parked {
+		if g = q.lockAsleep(); s.parked == parked {
 			s.parked = nil
 		}
 	}
-	if verdict = q.judge(verbs.GIDOf(conn.Peer().Addr()), &theirs); verdict != framing.Accepted {
+	if verdict = q.judge(g, verbs.GIDOf(conn.Peer().Addr()), &theirs); verdict != framing.Accepted {
 		return verdict, 0
 	}
 	if s.epoch = max(s.epoch, theirs.Epoch); theirs.Epoch <= s.bound || s.dial.offered() && q.winsCrossing() {
@@ -130,7 +129,7 @@ func (q *QP) accept(conn *greet.Conn, theirs framing.Greeting) (verdict framing.
 }
 
 // judge decides whether a greeting is from this session's peer.
-func (q *QP) judge(from verbs.GID, theirs *framing.Greeting) framing.Verdict {
+func (q *QP) judge(g *group, from verbs.GID, theirs *framing.Greeting) framing.Verdict {
 	s := &q.session
 	switch {
 	case q.closed, q.machine.State() == verbs.StateErr:
@@ -148,21 +147,24 @@ func (q *QP) judge(from verbs.GID, theirs *framing.Greeting) framing.Verdict {
 	case s.peerID != 0 && theirs.Session != s.peerID:
 		// Either the peer was reset and we missed its goodbye, or this is a
 		// stranger. Only the peer's own port can say which.
-		if s.link == nil {
-			q.dial()
-		} else {
-			s.probe()
-		}
+		q.verifyPeer(g)
 		return framing.NotYet
 	}
 	return framing.Accepted
 }
 
-// probe has the kernel test the connection while it is quiet.
-func (s *session) probe() {
-	if !s.keepalive {
-		s.keepalive = tcpbind.SetKeepalive(s.link.fd, time.Second) == nil
+// verifyPeer finds out whether the known peer is still there, with as little disturbance as it can.
+func (q *QP) verifyPeer(g *group) {
+	switch l := q.session.link; {
+	case l == nil, l.prober.start(l.fd):
+	case q.kind == reliable:
+		g.clock()
+		q.probe(g)
+		g.flush(qp.WantedAck)
+	default: // UC has no frame that does nothing
+		g.breakLink(l, errSilent)
 	}
+	q.dial()
 }
 
 func (q *QP) winsCrossing() bool {
@@ -191,7 +193,7 @@ func (q *QP) bind(g *group, l *link, theirs *framing.Greeting, answer bool) {
 	}
 	s.dial.stop()
 	s.reprieve()
-	s.dial, s.link, s.keepalive, s.trouble = nil, l, false, nil
+	s.dial, s.link, s.trouble = nil, l, nil
 	s.peerID, s.bound, s.epoch = theirs.Session, theirs.Epoch, max(s.epoch, theirs.Epoch)
 	var greeting []byte
 	if answer {
@@ -211,6 +213,8 @@ func (q *QP) bind(g *group, l *link, theirs *framing.Greeting, answer bool) {
 // linkBroken decides what follows the loss of the session's connection.
 func (q *QP) linkBroken(why error) {
 	s := &q.session
+	// The peer may be waiting for an acknowledgement, and not have heard of the break.
+	awaited := q.kind == reliable && s.link.heard != 0 && now()-s.link.heard < probeEvery
 	s.link, s.trouble = nil, fmt.Errorf("the connection ended: %w", why)
 	switch {
 	case !q.machine.Receiving():
@@ -225,7 +229,7 @@ func (q *QP) linkBroken(why error) {
 		q.peerGone(why, true)
 	default:
 		q.dev.log.Debugf("%v: %v", q, s.trouble)
-		if q.machine.Outstanding() {
+		if q.machine.Outstanding() || awaited {
 			q.dial()
 		}
 	}
@@ -256,7 +260,7 @@ func (q *QP) peerGone(why error, final bool) {
 	const shortest, longest = 50 * time.Millisecond, 500 * time.Millisecond
 	var doom *time.Timer
 	doom = time.AfterFunc(min(max(retryWindow(new(q.machine.Query())), shortest), longest), func() {
-		defer q.lock().unlock()
+		defer q.lockAsleep().unlock()
 		if s.doom == doom {
 			q.giveUp(s.trouble)
 		}
@@ -273,4 +277,6 @@ func (q *QP) giveUp(why error) {
 	}
 	q.dev.log.Infof("%v: dropped what could not be sent: %v", q, why)
 	q.machine.DropSends()
+	q.session.dial.stop() // the next message starts afresh
+	q.session.dial = nil
 }

@@ -12,7 +12,7 @@ func (g *group) heardFrom(l *link) {
 	if g.hot != l {
 		g.hot, g.streak = l, 0
 	}
-	g.streak, l.heard = min(g.streak+1, soloAfter), true
+	g.streak, l.heard = min(g.streak+1, soloAfter), g.now
 }
 
 // reviewSolo takes the hot link out of the poller, or puts a link back. It must

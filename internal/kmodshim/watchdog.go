@@ -1,22 +1,18 @@
 package kmodshim
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/pace"
-	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
+	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-const (
-	// redialAfter is how long a connection may be silent before a new one is
-	// tried. TCP's own waits double, and would outlast a partition that has healed.
-	redialAfter = 2 * time.Second
-	// unreliablePatience is how long a UC or UD message waits for a QP that is not ready.
-	unreliablePatience = 500 * time.Millisecond
-)
+// unreliablePatience is how long a UC message waits for a QP that is not ready.
+const unreliablePatience = 500 * time.Millisecond
 
 var errSilent = errors.New("it fell silent")
 
@@ -28,7 +24,7 @@ func retryWindow(a *verbs.QPAttr) time.Duration {
 	return 4096 * time.Nanosecond << a.Timeout * time.Duration(a.RetryCount+1)
 }
 
-// watch has the watchdog look at q until it has no work outstanding.
+// watch has the watchdog look at q until nothing of its waits on a peer.
 func (g *group) watch(q *QP) {
 	if q.watched {
 		return
@@ -46,21 +42,25 @@ func (g *group) enrol(q *QP) {
 	}
 }
 
+func (d *Device) patrolInterval() time.Duration {
+	return min(max(d.host.Settings.Timeout/8, 5*time.Millisecond), 250*time.Millisecond)
+}
+
 func (g *group) schedulePatrol() {
-	wait := min(max(g.dev.host.Settings.Timeout/8, 5*time.Millisecond), 250*time.Millisecond)
+	wait := g.dev.patrolInterval()
 	g.patrolDue = now() + wait
 	restart(&g.watchdog, wait, g.patrol)
 }
 
 func (g *group) patrol() {
-	g.lock()
+	g.mu.Lock()
 	defer g.unlock()
 	// Time for which this process was itself stopped is not held against a peer.
 	late := max(0, g.clock()-g.patrolDue)
 	for q := range g.watched {
 		q.session.lastHeard = min(q.session.lastHeard+late, g.now)
 		if q.kind == datagram {
-			q.watched = q.paths.check(q, g)
+			q.watched = q.paths.check(q, g, late)
 		} else {
 			q.watched = q.check(g)
 		}
@@ -68,94 +68,93 @@ func (g *group) patrol() {
 			delete(g.watched, q)
 		}
 	}
-	if len(g.watched) > 0 {
+	if g.flush(qp.WantedAck); len(g.watched) > 0 { // the probes
 		g.schedulePatrol()
+	}
+}
+
+// limit returns how long the peer of a connected QP may keep it waiting, or 0 for ever.
+func (q *QP) limit() time.Duration {
+	window := retryWindow(new(q.machine.Query()))
+	if window == 0 && q.kind == reliable {
+		return 0
+	}
+	return max(window, q.dev.host.Settings.Timeout)
+}
+
+// rebuffed gives up on a peer that has been turning connections away for too long.
+func (q *QP) rebuffed(span time.Duration) {
+	s, limit := &q.session, q.limit()
+	if q.kind == unreliable && errors.Is(s.trouble, errNotYet) {
+		limit = min(limit, unreliablePatience)
+	}
+	if limit != 0 && span > limit && q.machine.Outstanding() {
+		q.giveUp(fmt.Errorf("no answer for %v: %w", span.Round(time.Millisecond), s.trouble))
 	}
 }
 
 // check judges whether the peer of a connected QP is alive, and reports whether to go on watching.
 func (q *QP) check(g *group) bool {
 	s := &q.session
-	if !q.machine.Outstanding() {
-		if s.keepalive && s.link != nil {
-			s.keepalive = tcpbind.SetKeepalive(s.link.fd, 0) != nil
+	l, waiting := s.link, q.machine.Outstanding()
+	var v vitals
+	if l != nil && (waiting || q.kind == unreliable) {
+		v = g.examine(l, &s.lastHeard)
+	}
+	// A UC request completes as it is written, and only TCP knows whether it arrived.
+	if !waiting && (q.kind == reliable || v.settled()) {
+		if l != nil {
+			l.prober.stop(l.fd)
 		}
 		return false
 	}
-	if l := s.link; l != nil && !l.heard {
-		s.probe()
+	if s.dial != nil {
+		s.lastHeard = max(s.lastHeard, s.dial.gate.lastExcused())
 	}
-	s.lastHeard = max(s.lastHeard, g.lastHeard(s.link, s.dial))
-	silence, attr := g.now-s.lastHeard, q.machine.Query()
-	limit := max(retryWindow(&attr), q.dev.host.Settings.Timeout)
-	if q.kind == unreliable && errors.Is(s.trouble, errNotYet) {
-		limit = min(limit, unreliablePatience)
+	silence, limit := g.now-s.lastHeard, q.limit()
+	overdue := limit != 0 && silence > limit
+	if q.kind == unreliable { // its messages are better lost than late
+		overdue = overdue || v.stuck() || s.dial != nil && s.dial.gate.missedSince(s.lastHeard)
 	}
-	if silence > limit && (attr.Timeout != 0 || q.kind == unreliable) {
-		why := s.trouble
-		if why == nil {
-			why = errSilent
-		}
-		if s.link != nil {
-			g.breakLink(s.link, errSilent)
+	switch {
+	case overdue:
+		why := cmp.Or(s.trouble, errSilent)
+		if l != nil {
+			g.breakLink(l, errSilent)
 		}
 		s.lastHeard = g.now
 		q.giveUp(fmt.Errorf("no answer for %v: %w", silence.Round(time.Millisecond), why))
-	} else {
-		g.redialIfSilent(s.link, s.dial)
+	case v.stuck():
+		g.breakLink(l, errSilent)
+	case v.known && !v.settled():
+		l.prober.start(l.fd) // which also keeps window probes frequent
+	case v.known:
+		q.probe(g)
 	}
 	return true
 }
 
-// lastHeard returns when the peer was last known to be alive, by its link or a
-// connection that is still greeting. A stopped peer whose kernel answers is alive.
-func (g *group) lastHeard(l *link, d *dial) pace.Instant {
-	if l != nil && l.heard {
-		l.heard = false
-		return g.now
+// examine moves lastHeard up to when l's peer was last known to be alive. A stopped
+// peer whose kernel answers is alive.
+func (g *group) examine(l *link, lastHeard *pace.Instant) vitals {
+	if l.qp.kind == reliable && l.heard > g.now-g.dev.patrolInterval() { // no need to ask the kernel
+		*lastHeard = max(*lastHeard, l.heard)
+		return vitals{}
 	}
-	if d != nil && d.queued.Load() {
-		return g.now
-	}
-	silence := time.Duration(-1)
-	if l != nil {
-		silence = silenceOf(l.fd)
-	} else if conn := d.connection(); conn != nil && d.overdue(g.now) {
-		_ = conn.Control(func(fd int) {
-			_ = tcpbind.SetKeepalive(fd, time.Second)
-			silence = silenceOf(fd)
-		})
-	}
-	if silence < 0 {
-		return 0
-	}
-	return g.now - silence
+	v := readVitals(l.fd)
+	*lastHeard = max(*lastHeard, l.heard, v.aliveAt(g.now))
+	return v
 }
 
-// silenceOf returns how long the peer's kernel has left something unanswered.
-func silenceOf(fd int) time.Duration {
-	info, err := tcpbind.ReadInfo(fd)
-	switch {
-	case err != nil:
-		return -1
-	case info.Unacked == 0 && info.Probes == 0:
-		return 0
-	}
-	return info.SinceHeard
-}
-
-// redialIfSilent drops a connection on which TCP has retried in vain for a while.
-func (g *group) redialIfSilent(l *link, d *dial) {
-	stuck := func(fd int) bool {
-		info, err := tcpbind.ReadInfo(fd)
-		return err == nil && info.SinceHeard > redialAfter && (info.Unacked > 0 && info.Backoff > 1 || info.Probes > 1)
-	}
-	if l != nil && stuck(l.fd) {
-		g.breakLink(l, errSilent)
-	} else if conn := d.connection(); conn != nil {
-		abort := false
-		if _ = conn.Control(func(fd int) { abort = stuck(fd) }); abort {
-			conn.Abort()
-		}
+// probe tests the session's quiet connection. The kernel takes a second over that,
+// if it can do it at all. So RC also repeats its last acknowledgement, which draws a
+// reset from a peer that has lost the connection.
+func (q *QP) probe(g *group) {
+	l := q.session.link
+	probing := l.prober.start(l.fd)
+	if q.kind == reliable && (l.probed <= l.heard || !probing && g.now-l.probed >= probeEvery) {
+		l.probed = g.now
+		q.machine.RepeatAck()
+		g.note(l)
 	}
 }

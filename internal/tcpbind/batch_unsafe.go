@@ -24,6 +24,7 @@ type operation struct {
 // system call on io_uring, or else with one each. One thread at a time may use it.
 type Batch struct {
 	ring    *ring.Ring // or nil
+	lost    error      // why it has a ring no longer
 	n       int
 	ops     [BatchSize]operation
 	results [BatchSize]int32
@@ -75,13 +76,15 @@ func (b *Batch) Run() {
 		for i := range ops {
 			ops[i].describe(b.ring.Queue())
 		}
-		var err error
-		if ran, err = b.ring.Run(b.results[:]); err != nil { // a seccomp filter came later, say
+		if ran, b.lost = b.ring.Run(b.results[:]); b.lost != nil { // a seccomp filter came later, say
 			b.ring = nil
 		}
 	}
 	b.call(ops, ran)
 }
+
+// Lost says why the batch has given up its ring for plain calls, if it has.
+func (b *Batch) Lost() error { return b.lost }
 
 // RunPlain is Run without the ring.
 func (b *Batch) RunPlain() {

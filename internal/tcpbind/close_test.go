@@ -2,6 +2,7 @@ package tcpbind
 
 import (
 	"io"
+	"os"
 	"testing"
 	"time"
 
@@ -9,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/tcpverbs/tcpverbs/internal/fds"
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
 )
 
@@ -31,13 +33,37 @@ func TestAbortResets(t *testing.T) {
 	require.ErrorIs(t, err, unix.ECONNRESET)
 }
 
+// writeUnheeding writes all of p while the other end's write stays blocked, and
+// returns how much it had to read meanwhile.
+//
+// Linux's MPTCP can overrun the window of an end that does not read. That end then
+// drops the other's acknowledgements as beyond the window, and its own data moves
+// only when a retransmission timer fires. Reading a little opens the window again.
+func writeUnheeding(t *testing.T, s *fds.Socket, p []byte) (read int64) {
+	t.Helper()
+	const sip, stalled = 256 << 10, 500 * time.Millisecond
+	require.NoError(t, s.SetReadDeadline(time.Now().Add(testenv.Patience)))
+	for {
+		require.NoError(t, s.SetWriteDeadline(time.Now().Add(stalled)))
+		n, err := s.Write(p)
+		if p = p[n:]; err == nil {
+			return read
+		}
+		require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+		if n < sip {
+			read += sip
+			require.Less(t, read, int64(overBuffers/2), "the other end reads nothing while it has more to write")
+			_, err = io.CopyN(io.Discard, s, sip)
+			require.NoError(t, err)
+		}
+	}
+}
+
 func TestLingerDeliversDespiteUnreadInput(t *testing.T) {
 	for _, multipath := range []bool{false, true} {
 		dialled, accepted := connectedPair(t, loopback4, Options{Multipath: multipath})
 		delivered := Linger(detach(t, dialled), make([]byte, overBuffers), time.Hour)
-		require.NoError(t, accepted.SetDeadline(time.Now().Add(testenv.Patience)))
-		_, err := accepted.Write(make([]byte, overBuffers))
-		require.NoError(t, err, "multipath: %t", multipath)
+		early := writeUnheeding(t, accepted, make([]byte, overBuffers))
 		select {
 		case <-delivered:
 			require.FailNow(t, "delivered before the peer could have had it")
@@ -45,7 +71,7 @@ func TestLingerDeliversDespiteUnreadInput(t *testing.T) {
 		}
 		n, err := io.Copy(io.Discard, accepted)
 		require.NoError(t, err)
-		assert.EqualValues(t, overBuffers, n)
+		assert.EqualValues(t, overBuffers, early+n)
 		awaitLinger(t, delivered)
 	}
 }

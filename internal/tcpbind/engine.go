@@ -35,8 +35,8 @@ func CheckUring() error {
 	if _, errno := b.Result(0); errno != 0 {
 		return fmt.Errorf("a send on io_uring: %w", errno)
 	}
-	if b.ring == nil {
-		return fmt.Errorf("io_uring_enter: %w", unix.EPERM)
+	if err := b.Lost(); err != nil {
+		return err
 	}
 	uringProbe.batch = b
 	return nil

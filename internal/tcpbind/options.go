@@ -156,3 +156,13 @@ func SetKeepalive(fd int, every time.Duration) error {
 		setInt(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1),
 	)
 }
+
+// CloseWhenDead has the kernel end an idle connection whose other end has vanished,
+// within two minutes. MPTCP before Linux 6.10 takes the system's times, which are hours.
+func CloseWhenDead(fd int) {
+	const idle, interval, probes = 60, 10, 6
+	_ = setInt(fd, unix.IPPROTO_TCP, unix.TCP_KEEPCNT, probes)
+	_ = setInt(fd, unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, interval)
+	_ = setInt(fd, unix.IPPROTO_TCP, unix.TCP_KEEPIDLE, idle)
+	_ = setInt(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1)
+}

@@ -61,6 +61,24 @@ func startConnect(fd int, from netip.Addr, to netip.AddrPort) error {
 	return nil
 }
 
+// Shortage reports whether err is this host's lack of something that a new
+// connection needs, and what to do about it.
+func Shortage(err error) (cure string, ok bool) {
+	call, ok := errors.AsType[*os.SyscallError](err)
+	switch {
+	case !ok:
+	case errors.Is(err, unix.EMFILE):
+		return "each takes a descriptor, so raise ulimit -n", true
+	case errors.Is(err, unix.ENFILE):
+		return "raise fs.file-max", true
+	case errors.Is(err, unix.ENOBUFS), errors.Is(err, unix.ENOMEM):
+		return "the kernel is short of memory", true
+	case errors.Is(err, unix.EADDRNOTAVAIL) && call.Syscall == "connect", errors.Is(err, unix.EADDRINUSE): // from bind, the first means that the address has gone
+		return "each takes a local port, so widen net.ipv4.ip_local_port_range", true
+	}
+	return "", false
+}
+
 // connected returns the outcome of a connect, or EAGAIN while there is none.
 func connected(fd int) error {
 	errno, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ERROR)
