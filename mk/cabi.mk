@@ -15,10 +15,11 @@ ENGINE_GODEBUG := asyncpreemptoff=1,containermaxprocs=0,updatemaxprocs=0
 libs: front $(LIB)/libtcpverbs-engine.so
 front: $(LIB)/libibverbs.so.1 $(LIB)/libibverbs.so
 
-# go build knows what is stale, and leaves the file alone when nothing is.
+# go build knows what is stale, and leaves the file alone when nothing is. -w leaves out Go's DWARF,
+# which Valgrind 3.19 cannot read. Symbols and Go's own tracebacks stay.
 $(LIB)/libtcpverbs-engine.so: FORCE
 	CGO_ENABLED=1 CC="$(CC)" $(GO) build -buildmode=c-shared -trimpath -pgo=$(PROFILE) -buildvcs=false -tags netgo,osusergo \
-		-ldflags "-X runtime.godebugDefault=$(ENGINE_GODEBUG)" -o $@ ./provider/cabi
+		-ldflags "-w -X runtime.godebugDefault=$(ENGINE_GODEBUG)" -o $@ ./provider/cabi
 	@rm -f $(@:.so=.h)
 
 # nodelete: fork handlers and thread destructors point into the library.

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -48,6 +49,12 @@ func LookPath(command string) (string, error) {
 // Exec replaces this process with the program at path, with vars added to the
 // environment. It returns only if that fails.
 func Exec(path string, args []string, vars []Variable) error {
+	// The front tells AddressSanitizer this too, but cannot in a program with
+	// default options of its own. Those that come later in the list win.
+	const asan = "verify_asan_link_order=0"
+	if old := os.Getenv("ASAN_OPTIONS"); !strings.Contains(old, asan) {
+		vars = append(slices.Clip(vars), Variable{"ASAN_OPTIONS", strings.TrimSuffix(asan+":"+old, ":")})
+	}
 	for _, v := range vars {
 		if err := os.Setenv(v.Name, v.Value); err != nil {
 			return fmt.Errorf("%s: %w", v.Name, err)

@@ -4,6 +4,7 @@ package main
 #cgo CFLAGS: -D_GNU_SOURCE -Wall -Werror
 #cgo LDFLAGS: -Wl,--wrap=sigaction -Wl,--wrap=pthread_create -Wl,--wrap=x_cgo_getstackbound
 #include "abi.h"
+#include "host.h"
 extern char **environ;
 */
 import "C"
@@ -91,6 +92,10 @@ func followEnvironment() {
 // openProvider opens the device with the process's settings.
 func openProvider() (*provider.Device, error) {
 	followEnvironment()
+	// Valgrind does not see what a ring receives, and would call it uninitialised.
+	if s, err := settings.FromEnv(os.Environ()); err == nil && s.IO == settings.IOAuto && C.tv_engine_on_valgrind() {
+		return provider.Open(provider.WithIO(string(settings.IOEpoll)))
+	}
 	return provider.Open()
 }
 

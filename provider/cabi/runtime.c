@@ -30,6 +30,11 @@ __attribute__((constructor(101))) static void find_host(void)
 		host = dlsym(front, "tv_host");
 }
 
+bool tv_engine_on_valgrind(void)
+{
+	return host && host->on_valgrind();
+}
+
 /*
  * The runtime installs no handlers and sees none. Its own would swallow the program's SIGURG, which
  * a Go program needs to preempt itself, and would stay behind in a forked child where the runtime
@@ -83,7 +88,7 @@ HIDDEN int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attr, 
 	if (!start)
 		return EAGAIN;
 	*start = (struct start){ run, argument, __atomic_add_fetch(&made, 1, __ATOMIC_RELAXED) == MONITOR ? MONITOR_SLACK_NS : USUAL_SLACK_NS };
-	int rc = __real_pthread_create(thread, attr, start_thread, start);
+	int rc = (host ? host->create_thread : __real_pthread_create)(thread, attr, start_thread, start);
 	if (rc)
 		free(start);
 	return rc;

@@ -51,10 +51,16 @@ void tv_shield(void)
 	syscall(SYS_tgkill, getpid(), syscall(SYS_gettid), SIGPROF);
 }
 
+void tv_unshield(void)
+{
+	if (shielded)
+		tv_mask(SIG_UNBLOCK, TV_SIGNAL(SIGPROF));
+}
+
 static void end_shield(ucontext_t *context)
 {
 	shielded = false;
-	tv_set_signals(&context->uc_sigmask, tv_signals_of(&context->uc_sigmask) | TV_PATIENT);
+	tv_set_signals(&context->uc_sigmask, tv_signals_of(&context->uc_sigmask) | ~(TV_FAULTS | TV_SIGNAL(TV_SIGSETXID)));
 	tv_borrow_sigprof(-1);
 }
 
@@ -92,6 +98,8 @@ static void run_handler(struct delivery delivery, int number, siginfo_t *info, u
 		put_back_faults(context);
 	tv_signals mask = wait.masked && tv_interrupted_a_wait(context) ? wait.mask : tv_signals_of(&context->uc_sigmask);
 	tv_wait.masked = false;
+	if (!outside)
+		mask |= TV_SIGNAL(TV_SIGCANCEL);
 	tv_mask(SIG_SETMASK, mask | delivery.blocks);
 	delivery.handler(number, info, context);
 	tv_wait = wait;
@@ -107,7 +115,6 @@ static void enter_moved(int number, siginfo_t *info, void *context)
 	run_handler(moving, number, info, context);
 }
 
-/* Runs the held signal's handler as if the signal had arrived here. */
 void tv_release_signals(void)
 {
 	volatile tv_signals mask = tv_mask(SIG_SETMASK, TV_ALL_SIGNALS) & ~held.blocked;
@@ -155,6 +162,9 @@ static bool settle(int number, siginfo_t *info, ucontext_t *context, struct siga
 		runtime.handler(number, info, context);
 	} else if (number == SIGPROF && shielded) {
 		end_shield(context);
+	} else if (tv_runtime_thread && (info->si_code == SI_USER || info->si_code == SI_QUEUE)) {
+		/* It cannot block faults, so it can be given one that was sent to the process. */
+		syscall(SYS_tgkill, getpid(), getpid(), number);
 	} else if (blocked) {
 		put_back_faults(context);
 		fault ? tv_surrender(number) : send_again(number, info);
@@ -191,7 +201,7 @@ __attribute__((no_sanitize_address)) void tv_on_signal(int number, siginfo_t *in
 		action.sa_sigaction,
 		tv_signals_of(&action.sa_mask) | (action.sa_flags & SA_NODEFER ? 0 : TV_SIGNAL(number)),
 	};
-	if (!(action.sa_flags & SA_ONSTACK) && tv_switched_stacks(context)) {
+	if (!(action.sa_flags & SA_ONSTACK) && tv_switched_stacks(context) && !tv_on_valgrind()) {
 		if (tv_place != TV_IN_GO) {
 			moving = delivery;
 			tv_move_frame(enter_moved, number, info, context, __builtin_return_address(0));

@@ -49,7 +49,7 @@ int tv_enter_slowly(void);
 
 /* Whether signals are waiting for this thread's verb to return. */
 extern TV_THREAD volatile bool tv_holding;
-void tv_release_signals(void);
+void tv_leave_slowly(void);
 
 /* Readies this thread for a call on an object of the given generation. Returns 0 or an errno. */
 static inline int tv_enter(unsigned generation)
@@ -66,7 +66,7 @@ static inline void tv_leave(void)
 {
 	tv_place = TV_IN_C;
 	if (__builtin_expect(tv_holding, 0))
-		tv_release_signals();
+		tv_leave_slowly();
 }
 
 static inline struct tv_context *tv_context(struct ibv_context *context)
@@ -115,6 +115,15 @@ int tv_destroyed(void *object, int rc);
 
 /* signals.c: from now on, no handler of the program's runs on a goroutine's stack. */
 void tv_guard_handlers(void);
+
+/* tools.c */
+bool tv_on_valgrind(void);
+
+/* Stops or resumes Valgrind's reports about this thread. It cannot follow Go's stacks. */
+void tv_mute_valgrind(bool mute);
+
+/* Keeps a thread that never ends from looking like a leak. */
+void tv_claim_thread_table(void);
 
 /* exit.c: makes this process the one that flushes at exit. */
 struct tv_exit *tv_watch_exit(void);

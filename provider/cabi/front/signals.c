@@ -145,13 +145,13 @@ bool tv_guard_cancellation(void)
 	return caught;
 }
 
-/* Before 2.34, glibc's handler for setuid lacks SA_ONSTACK. It runs no code of the program's. */
-static void guard_setxid(void)
+void tv_guard_setxid(void)
 {
 	struct raw_action raw;
 
 	if (!syscall(SYS_rt_sigaction, TV_SIGSETXID, NULL, &raw, sizeof raw.mask) && (uintptr_t)raw.handler > (uintptr_t)SIG_IGN) {
 		raw.flags |= SA_ONSTACK;
+		raw.mask = TV_ALL_SIGNALS;
 		syscall(SYS_rt_sigaction, TV_SIGSETXID, &raw, NULL, sizeof raw.mask);
 	}
 }
@@ -192,6 +192,5 @@ void tv_guard_handlers(void)
 			set(number, &action);
 	unlock(mask);
 	tv_guard_cancellation();
-	guard_setxid();
 	errno = saved;
 }

@@ -79,6 +79,9 @@ void tv_borrow_sigprof(int change);
 /* Puts tv_on_signal in front of glibc's handler for cancellation. Returns false if there is none yet. */
 bool tv_guard_cancellation(void);
 
+/* Keeps other signals from interrupting glibc's handler for setuid, which comes with the second thread. */
+void tv_guard_setxid(void);
+
 /* deliver.c */
 
 tv_handler tv_on_signal;
@@ -87,11 +90,17 @@ void tv_catch_faults(tv_handler *handler, const void *start, const void *end);
 /* Notes that the given signals were blocked only until the present verb returns. */
 void tv_hold(tv_signals signals);
 
+/* Unblocks them, after running the handler of a signal that arrived in the verb. */
+void tv_release_signals(void);
+
 /*
  * The runtime unblocks SIGCHLD, SIGPROF and SIGRTMIN on each thread that it starts or adopts. Called
  * before that with all signals blocked, this keeps the thread from taking the program's.
  */
 void tv_shield(void);
+
+/* Takes the shield down if the runtime unblocked nothing, because it had the thread already. */
+void tv_unshield(void);
 
 /* masks.c */
 

@@ -1,7 +1,5 @@
-/* Readies the program's threads to call the engine, and keeps the runtime's out of the program's way. */
-#include <dlfcn.h>
+/* Readies the program's threads to call the engine. */
 #include <pthread.h>
-#include <stdlib.h>
 #include <sys/mman.h>
 
 #include "signals.h"
@@ -10,7 +8,6 @@
 enum { SIGNAL_STACK = 1 << 20, GUARD = 1 << 16 };
 
 TV_THREAD volatile unsigned char tv_place;
-TV_THREAD bool tv_runtime_thread;
 
 static TV_THREAD char *signal_stack; /* ours, above its guard */
 static pthread_key_t thread_end;
@@ -21,15 +18,21 @@ static int real_sigaltstack(const stack_t *stack, stack_t *old)
 	return syscall(SYS_sigaltstack, stack, old);
 }
 
+/* Returns false if a handler is running on it. */
+static bool take_signal_stack(void)
+{
+	stack_t now = { 0 };
+
+	real_sigaltstack(NULL, &now);
+	return now.ss_sp != signal_stack || !real_sigaltstack(&(stack_t){ .ss_flags = SS_DISABLE }, NULL);
+}
+
 /* The runtime lets go of the thread too, but a later destructor or exit handler may call a verb. */
 static void end_thread(void *unused)
 {
-	stack_t now = { 0 }, off = { .ss_flags = SS_DISABLE };
-
 	(void)unused;
 	tv_place = TV_NEW_THREAD;
-	real_sigaltstack(NULL, &now);
-	if (signal_stack && (now.ss_sp != signal_stack || !real_sigaltstack(&off, NULL)))
+	if (signal_stack && take_signal_stack())
 		munmap(signal_stack - GUARD, GUARD + SIGNAL_STACK);
 	signal_stack = NULL;
 }
@@ -75,7 +78,7 @@ static void attach(void)
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel);
 	tv_shield();
 	tv_engine.attach();
-	tv_mask(SIG_UNBLOCK, TV_SIGNAL(SIGPROF)); /* ends the shield, if the runtime had the thread already */
+	tv_unshield();
 	pthread_setcancelstate(cancel, NULL);
 }
 
@@ -92,19 +95,33 @@ int tv_enter_slowly(void)
 	if (!rc) {
 		bool is_new = tv_place == TV_NEW_THREAD;
 		tv_place = TV_IN_GO;
+		tv_mute_valgrind(true);
 		if (is_new)
 			attach();
 		/* The kernel ends a process that faults with the signal blocked. */
 		tv_lifted |= mask & TV_FAULTS;
 		mask &= ~TV_FAULTS;
-		/* With the thread on a goroutine's stack, a signal would land on top of the calling handler. */
-		if (stack.ss_flags & SS_ONSTACK) {
+		/*
+		 * With the thread on a goroutine's stack, a signal would land on top of a calling handler.
+		 * Valgrind ignores a handler's changes to its context, so there none can hold a signal.
+		 */
+		if (stack.ss_flags & SS_ONSTACK || tv_on_valgrind()) {
 			tv_hold(TV_PATIENT & ~mask);
 			mask |= TV_PATIENT;
 		}
 	}
 	tv_mask(SIG_SETMASK, mask);
 	return rc;
+}
+
+void tv_leave_slowly(void)
+{
+	/* Valgrind cannot follow a frame that moves, so between verbs there is no stack to move it from. */
+	if (tv_on_valgrind()) {
+		tv_mute_valgrind(false);
+		take_signal_stack();
+	}
+	tv_release_signals();
 }
 
 static void *wait_for_cancellation(void *unused)
@@ -136,32 +153,3 @@ TV_EXPORT int pthread_cancel(pthread_t thread)
 	}
 	return TV_REAL(pthread_cancel)(thread);
 }
-
-/*
- * glibc calls exit in the thread that takes its count of threads to 0, so the runtime's stay out of
- * the count. It exports the count for debuggers, from 2.34.
- */
-static unsigned *thread_count;
-
-__attribute__((constructor)) static void find_thread_count(void)
-{
-	thread_count = dlsym(RTLD_DEFAULT, "__nptl_nthreads");
-	if (!thread_count)
-		dlerror();
-}
-
-static void *run_thread(void *(*run)(void *), void *argument)
-{
-	if (thread_count && !__atomic_sub_fetch(thread_count, 1, __ATOMIC_SEQ_CST))
-		exit(0);
-	tv_mask(SIG_SETMASK, TV_ALL_SIGNALS);
-	tv_runtime_thread = true;
-	tv_place = TV_IN_GO;
-	tv_shield();
-	void *result = run(argument);
-	if (thread_count)
-		__atomic_add_fetch(thread_count, 1, __ATOMIC_SEQ_CST);
-	return result;
-}
-
-TV_EXPORT const struct tv_host tv_host = { tv_catch_faults, run_thread };
