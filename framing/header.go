@@ -63,7 +63,7 @@ type Header struct {
 	MSN    MSN    // the request that this frame carries, answers or refuses
 	Offset uint32 // of the payload in its message
 	Length uint32 // of the payload
-	Ack    MSN    // every request of the other direction before this is done
+	Ack    MSN    // every request of the other direction before this is done; a datagram has its traffic class here
 
 	Addr    uint64
 	Key     uint32

@@ -23,10 +23,12 @@ $(LIB)/libtcpverbs-engine.so: FORCE
 	@rm -f $(@:.so=.h)
 
 # nodelete: fork handlers and thread destructors point into the library.
+# export-dynamic-symbol: what we got from the program's malloc must go to its free, which may not be ours.
 $(LIB)/libibverbs.so.1: $(FRONT_OBJECTS) $(FRONT_OBJ)/libibverbs.map
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $(LDFLAGS) -shared -o $@.tmp $(FRONT_OBJECTS) -pthread -ldl \
 		-Wl,-soname,libibverbs.so.1,--version-script=$(FRONT_OBJ)/libibverbs.map,--no-undefined-version \
+		-Wl,--export-dynamic-symbol=free,--export-dynamic-symbol=realloc \
 		-Wl,-Bsymbolic-functions,-z,nodelete,-z,now,-z,relro
 	@mv $@.tmp $@
 

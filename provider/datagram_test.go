@@ -25,14 +25,14 @@ func TestDatagramCarriesItsSender(t *testing.T) {
 		for _, size := range []int{0, 1, 4096} {
 			b.PostRecv(1, 0, verbs.GRHSize+size)
 			wr := a.Request(verbs.OpSendImm, b, size)
-			wr.Imm = 5
+			wr.Imm, wr.Dest.TrafficClass = 5, 0x68
 			pair.Fill(a.Buf, byte(size))
 			a.Do(wr)
 			assert.Equal(t, verbs.WC{
 				ID: 1, Opcode: verbs.WCRecv, Flags: verbs.WCGRH | verbs.WCWithImm, ByteLen: uint32(verbs.GRHSize + size),
 				QPN: b.QP.Num(), SrcQPN: a.QP.Num(), SLID: 1, Imm: 5,
 			}, b.Received(verbs.Success))
-			assert.Equal(t, []any{byte(6), a.Device.GID(), b.Device.GID()}, []any{b.Buf[0] >> 4, verbs.GID(b.Buf[8:]), verbs.GID(b.Buf[24:])})
+			assert.Equal(t, verbs.GRH{Source: a.Device.GID(), Destination: b.Device.GID(), TrafficClass: 0x68}, verbs.ParseGRH(b.Buf))
 			requireSame(t, a.Buf[:size], b.Buf[verbs.GRHSize:][:size])
 		}
 		exchange(t, b, a, 1)
@@ -52,8 +52,9 @@ func TestDatagramsThatAreDropped(t *testing.T) {
 		awaitDropped(t, b, 2)
 		wr.Dest.QKey, wr.SGList = 1<<31, a.Range(0, 9) // the QP's own key, and a byte too many
 		a.Do(wr)
-		b.Received(verbs.LocLenErr)
-		exchange(t, a, b, 1)
+		awaitDropped(t, b, 3)
+		a.Do(a.Request(verbs.OpSend, b, 8))
+		assert.EqualValues(t, 1, b.Received(verbs.Success).ID)
 	})
 }
 
@@ -94,7 +95,7 @@ func TestMulticastReachesEachMember(t *testing.T) {
 		a.Do(wr)
 		assert.Equal(t, a.QP.Num(), b.Received(verbs.Success).SrcQPN)
 		c.Received(verbs.Success)
-		assert.Equal(t, group, verbs.GID(b.Buf[24:]))
+		assert.Equal(t, group, verbs.ParseGRH(b.Buf).Destination)
 
 		require.ErrorIs(t, c.QP.Close(), provider.ErrBusy)
 		require.NoError(t, c.QP.DetachMcast(group))

@@ -74,7 +74,7 @@ func ExampleQP_Ready() {
 	check(qp.PostRecv(verbs.RecvWR{SGList: []verbs.SGE{inbox.SGE(0, 100)}}))
 	check(qp.PostSend(verbs.SendWR{Opcode: verbs.OpSend, Inline: []byte("ping"), Dest: verbs.Dest{GID: dev.GID(), QPN: qp.Num(), QKey: qkey}}))
 	wc := must(qp.RecvCQ().Next(context.Background()))
-	fmt.Printf("%s from %v\n", inbox.Bytes()[verbs.GRHSize:wc.ByteLen], verbs.GID(inbox.Bytes()[8:]))
+	fmt.Printf("%s from %v\n", inbox.Bytes()[verbs.GRHSize:wc.ByteLen], verbs.ParseGRH(inbox.Bytes()).Source)
 	// Output: ping from 127.0.0.1
 }
 

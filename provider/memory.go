@@ -16,7 +16,7 @@ type PD struct {
 }
 
 // AllocPD returns a protection domain.
-func (d *Device) AllocPD() (*PD, error) { return d.newPD(d.keys.NewDomain()) }
+func (d *Device) AllocPD() (*PD, error) { return d.newPD(d.keys.NewDomain(d.shim.Host().Log)) }
 
 func (d *Device) newPD(domain *mem.Domain, uses ...*object) (*PD, error) {
 	pd := &PD{domain: domain}

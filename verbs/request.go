@@ -93,11 +93,6 @@ type Dest struct {
 // MulticastQPN is the QP number of every multicast destination.
 const MulticastQPN = 0xFFFFFF
 
-// GRHSize is the length of the header that starts every received datagram. It
-// is laid out as an IPv6 header, with the sender's GID at byte 8 and the
-// destination's at byte 24.
-const GRHSize = 40
-
 // Bind describes the binding of a memory window to part of a region.
 type Bind struct {
 	WindowKey uint32 // the window's present key

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/tcpverbs/tcpverbs/internal/mem"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
@@ -79,6 +80,20 @@ func Exit() {
 		d.exiting.Store(true)
 		d.await(func() bool { return d.drained() && d.delivered() })
 		d.summarize()
+	}
+}
+
+// Flush is Exit for a process that may go on after all, as when it calls exec.
+func Flush() {
+	for _, d := range opened.list() {
+		d.await(func() bool { return d.drained() && d.delivered() })
+	}
+}
+
+// LetGo is Device.LetGo on every device, for memory that is leaving its regions.
+func LetGo(r *mem.Range) {
+	for _, d := range opened.list() {
+		d.LetGo(r)
 	}
 }
 

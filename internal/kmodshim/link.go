@@ -129,7 +129,7 @@ func (g *group) breakLink(l *link, why error) {
 // left. Nothing refers to registered memory afterwards.
 func (g *group) hangUp(l *link, last *qp.Output) {
 	// Only a reset takes back memory that the program may now change.
-	if l.looped || !l.awaitRelease(now()+releaseTime/10) {
+	if l.looped || !l.awaitRelease(now()+releaseTime/10) || l.out != nil && !l.out.Detach() {
 		g.abort(l)
 		return
 	}
@@ -147,8 +147,8 @@ func (g *group) letGo(l *link, r *mem.Range, deadline pace.Instant) {
 	case !l.out.MayBorrow(r) && !slices.ContainsFunc(l.lent, func(o *qp.Output) bool { return o.MayBorrow(r) }):
 	case !l.awaitRelease(deadline):
 		g.breakLink(l, errHeldMemory) // and the session resumes
-	case l.out != nil:
-		l.out.Detach()
+	case l.out != nil && !l.out.Detach():
+		g.sourceGone(l)
 	}
 }
 

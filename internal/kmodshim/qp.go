@@ -279,15 +279,6 @@ func (q *QP) Close() {
 	d.Withdraw(q.owner)
 }
 
-// abort ends the QP for a fault that belongs to no request.
-func (q *QP) abort(why error) {
-	if q.machine.State() != verbs.StateErr {
-		(*qpOwner)(q).Failed(why)
-		(*qpOwner)(q).Raise(verbs.EventQPFatal)
-		q.machine.Abort(why)
-	}
-}
-
 func (q *QP) String() string {
 	if gid, qpn := q.machine.Peer(); gid != (verbs.GID{}) {
 		return fmt.Sprintf("%v QP %#x to %v QP %#x", q.kind, q.num, gid, qpn)
@@ -301,6 +292,10 @@ type qpOwner QP
 func (q *qpOwner) Raise(t verbs.EventType) { q.dev.Events.Push(Event{t, q.owner}) }
 
 func (q *qpOwner) Failed(err error) { q.dev.log.Errorf("%v: %v", (*QP)(q), err) }
+
+func (q *qpOwner) Dropped(why error) {
+	q.dev.log.Warnf("%v: dropped a message: %v; more such are only counted", (*QP)(q), why)
+}
 
 func (q *qpOwner) Ended() {
 	g := q.group.Load()

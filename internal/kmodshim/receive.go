@@ -25,7 +25,7 @@ const (
 )
 
 var (
-	errUnmapped   = errors.New("registered memory was unmapped or protected while a request used it")
+	errUnmapped   = errors.New("registered memory was unmapped or protected while it was being sent")
 	errHeldMemory = errors.New("the kernel held on to memory that is being deregistered")
 )
 
@@ -128,9 +128,7 @@ func (g *group) readLinks(links []*link, unasked bool) (total int) {
 	for i := range links {
 		switch r, n := &k.reads[i], counts[i]; {
 		case r.link == nil || r.link.closed, errnos[i] == unix.EAGAIN, errnos[i] == unix.EINTR:
-		case errnos[i] == unix.EFAULT:
-			r.link.qp.abort(errUnmapped)
-			g.breakLink(r.link, errUnmapped)
+		case errnos[i] == unix.EFAULT && r.link.qp.machine.Faulted(): // the bytes are still in the socket
 		case errnos[i] != 0:
 			g.breakLink(r.link, errnos[i])
 		case n == 0:
@@ -187,25 +185,14 @@ func (g *group) open(l *link) {
 		k.plain = make([]byte, readSize)
 	}
 	for !l.closed {
-		into, bulk := k.plain, false
-		k.parts, bulk = l.stream.Target(k.parts[:0])
-		direct := len(k.parts) > 0
-		if direct {
-			into = k.parts[0]
-		} else if bulk {
-			into = into[:spillSize]
-		}
-		n, err := l.tls.Open(into)
-		switch {
-		case err != nil:
+		n, err := l.tls.Open(k.plain)
+		if err != nil {
 			g.breakLink(l, err)
-		case n == 0:
-			return
-		case direct:
-			l.stream.Placed(n)
-		default:
-			g.consume(l, into[:n])
 		}
+		if n == 0 {
+			return
+		}
+		g.consume(l, k.plain[:n])
 	}
 }
 

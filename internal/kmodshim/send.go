@@ -3,6 +3,7 @@ package kmodshim
 import (
 	"golang.org/x/sys/unix"
 
+	"github.com/tcpverbs/tcpverbs/internal/mem"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
 )
@@ -113,7 +114,12 @@ func (g *group) seal(l *link) {
 		return
 	}
 	k := g.tools()
-	cipher, err := l.tls.Seal(k.cipher[:0], l.out.Parts())
+	var cipher []byte
+	var err error
+	if !mem.Guard(func() { cipher, err = l.tls.Seal(k.cipher[:0], l.out.Parts()) }) {
+		g.sourceGone(l)
+		return
+	}
 	if k.cipher = l.out.Replace(cipher); err != nil {
 		g.breakLink(l, err)
 	}
@@ -153,11 +159,20 @@ func (g *group) sent(l *link, n int, errno unix.Errno, lent bool) unix.Errno {
 // sendFailed first reads what the peer said before it went: that may complete requests.
 func (g *group) sendFailed(l *link, errno unix.Errno) {
 	if errno == unix.EFAULT {
-		l.qp.abort(errUnmapped)
+		g.sourceGone(l)
 	}
 	for !l.closed && g.readLinks([]*link{l}, false) > 0 {
 	}
 	g.breakLink(l, errno)
+}
+
+// sourceGone drops a connection whose batch cannot be finished, since part of a frame
+// may have left. The session resumes, and the QP then finds the request that is to blame.
+func (g *group) sourceGone(l *link) {
+	if l.qp.machine.Faulted(); l.qp.kind != reliable {
+		g.dev.log.Warnf("%v: messages were lost: %v", l.qp, errUnmapped)
+	}
+	g.breakLink(l, errUnmapped)
 }
 
 func (g *group) setBlocked(l *link, blocked bool) {

@@ -13,67 +13,106 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 )
 
-// mapping is one line of /proc/self/maps.
-type mapping struct {
-	start, end         uint64
-	readable, writable bool
+var pageSize = uintptr(os.Getpagesize())
+
+// extent is the addresses from start up to end.
+type extent struct{ start, end uintptr }
+
+func pagesOf(addr uintptr, length uint64) extent {
+	return extent{addr &^ (pageSize - 1), (addr + uintptr(length) + pageSize - 1) &^ (pageSize - 1)}
 }
 
-// checkMapped asks the kernel whether a range is mapped, and touches none of it.
-func checkMapped(addr uintptr, length uint64, write bool) error {
-	maps, err := os.Open("/proc/self/maps")
+func (e extent) has(addr uintptr) bool { return e.start <= addr && addr < e.end }
+
+func (e extent) clip(to extent) extent { return extent{max(e.start, to.start), min(e.end, to.end)} }
+
+// mapping is one line of /proc/self/maps.
+type mapping struct {
+	extent
+	readable, writable, shared, file bool
+}
+
+// addressSpace finds the process's mappings, in rising order.
+type addressSpace struct {
+	maps  *os.File
+	lines *bufio.Scanner
+}
+
+// procSelf is not /proc/self, which is empty once the main thread has exited.
+const procSelf = "/proc/thread-self/"
+
+func openAddressSpace() (*addressSpace, error) {
+	maps, err := os.Open(procSelf + "maps")
+	return &addressSpace{maps: maps}, err
+}
+
+// find returns the mapping at addr, or one that does not have addr if there is none.
+func (a *addressSpace) find(addr uintptr) mapping {
+	if a.lines == nil {
+		if m, supported := queryMapping(a.maps, addr); supported {
+			return m
+		}
+		a.lines = bufio.NewScanner(a.maps)
+	}
+	return scanMapping(a.lines, addr)
+}
+
+// checkMapped refuses a range that the kernel would not pin, and returns its mappings.
+// It faults in only the pages of files, which may lie past the end or find no room.
+func checkMapped(addr uintptr, length uint64, write bool) (found []mapping, _ error) {
+	space, err := openAddressSpace()
 	if err != nil { // no /proc, or no descriptor
 		if populate(addr, length, write) {
-			return nil
+			return nil, nil
 		}
-		return fault.New(syscall.EFAULT, "%d bytes at %#x are not all mapped with that access", length, addr)
+		return nil, fault.New(syscall.EFAULT, "%d bytes at %#x are not all mapped with that access", length, addr)
 	}
-	defer maps.Close()
-	var lines *bufio.Scanner
-	for at, end := uint64(addr), uint64(addr)+length; at < end; {
-		m, supported := queryMapping(maps, at)
-		if !supported {
-			if lines == nil {
-				lines = bufio.NewScanner(maps)
-			}
-			m = scanMapping(lines, at)
-		}
-		switch {
-		case at < m.start || at >= m.end:
-			return fault.New(syscall.EFAULT, "nothing is mapped at %#x", at)
-		case !m.readable:
-			return fault.New(syscall.EFAULT, "the memory at %#x is not readable", at)
+	defer space.maps.Close()
+	for at, end := addr, addr+uintptr(length); at < end; {
+		m := space.find(at)
+		switch n := uint64(min(m.end, end) - at); {
+		case !m.has(at):
+			return nil, fault.New(syscall.EFAULT, "nothing is mapped at %#x", at)
 		case write && !m.writable:
-			return fault.New(syscall.EFAULT, "the memory at %#x is read-only, and IBV_ACCESS_LOCAL_WRITE is asked for", at)
+			return nil, fault.New(syscall.EFAULT, "the memory at %#x is not writable, as IBV_ACCESS_LOCAL_WRITE and IBV_ACCESS_MW_BIND need", at)
+		case !write && !m.readable:
+			return nil, fault.New(syscall.EFAULT, "the memory at %#x is not readable", at)
+		case m.file && !populate(at, n, !m.readable):
+			return nil, fault.New(syscall.EFAULT, "the %d bytes at %#x pass the end of their file, find no room in its file system, or are a device's", n, at)
 		}
-		at = m.end
+		found, at = append(found, m), m.end
 	}
-	return nil
+	return found, nil
 }
 
 // procmapQuery is struct procmap_query of <linux/fs.h>, from Linux 6.11.
 type procmapQuery struct {
 	size, flags, addr  uint64
 	start, end, rights uint64
-	_                  [7]uint64
+	_                  [2]uint64
+	inode              uint64
+	_                  [4]uint64
 }
 
 // queryMapping finds the mapping at addr without reading about all the others.
-func queryMapping(maps *os.File, addr uint64) (m mapping, supported bool) {
-	const request, readable, writable = 0xC0686611, 1, 2 // PROCMAP_QUERY and its flags
-	q := procmapQuery{size: uint64(unsafe.Sizeof(procmapQuery{})), addr: addr}
+func queryMapping(maps *os.File, addr uintptr) (m mapping, supported bool) {
+	const request, readable, writable, shared = 0xC0686611, 1, 2, 8 // PROCMAP_QUERY and its flags
+	q := procmapQuery{size: uint64(unsafe.Sizeof(procmapQuery{})), addr: uint64(addr)}
 	_, _, errno := unix.Syscall(unix.SYS_IOCTL, maps.Fd(), request, uintptr(unsafe.Pointer(&q)))
-	return mapping{q.start, q.end, q.rights&readable != 0, q.rights&writable != 0}, errno == 0 || errno == unix.ENOENT
+	m = mapping{extent{uintptr(q.start), uintptr(q.end)}, q.rights&readable != 0, q.rights&writable != 0, q.rights&shared != 0, q.inode != 0}
+	return m, errno == 0 || errno == unix.ENOENT
 }
 
 // scanMapping reads on to the first mapping that ends after addr.
-func scanMapping(lines *bufio.Scanner, addr uint64) mapping {
+func scanMapping(lines *bufio.Scanner, addr uintptr) mapping {
+	const rights, inode = 1, 4
 	for lines.Scan() {
-		first, rest, _ := strings.Cut(lines.Text(), "-")
-		last, rights, _ := strings.Cut(rest, " ")
+		fields := strings.Fields(lines.Text())
+		first, last, _ := strings.Cut(fields[0], "-")
 		start, _ := strconv.ParseUint(first, 16, 64)
-		if end, _ := strconv.ParseUint(last, 16, 64); end > addr && len(rights) >= 2 {
-			return mapping{start, end, rights[0] == 'r', rights[1] == 'w'}
+		if end, _ := strconv.ParseUint(last, 16, 64); uintptr(end) > addr {
+			r := fields[rights]
+			return mapping{extent{uintptr(start), uintptr(end)}, r[0] == 'r', r[1] == 'w', r[3] == 's', fields[inode] != "0"}
 		}
 	}
 	return mapping{}
@@ -85,42 +124,42 @@ func populate(addr uintptr, length uint64, write bool) bool {
 	if write {
 		advice = unix.MADV_POPULATE_WRITE
 	}
-	page := uintptr(os.Getpagesize())
-	start, end := addr&^(page-1), addr+uintptr(length)
+	start, end := addr&^(pageSize-1), addr+uintptr(length)
 	if _, _, errno := unix.Syscall(unix.SYS_MADVISE, start, end-start, advice); errno != unix.EINVAL {
 		return errno == 0
 	}
 	// Either the access is not allowed, or the kernel is older than 5.14.
-	for at := start; at < end; at += page {
+	for at := start; at < end; at += pageSize {
 		if !touch(at, write) {
 			return false
 		}
 	}
-	return true
+	return start <= end
 }
 
 // touch has the kernel read the word at addr, or atomically add nothing to it.
 func touch(addr uintptr, write bool) bool {
-	if !write {
-		var b [1]byte
-		return kernelLoad(b[:], addr)
-	}
-	const wakeOp, addZero = 5 | 128, 1 << 28 // FUTEX_WAKE_OP_PRIVATE and FUTEX_OP_ADD
+	const compare, wakeOp, addZero = 4 | 128, 5 | 128, 1 << 28 // FUTEX_CMP_REQUEUE_PRIVATE, FUTEX_WAKE_OP_PRIVATE and FUTEX_OP_ADD
 	var nobody uint32
+	if !write {
+		_, _, errno := unix.Syscall6(unix.SYS_FUTEX, addr, compare, 0, 0, uintptr(unsafe.Pointer(&nobody)), 0)
+		return errno == 0 || errno == unix.EAGAIN
+	}
 	_, _, errno := unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&nobody)), wakeOp, 0, 0, addr, addZero)
 	return errno == 0
 }
 
-func kernelLoad(p []byte, addr uintptr) bool  { return kernelCopy(unix.SYS_PROCESS_VM_READV, p, addr) }
-func kernelStore(addr uintptr, p []byte) bool { return kernelCopy(unix.SYS_PROCESS_VM_WRITEV, p, addr) }
-
-// kernelCopy copies within this process, where a bad address is an error and no crash.
-func kernelCopy(call uintptr, p []byte, addr uintptr) bool {
-	if len(p) == 0 {
-		return true
+// force copies as a debugger does, whatever the protection of a private page.
+func force(addr uintptr, p []byte, store bool) bool {
+	memory, err := os.OpenFile(procSelf+"mem", os.O_RDWR, 0)
+	if err != nil {
+		return false
 	}
-	ours, theirs := unix.Iovec{Base: &p[0]}, unix.RemoteIovec{Base: addr, Len: len(p)}
-	ours.SetLen(len(p))
-	n, _, errno := unix.RawSyscall6(call, uintptr(unix.Gettid()), uintptr(unsafe.Pointer(&ours)), 1, uintptr(unsafe.Pointer(&theirs)), 1, 0)
-	return errno == 0 && int(n) == len(p)
+	defer memory.Close()
+	if store {
+		_, err = memory.WriteAt(p, int64(addr))
+	} else {
+		_, err = memory.ReadAt(p, int64(addr))
+	}
+	return err == nil
 }

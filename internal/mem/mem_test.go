@@ -13,7 +13,7 @@ import (
 )
 
 func TestKeysSurviveGrowthAndDoNotComeBack(t *testing.T) {
-	user, span := User{Domain: new(Table).NewDomain()}, RangeOf(make([]byte, 8))
+	user, span := User{Domain: new(Table).NewDomain(nil)}, RangeOf(make([]byte, 8))
 	var regions []*Region
 	for range 5000 {
 		r, err := user.Domain.Register(span, 0)
@@ -39,8 +39,8 @@ func TestFallbacksAgreeAboutMappings(t *testing.T) {
 		addr, want := RangeOf(page).Addr, []bool{prot&unix.PROT_READ != 0, prot&unix.PROT_WRITE != 0}
 		maps, err := os.Open("/proc/self/maps")
 		require.NoError(t, err)
-		m := scanMapping(bufio.NewScanner(maps), uint64(addr))
-		assert.True(t, m.start <= uint64(addr) && uint64(addr) < m.end)
+		m := scanMapping(bufio.NewScanner(maps), addr)
+		assert.True(t, m.has(addr) && !m.shared && !m.file)
 		assert.Equal(t, want, []bool{m.readable, m.writable})
 		assert.Equal(t, want, []bool{touch(addr, false), touch(addr, true)})
 		assert.Equal(t, want, []bool{populate(addr, 1, false), populate(addr, 1, true)})

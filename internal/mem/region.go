@@ -46,6 +46,7 @@ func (d *Domain) Register(r Range, access verbs.Access) (*Region, error) {
 		return nil, err
 	}
 	region.key, region.grant = g.key, g
+	watched.add(g.pages)
 	return region, nil
 }
 
@@ -67,10 +68,12 @@ func (r *Region) newGrant(d *Domain, span Range, access verbs.Access) (*grant, e
 	if onDemand || span.Length == 0 {
 		return g, nil
 	}
-	if err := checkMapped(span.Addr, span.Length, access&verbs.AccessLocalWrite != 0); err != nil {
+	// The kernel pins for writing if a window might later allow that.
+	mappings, err := checkMapped(span.Addr, span.Length, access&(verbs.AccessLocalWrite|verbs.AccessMWBind) != 0)
+	if err != nil {
 		return nil, err
 	}
-	g.base = pointer(span.Addr)
+	g.pages = &pages{grant: g, mappings: mappings, extent: pagesOf(span.Addr, span.Length)}
 	return g, nil
 }
 
@@ -96,7 +99,9 @@ func (r *Region) Change(d *Domain, span Range, access verbs.Access) error {
 	if err := r.checkFree(); err != nil {
 		return err
 	}
+	watched.remove(r.grant.pages)
 	g.key, r.grant = r.key, g
+	watched.add(g.pages)
 	r.table.slot(r.key).Store(g)
 	return nil
 }
@@ -109,6 +114,7 @@ func (r *Region) Close() error {
 		return err
 	}
 	r.table.remove(r.key)
+	watched.remove(r.grant.pages)
 	r.grant = nil
 	return nil
 }

@@ -1,6 +1,9 @@
 // Package mem holds registered memory: regions, windows, their keys, and the
 // checks that stand between a key and a byte.
 //
+// Nothing is pinned, so the memory can go while it is registered. Every copy
+// survives a fault, and Lose keeps a region out of memory that is mapped in its place.
+//
 // Looking a key up takes no lock. So removing one does not stop an access that
 // is under way: whoever closes a region waits for those itself.
 package mem
@@ -12,6 +15,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 )
 
@@ -34,10 +38,14 @@ type Table struct {
 }
 
 // A Domain is a protection domain: a key works only for the QPs of its own.
-type Domain struct{ table *Table }
+type Domain struct {
+	table *Table
+	log   *diag.Logger
+}
 
-// NewDomain returns a domain whose keys are in t.
-func (t *Table) NewDomain() *Domain { return &Domain{table: t} }
+// NewDomain returns a domain whose keys are in t. It tells log, which may be nil,
+// of regions that are used after their memory has gone.
+func (t *Table) NewDomain(log *diag.Logger) *Domain { return &Domain{table: t, log: log} }
 
 func (t *Table) slot(key uint32) *atomic.Pointer[grant] {
 	slots := *t.slots.Load()

@@ -126,7 +126,7 @@ func (u *User) aim(g *grant, b *verbs.Bind) error {
 	offset := b.Addr - r.IOVA
 	g.region, g.access = r.region, b.Access&remoteRights|r.access&verbs.AccessOnDemand
 	g.Range = Range{Addr: r.Addr + uintptr(offset), Length: b.Length, IOVA: b.Addr}
-	g.base = advance(r.base, offset)
+	g.pages = r.pages
 	if b.Access&verbs.AccessZeroBased != 0 {
 		g.IOVA = 0
 	}
@@ -152,3 +152,14 @@ func (u *User) Invalidate(key uint32, byPeer bool) error {
 	g.window.replace(&grant{key: key, domain: g.domain, window: g.window})
 	return nil
 }
+
+// enter holds the window's binding until leave. It fails if that is no longer g.
+func (w *Window) enter(g *grant) bool {
+	if w.mu.RLock(); w.grant != g {
+		w.mu.RUnlock()
+		return false
+	}
+	return true
+}
+
+func (w *Window) leave() { w.mu.RUnlock() }

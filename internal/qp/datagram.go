@@ -1,7 +1,6 @@
 package qp
 
 import (
-	"encoding/binary"
 	"fmt"
 
 	"github.com/tcpverbs/tcpverbs/framing"
@@ -57,7 +56,7 @@ func (q *QP) sendDatagram(w *sendWQE) error {
 		return nil
 	}
 	h := framing.Header{Opcode: framing.OpDatagram, Length: uint32(w.total), QKey: dest.QKey, SrcQPN: q.config.Num, Imm: w.imm}
-	if w.op == verbs.OpSendImm {
+	if h.Ack = framing.MSN(dest.TrafficClass); w.op == verbs.OpSendImm {
 		h.Opcode = framing.OpDatagramImm
 	}
 	if w.flags&verbs.SendSolicited != 0 {
@@ -149,20 +148,13 @@ func (p *Path) Receive(b []byte) (int, error) {
 // Deliver gives a datagram to the QP, which drops it if it has no use for it.
 func (q *QP) Deliver(from, to verbs.GID, h *framing.Header, payload []byte) {
 	s := &q.resp
-	if !q.Receiving() || h.QKey != q.attr.QKey || !q.takeReceive() {
-		q.stats.Dropped++
+	if !q.admit(h.QKey, len(payload)) {
 		return
 	}
 	wc := verbs.WC{
 		Opcode: verbs.WCRecv, Flags: verbs.WCGRH, ByteLen: verbs.GRHSize + uint32(len(payload)), SrcQPN: h.SrcQPN, SLID: from.LID(),
 	}
-	if uint64(wc.ByteLen) > s.held.room { // any sender can cause this, so the QP carries on
-		wc.Status = verbs.LocLenErr
-		_ = q.report(wc.Status, tooLong(wc.ByteLen, &s.held))
-		q.finishReceive(&wc, false)
-		return
-	}
-	grh := routeHeader(from, to, len(payload))
+	grh := routeHeader(from, to, h)
 	err := s.sink.open(&q.rq.user, s.held.list.get(), wc.ByteLen, verbs.AccessLocalWrite)
 	if err == nil {
 		err = s.sink.put(grh[:])
@@ -181,16 +173,4 @@ func (q *QP) Deliver(from, to verbs.GID, h *framing.Header, payload []byte) {
 	}
 	q.finishReceive(&wc, h.Flags&framing.FlagSolicited != 0)
 	q.carriedOut(h, uint32(len(payload)))
-}
-
-func routeHeader(from, to verbs.GID, payload int) (grh [verbs.GRHSize]byte) {
-	const (
-		version, nextHeader, hopLimit = 6 << 4, 0x1B, 64
-		overhead                      = 24 // InfiniBand's BTH, DETH and CRC
-	)
-	grh[0], grh[6], grh[7] = version, nextHeader, hopLimit
-	binary.BigEndian.PutUint16(grh[4:], uint16(payload+3)&^3+overhead)
-	copy(grh[8:], from[:])
-	copy(grh[24:], to[:])
-	return grh
 }

@@ -68,10 +68,9 @@ func (o *Output) Advance(n int) bool {
 }
 
 // Detach copies what is unsent, so that o no longer refers to registered memory.
-func (o *Output) Detach() {
-	if o.borrowed > 0 {
-		o.Replace(slices.Concat(o.Parts()...))
-	}
+// It reports whether that memory was all there.
+func (o *Output) Detach() bool {
+	return o.borrowed == 0 || mem.Guard(func() { o.Replace(slices.Concat(o.Parts()...)) })
 }
 
 // Replace makes p, which o then owns, all that has to be sent. It returns the buffer that o had.
@@ -112,17 +111,19 @@ func (o *Output) full() bool {
 
 // frame adds a frame whose payload is the h.Length bytes at h.Offset of a list.
 // If a key fails it adds nothing, and says why.
-func (o *Output) frame(h *framing.Header, user *mem.User, list []verbs.SGE, want verbs.Access) error {
+func (o *Output) frame(h *framing.Header, q *QP, list []verbs.SGE, want verbs.Access) error {
+	user := &q.user
 	size, mark, parts, borrowed := len(o.buf), o.mark, len(o.parts), o.borrowed
 	o.buf = h.Append(o.buf)
 	for sge := range slice(list, h.Offset, h.Length) {
 		span, ok := user.Resolve(sge, want)
-		switch direct := span.Direct(); {
-		case len(direct) > copyLimit:
+		var direct []byte
+		if sge.Length > copyLimit && !q.wary {
+			direct = span.Direct()
+		}
+		if direct != nil {
 			o.borrow(direct)
-		case direct != nil:
-			o.buf = append(o.buf, direct...)
-		case ok:
+		} else if ok {
 			o.buf, ok = load(o.buf, span, sge.Length)
 		}
 		if !ok {

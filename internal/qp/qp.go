@@ -29,6 +29,8 @@ type Owner interface {
 	Raise(verbs.EventType)
 	// Failed reports a fault that has completed a request in error or ended the QP.
 	Failed(err error)
+	// Dropped reports the first unreliable message that the responder drops for each kind of cause.
+	Dropped(why error)
 	// Ended says that the QP has entered ERR. The owner must send Farewell, and
 	// detach any Output, before the program can poll.
 	Ended()
@@ -69,9 +71,11 @@ type QP struct {
 	decoder framing.Decoder
 	frame   frameKind // where the payload of the frame being read goes
 	bulk    bool      // the last payload was worth placing directly
+	wary    bool      // see Faulted
 
 	queued    int  // bytes of datagrams in this QP's paths
 	impatient bool // no message may wait for a receive until one is posted
+	reported  [dropCauses]bool
 }
 
 // New returns a QP in RESET.
@@ -191,5 +195,5 @@ func (q *QP) Reset() {
 	q.config.SendCQ.Purge(q.config.Num)
 	q.config.RecvCQ.Purge(q.config.Num)
 	q.rq.leave(q)
-	*q = QP{config: q.config, owner: q.owner, user: q.user, rq: q.rq, stats: q.stats, queued: q.queued}
+	*q = QP{config: q.config, owner: q.owner, user: q.user, rq: q.rq, stats: q.stats, queued: q.queued, reported: q.reported}
 }

@@ -104,7 +104,7 @@ func (q *QP) sendResponse(out *Output) bool {
 	}
 	if len(r.copied) > 0 {
 		out.buf = append(h.Append(out.buf), r.copied[h.Offset:][:h.Length]...)
-	} else if err := out.frame(&h, &q.user, r.source[:], verbs.AccessRemoteRead); err != nil {
+	} else if err := out.frame(&h, q, r.source[:], verbs.AccessRemoteRead); err != nil {
 		// Its region has gone. Whatever came after it is never acknowledged.
 		s.expect, s.unsent, s.message = r.request, s.responses.Tail(), message{}
 		q.denied("read", err)

@@ -147,7 +147,7 @@ func (q *QP) frameRequest(out *Output, w *sendWQE) error {
 	}
 	if len(w.inline) > 0 {
 		out.buf = append(h.Append(out.buf), w.inline[r.offset:][:h.Length]...)
-	} else if err := out.frame(&h, &q.user, w.list.get(), 0); err != nil {
+	} else if err := out.frame(&h, q, w.list.get(), 0); err != nil {
 		r.status = verbs.LocProtErr
 		return err
 	}

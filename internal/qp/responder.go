@@ -155,7 +155,7 @@ func (q *QP) needReceive() bool {
 	}
 	s := &q.resp
 	if s.skipping = true; q.config.Type == verbs.UC {
-		q.stats.Dropped++
+		q.drop(noReceive, func() error { return errNoReceive })
 		return false
 	}
 	q.stats.RNRRefusals++
@@ -239,7 +239,7 @@ func (q *QP) atomic(h *framing.Header) {
 		return
 	}
 	span, ok := q.user.Resolve(word, right)
-	if h.Addr%8 != 0 || ok && !span.Aligned() {
+	if h.Addr%8 != 0 || ok && span.Misalignment() != 0 {
 		q.refuse(framing.NakInvalidRequest, 0, fmt.Errorf("refused the peer's atomic: %#x is not aligned to 8 bytes", h.Addr))
 		return
 	}
@@ -273,9 +273,8 @@ func (q *QP) denied(what string, why error) {
 func (q *QP) refuse(code framing.NakCode, status verbs.Status, why error) {
 	s := &q.resp
 	q.frame, s.message.open, s.skipping = discarded, false, true
-	if q.config.Type == verbs.UC && (s.message.write || code == framing.NakAccess) {
-		q.stats.Dropped++ // the peer's mistake, which UC passes over in silence
-		q.stats.LastError = why.Error()
+	if q.config.Type == verbs.UC && code != framing.NakOperation {
+		q.turnAway(status, why, s.message.takesReceive)
 		return
 	}
 	s.refusal = &refusal{code, status, why}

@@ -7,8 +7,12 @@ import (
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// tailSize is how much of a message's end is stored last.
-const tailSize = 8
+const (
+	// wordSize is how much of a message's end is stored last, and the longest word that is never torn.
+	wordSize = 8
+	// maxHeld bounds the bytes that wait for more: the end, from the start of its first word.
+	maxHeld = 2 * wordSize
+)
 
 // slice yields the parts of a list that hold its n bytes from offset on.
 func slice(list []verbs.SGE, offset, n uint32) iter.Seq[verbs.SGE] {
@@ -39,52 +43,72 @@ func checkList(user *mem.User, list []verbs.SGE, n uint32, want verbs.Access) er
 
 // sink places one arriving message. It checks the keys again for every piece,
 // since a region can be closed between two of them.
+//
+// The stream may be cut anywhere, so bytes are held back until their word is whole,
+// and the message's end until all of it is here.
 type sink struct {
 	user        *mem.User
 	list        []verbs.SGE
 	want        verbs.Access
 	total, done uint32
-	tail        [tailSize]byte // the message's end, until all of it is here
+
+	held  uint32 // of the bytes before done, those that are in carry
+	carry [2 * maxHeld]byte
+	lead  []byte // the start of the last target, if it is the rest of a held word
+	spare [wordSize]byte
 }
 
 // open starts a message, and checks that all of it can be placed.
 func (s *sink) open(user *mem.User, list []verbs.SGE, total uint32, want verbs.Access) error {
-	s.user, s.list, s.want, s.total, s.done = user, list, want, total, 0
+	s.user, s.list, s.want, s.total, s.done, s.held = user, list, want, total, 0, 0
 	return checkList(user, list, total, want)
 }
 
-// body returns where the message's tail starts.
-func (s *sink) body() uint32 { return s.total - min(s.total, tailSize) }
+// boundary returns how far the message may be stored while only n of its bytes are here.
+func (s *sink) boundary(n uint32) uint32 {
+	n = min(n, s.total-min(s.total, wordSize))
+	into := n
+	for _, sge := range s.list {
+		if into >= sge.Length {
+			into -= sge.Length
+			continue
+		}
+		if span, ok := s.user.Resolve(verbs.SGE{Addr: sge.Addr + uint64(into), Length: 1, LKey: sge.LKey}, s.want); ok {
+			n -= min(into, span.Misalignment())
+		}
+		break
+	}
+	return n
+}
 
 // put places the next bytes, which do not pass the message's end.
 func (s *sink) put(p []byte) error {
-	at, body := s.done, s.body()
-	s.done += uint32(len(p))
-	if at <= body && s.done == s.total {
+	if s.held > 0 {
+		at, n := s.done-s.held, uint32(copy(s.carry[s.held:], p))
+		joined := s.carry[:s.held+n]
+		if s.held = 0; int(n) == len(p) {
+			s.done, p = at, joined
+		} else {
+			cut := s.boundary(s.done + n)
+			if err := s.store(at, joined[:cut-at]); err != nil {
+				return err
+			}
+			s.done, p = cut, p[cut-s.done:]
+		}
+	}
+	at := s.done
+	if s.done += uint32(len(p)); s.done == s.total {
 		return s.store(at, p)
 	}
-	if at < body {
-		n := min(body-at, uint32(len(p)))
-		if err := s.store(at, p[:n]); err != nil {
-			return err
-		}
-		at, p = at+n, p[n:]
-	}
-	if len(p) == 0 {
-		return nil
-	}
-	if copy(s.tail[at-body:], p); s.done < s.total {
-		return nil
-	}
-	return s.store(body, s.tail[:s.total-body])
+	whole := max(s.boundary(s.done), at) - at
+	err := s.store(at, p[:whole])
+	s.held = uint32(copy(s.carry[:], p[whole:]))
+	return err
 }
 
 func (s *sink) store(at uint32, p []byte) error {
-	body := s.body()
 	for sge := range slice(s.list, at, uint32(len(p))) {
-		at += sge.Length
-		last := min(at-min(at, body), sge.Length)
-		if span, ok := s.user.Resolve(sge, s.want); !ok || !span.Store(p[:sge.Length], int(last)) {
+		if span, ok := s.user.Resolve(sge, s.want); !ok || !span.Store(p[:sge.Length]) {
 			return s.user.Explain(sge, s.want)
 		}
 		p = p[sge.Length:]
@@ -92,16 +116,32 @@ func (s *sink) store(at uint32, p []byte) error {
 	return nil
 }
 
-// target appends the memory that can take up to n next bytes straight from a socket.
+// target appends the memory that can take up to n next bytes straight from a socket. If
+// that starts with s.lead, those bytes are for put.
 func (s *sink) target(parts [][]byte, n uint32) [][]byte {
-	body := s.body()
-	for sge := range slice(s.list, s.done, min(n, body-min(body, s.done))) {
+	at, end := s.done, s.boundary(s.done+n)
+	if s.lead = nil; s.held > 0 {
+		for at++; at < min(end, s.done+wordSize) && s.boundary(at) != at; at++ {
+		}
+	}
+	if at >= end {
+		return parts
+	}
+	first := len(parts)
+	if at > s.done {
+		s.lead = s.spare[:at-s.done]
+		parts = append(parts, s.lead)
+	}
+	for sge := range slice(s.list, at, end-at) {
 		span, _ := s.user.Resolve(sge, s.want)
 		direct := span.Direct()
 		if direct == nil { // put deals with it
 			break
 		}
 		parts = append(parts, direct)
+	}
+	if s.lead != nil && len(parts) == first+1 {
+		return parts[:first]
 	}
 	return parts
 }

@@ -72,18 +72,21 @@ func (q *QP) Receive(p []byte) (int, error) {
 		if err != nil {
 			return done, err
 		}
-		switch {
-		case len(piece.Payload) == 0:
-		case q.frame == request:
-			q.placeRequest(piece.Payload)
-		case q.frame == response:
-			q.placeResponse(piece.Payload)
-		}
-		if piece.End {
+		if q.place(piece.Payload); piece.End {
 			q.endFrame(h)
 		}
 	}
 	return len(p), nil
+}
+
+func (q *QP) place(p []byte) {
+	switch {
+	case len(p) == 0:
+	case q.frame == request:
+		q.placeRequest(p)
+	case q.frame == response:
+		q.placeResponse(p)
+	}
 }
 
 func mayTakeReceive(op framing.Opcode) bool {
@@ -146,22 +149,33 @@ func (q *QP) arriving() *sink {
 // Target implements Stream.
 func (q *QP) Target(parts [][]byte) ([][]byte, bool) {
 	s := q.arriving()
-	if s == nil || !q.bulk {
+	if s == nil || !q.bulk || q.wary {
 		return parts, q.bulk && q.frame == between
 	}
 	more := s.target(parts, uint32(q.decoder.Remaining()))
-	return more, len(more) > len(parts) || q.decoder.Remaining() <= tailSize
+	return more, len(more) > len(parts) || q.decoder.Remaining() <= maxHeld
 }
 
 // Placed implements Stream.
 func (q *QP) Placed(n int) {
 	if s := q.arriving(); s != nil {
-		s.done += uint32(n)
+		lead := s.lead[:min(n, len(s.lead))]
+		q.place(lead)
+		s.done += uint32(n - len(lead))
 	}
 	// A Target never holds a message's tail, so no message ends here.
 	if q.decoder.Skip(n); q.decoder.Remaining() == 0 {
 		q.frame = between
 	}
+}
+
+// Faulted tells the QP that memory which it gave out, in a Target or an Output, could not be
+// reached. From then on it copies every payload itself, and so finds the request that is to blame.
+// It reports whether that is news.
+func (q *QP) Faulted() bool {
+	news := !q.wary
+	q.wary = true
+	return news
 }
 
 // Urgency implements Stream.

@@ -34,12 +34,13 @@ type node struct {
 
 func (n *node) Raise(e verbs.EventType)    { n.events = append(n.events, e) }
 func (n *node) Failed(error)               {}
+func (n *node) Dropped(error)              {}
 func (n *node) Ended()                     { n.ended = true }
 func (n *node) StartTimer(d time.Duration) { n.waits = append(n.waits, d) }
 func (n *node) Route(*verbs.Dest) *Path    { return nil }
 
 func newNode(t require.TestingT, kind verbs.QPType, tune func(*verbs.QPAttr)) *node {
-	n := &node{t: t, domain: new(mem.Table).NewDomain()}
+	n := &node{t: t, domain: new(mem.Table).NewDomain(nil)}
 	n.sends, _ = cq.New(cq.Config{Size: 1024}, nil)
 	n.recvs, _ = cq.New(cq.Config{Size: 1024}, nil)
 	var err error

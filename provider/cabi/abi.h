@@ -88,9 +88,30 @@ struct tv_qp {
 	struct tv_tray tray;
 };
 
-/* The words by which an exiting thread and the engine talk. Both are futexes. */
-struct tv_exit {
-	uint32_t asked, done;
+/* A mem.Summary. */
+enum { TV_GRANULE_BITS = 16, TV_GRANULES = 1 << 18 };
+struct tv_registered {
+	uint64_t serial, live;
+	uint32_t counts[TV_GRANULES];
+};
+
+/* The arguments and the result of mem.Lose. An end of 0 means the end of the mapping at start. */
+struct tv_loss {
+	struct tv_loss *next;
+	uintptr_t start, end;
+	uint64_t serial;
+	enum tv_how { TV_UNMAPPED, TV_EMPTIED, TV_REMOVED, TV_MOVED } how;
+	uint32_t took;
+	uint32_t done; /* a futex */
+};
+
+/* Requests from threads that must not enter Go. See front/mailbox.c. */
+struct tv_mailbox {
+	uint32_t bell;		  /* a futex that counts the requests */
+	uint32_t flushes, flushed; /* how many were asked for; and, in a futex, made */
+	uint32_t ending;	  /* the process will not outlive the next flush */
+	struct tv_loss *losses;
+	struct tv_registered registered;
 };
 
 /* A bitmap of the descriptors that the engine holds. */
@@ -105,7 +126,7 @@ struct tv_descriptors {
  */
 #define TV_CALLS(X) \
 	X(attach, (void)) \
-	X(start, (struct tv_exit *, struct tv_descriptors *)) \
+	X(start, (struct tv_mailbox *, struct tv_descriptors *)) \
 	X(refuse, (struct tv_context *, char *verb, int code, char *reason)) \
 	X(device_guid, (uint64_t *)) \
 	X(open_device, (struct tv_context *)) \

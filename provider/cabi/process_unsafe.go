@@ -10,15 +10,12 @@ extern char **environ;
 import "C"
 
 import (
-	"math"
 	"os"
 	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"unsafe"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
@@ -45,24 +42,12 @@ func tv_go_attach() C.int {
 var callers atomic.Int32
 
 //export tv_go_start
-func tv_go_start(exit *C.struct_tv_exit, descriptors *C.struct_tv_descriptors) C.int {
+func tv_go_start(mailbox *C.struct_tv_mailbox, descriptors *C.struct_tv_descriptors) C.int {
 	kmodshim.ForeignCallers = true
 	bits, count := fds.Table()
 	descriptors.bits, descriptors.count = (*C.uchar)(bits), C.size_t(count)
-	go flushAtExit((*uint32)(&exit.asked), (*uint32)(&exit.done))
+	openMailbox(mailbox)
 	return 0
-}
-
-// flushAtExit serves front/exit.c. It waits on a futex rather than on a
-// descriptor, which the program might close and use again for a file.
-func flushAtExit(asked, done *uint32) {
-	const wait, wake = 128, 129 // FUTEX_WAIT_PRIVATE and FUTEX_WAKE_PRIVATE
-	for atomic.LoadUint32(asked) == 0 {
-		_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(asked)), wait, 0, 0, 0, 0)
-	}
-	kmodshim.Exit()
-	atomic.StoreUint32(done, 1)
-	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(done)), wake, math.MaxInt32, 0, 0, 0)
 }
 
 // followEnvironment brings our settings up to date with C's environment. The

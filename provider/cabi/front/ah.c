@@ -1,6 +1,8 @@
 /* Address handles. */
 #include <endian.h>
+#include <netinet/ip.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "front.h"
 
@@ -19,7 +21,26 @@ TV_EXPORT int ibv_destroy_ah(struct ibv_ah *ah)
 	return tv_destroyed(ah, TV_CALL(ah->context, destroy_ah, (struct tv_ah *)ah));
 }
 
-/* Our GRH is always in IPv6 form, and a reply leaves from the port's one GID. */
+/* The header is IPv6's, or zeros and then IPv4's. */
+static struct ibv_global_route route_back(const struct ibv_grh *grh)
+{
+	uint32_t word = be32toh(grh->version_tclass_flow);
+	struct iphdr ip;
+
+	if (word >> 28 == 6)
+		return (struct ibv_global_route){
+			.dgid = grh->sgid,
+			.flow_label = word & IB_GRH_FLOWLABEL_MASK,
+			.hop_limit = grh->hop_limit,
+			.traffic_class = (uint8_t)(word >> 20),
+		};
+	memcpy(&ip, (const char *)(grh + 1) - sizeof ip, sizeof ip);
+	struct ibv_global_route route = { .dgid.raw = { [10] = 0xff, 0xff }, .hop_limit = ip.ttl, .traffic_class = ip.tos };
+	memcpy(route.dgid.raw + 12, &ip.saddr, sizeof ip.saddr);
+	return route;
+}
+
+/* A reply leaves from the port's one GID. */
 TV_EXPORT int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port, struct ibv_wc *wc, struct ibv_grh *grh,
 				  struct ibv_ah_attr *attr)
 {
@@ -28,15 +49,8 @@ TV_EXPORT int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port, str
 		.dlid = wc->slid, .sl = wc->sl, .src_path_bits = wc->dlid_path_bits, .port_num = port
 	};
 	if (wc->wc_flags & IBV_WC_GRH) {
-		uint32_t word = be32toh(grh->version_tclass_flow);
-
 		attr->is_global = 1;
-		attr->grh = (struct ibv_global_route){
-			.dgid = grh->sgid,
-			.flow_label = word & IB_GRH_FLOWLABEL_MASK,
-			.hop_limit = grh->hop_limit,
-			.traffic_class = (uint8_t)(word >> 20),
-		};
+		attr->grh = route_back(grh);
 	}
 	return 0;
 }

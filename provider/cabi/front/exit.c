@@ -1,56 +1,76 @@
-/*
- * Sends held acknowledgements when the program exits, so that the peer's last request succeeds.
- *
- * The exiting thread may be in a signal handler that interrupted Go, so it never calls the engine.
- * It wakes a goroutine through a futex and waits for a bounded time.
- */
-#include <limits.h>
-#include <linux/futex.h>
+/* Sends held acknowledgements before the program exits or execs, so that the peer's last request succeeds. */
+#include <stdarg.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
-#include "front.h"
-
-enum { WAIT_SECONDS = 2 };
-
-static struct tv_exit words;
-static pid_t owner;
-static __typeof__(_exit) *real_exit;
-
-struct tv_exit *tv_watch_exit(void)
-{
-	words = (struct tv_exit){ 0 };
-	owner = getpid();
-	return &words;
-}
-
-bool tv_is_owner(void)
-{
-	return tv_loaded() && getpid() == owner;
-}
+#include "mailbox.h"
 
 __attribute__((destructor)) static void flush(void)
 {
-	struct timespec deadline;
-
-	if (!tv_is_owner())
-		return;
-	clock_gettime(CLOCK_MONOTONIC, &deadline);
-	deadline.tv_sec += WAIT_SECONDS;
-	__atomic_store_n(&words.asked, 1, __ATOMIC_RELEASE);
-	syscall(SYS_futex, &words.asked, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
-	while (!__atomic_load_n(&words.done, __ATOMIC_ACQUIRE))
-		if (syscall(SYS_futex, &words.done, FUTEX_WAIT_BITSET_PRIVATE, 0, &deadline, NULL,
-			    FUTEX_BITSET_MATCH_ANY) && errno != EINTR)
-			break;
+	tv_flush(true);
 }
 
-/* Looked up early, because dlsym is not safe where _exit is. */
-__attribute__((constructor)) static void find_exit(void)
+#define EXECS(X) \
+	X(execve, (const char *path, char *const argv[], char *const envp[]), (path, argv, envp)) \
+	X(execv, (const char *path, char *const argv[]), (path, argv)) \
+	X(execvp, (const char *file, char *const argv[]), (file, argv)) \
+	X(execvpe, (const char *file, char *const argv[], char *const envp[]), (file, argv, envp)) \
+	X(fexecve, (int fd, char *const argv[], char *const envp[]), (fd, argv, envp)) \
+	X(execveat, (int at, const char *path, char *const argv[], char *const envp[], int flags), (at, path, argv, envp, flags))
+
+#define WRAP_EXEC(name, parameters, arguments) \
+	static void *found_##name; \
+	TV_EXPORT int name parameters \
+	{ \
+		tv_flush(false); \
+		return ((__typeof__(name) *)tv_real(&found_##name, #name))arguments; \
+	}
+EXECS(WRAP_EXEC)
+
+/* Runs a call that has `argv`, the arguments from `first` up to NULL, and `rest` after them. */
+#define WITH_LIST(first, call) \
+	({ \
+		va_list rest; \
+		size_t count = 1; \
+		va_start(rest, first); \
+		for (const char *word = first; word; word = va_arg(rest, const char *)) \
+			count++; \
+		va_end(rest); \
+		char *argv[count]; \
+		argv[0] = (char *)first; \
+		va_start(rest, first); \
+		for (size_t i = 1; i < count; i++) \
+			argv[i] = va_arg(rest, char *); \
+		int rc = call; \
+		va_end(rest); \
+		rc; \
+	})
+
+TV_EXPORT int execl(const char *path, const char *first, ...)
 {
+	return WITH_LIST(first, execv(path, argv));
+}
+
+TV_EXPORT int execlp(const char *file, const char *first, ...)
+{
+	return WITH_LIST(first, execvp(file, argv));
+}
+
+TV_EXPORT int execle(const char *path, const char *first, ...)
+{
+	return WITH_LIST(first, execve(path, argv, va_arg(rest, char **)));
+}
+
+static __typeof__(_exit) *real_exit;
+
+/* libc's calls are looked up early, because dlsym is not safe where they are. */
+__attribute__((constructor)) static void prepare(void)
+{
+#define FIND(name, parameters, arguments) tv_real(&found_##name, #name);
+	EXECS(FIND)
 	real_exit = TV_REAL(_exit);
+	at_quick_exit(flush);
 }
 
 TV_EXPORT void _exit(int status)

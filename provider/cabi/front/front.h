@@ -125,8 +125,8 @@ void tv_mute_valgrind(bool mute);
 /* Keeps a thread that never ends from looking like a leak. */
 void tv_claim_thread_table(void);
 
-/* exit.c: makes this process the one that flushes at exit. */
-struct tv_exit *tv_watch_exit(void);
+/* mailbox.c: empties the mailbox for a new engine, and makes this process its owner. */
+struct tv_mailbox *tv_open_mailbox(void);
 
 /* Whether the engine is this very process's. The child of vfork or clone runs no fork handler. */
 bool tv_is_owner(void);

@@ -155,7 +155,7 @@ static int load(void)
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &mask);
 	int rc = open_engine(&library) ?: bind_engine(library);
-	rc = rc ?: TV_CALL_AT(tv_generation, start, tv_watch_exit(), &descriptors);
+	rc = rc ?: TV_CALL_AT(tv_generation, start, tv_open_mailbox(), &descriptors);
 	__atomic_store_n(&loaded, !rc, __ATOMIC_RELEASE);
 	pthread_sigmask(SIG_SETMASK, &mask, NULL);
 	return rc;

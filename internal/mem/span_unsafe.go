@@ -1,0 +1,85 @@
+package mem
+
+import (
+	"sync/atomic"
+	"unsafe"
+)
+
+// RangeOf describes a slice.
+func RangeOf(buf []byte) Range {
+	addr := uintptr(unsafe.Pointer(unsafe.SliceData(buf)))
+	return Range{Addr: addr, Length: uint64(len(buf)), IOVA: uint64(addr), Bytes: buf}
+}
+
+// Span is memory that Resolve has passed. It is good until the caller drops its lock.
+type Span struct {
+	grant  *grant
+	offset uint64
+	length uint32
+}
+
+func (s Span) addr() uintptr { return s.grant.Addr + uintptr(s.offset) }
+
+// Misalignment returns how far into an aligned word of eight bytes the span starts.
+func (s Span) Misalignment() uint32 { return uint32(s.addr() % wordSize) }
+
+// Direct returns the memory itself, for the kernel or Guard to touch. It is nil where the
+// memory must go through Load and Store: behind a window, on demand, or if some has gone.
+func (s Span) Direct() []byte {
+	if g := s.grant; g == nil || g.pages == nil || g.window != nil || !g.pages.whole() {
+		return nil
+	}
+	return unsafe.Slice((*byte)(pointer(s.addr())), s.length)
+}
+
+// Load copies the span into p, which is as long. It reads each aligned word in one piece.
+func (s Span) Load(p []byte) bool { return s.transfer(p, false) }
+
+// Store copies p, which is as long, into the span. It writes each aligned word in one
+// piece. The last eight bytes land in order, after all before them, and are written
+// once: programs spin on them, and may clear them as soon as they change.
+func (s Span) Store(p []byte) bool { return s.transfer(p, true) }
+
+func (s Span) transfer(p []byte, store bool) (ok bool) {
+	if len(p) == 0 {
+		return true
+	}
+	g, addr := s.grant, s.addr()
+	if g.window != nil && !g.window.enter(g) {
+		return false
+	}
+	if g.pages == nil {
+		ok = populate(addr, uint64(len(p)), store) && move(addr, p, store)
+	} else {
+		ok = g.pages.whole() && move(addr, p, store) || g.pages.salvage(addr, p, store)
+	}
+	if g.window != nil {
+		g.window.leave()
+	}
+	return ok
+}
+
+// Update atomically replaces the span, an aligned word, with change of its value.
+func (s Span) Update(change func(old uint64) uint64) (old uint64, ok bool) {
+	g, addr := s.grant, s.addr()
+	if g.window != nil {
+		if !g.window.enter(g) {
+			return 0, false
+		}
+		defer g.window.leave()
+	}
+	update := func() {
+		for word := (*atomic.Uint64)(pointer(addr)); ; {
+			old = word.Load()
+			if value := change(old); value == old || word.CompareAndSwap(old, value) {
+				return
+			}
+		}
+	}
+	if g.pages == nil {
+		ok = populate(addr, wordSize, true) && Guard(update)
+	} else if ok = g.pages.fateOf(addr) == kept && Guard(update); !ok {
+		g.pages.examine(addr)
+	}
+	return old, ok
+}
