@@ -76,11 +76,12 @@ type Verdict uint8
 
 // The verdicts.
 const (
-	Offered   Verdict = 0 // this greeting is the dialler's, and no answer
-	Accepted  Verdict = 1
-	NotYet    Verdict = 2 // dial again shortly
-	Gone      Verdict = 3 // no such QP or session, or the QP has failed
-	WrongPeer Verdict = 4 // the QP is of another kind, or aimed at someone else
+	Offered     Verdict = 0 // this greeting is the dialler's, and no answer
+	Accepted    Verdict = 1
+	NotYet      Verdict = 2 // dial again shortly
+	Gone        Verdict = 3 // no such QP or session, or the QP has failed
+	WrongPeer   Verdict = 4 // the QP is of another kind, or aimed at someone else
+	NotAdmitted Verdict = 5 // the receiver takes no such connection from the dialler's address
 )
 
 // Position is a place in a sequence of messages: a byte of one of them.

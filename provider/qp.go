@@ -131,7 +131,15 @@ func (q *QP) Stats() verbs.QPStats { return q.shim.Stats() }
 
 // Modify sets the attributes that mask selects, by the rules of ibv_modify_qp(3).
 // On an error nothing changes. Most programs want Connect or Ready instead.
-func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error { return q.shim.Modify(attr, mask) }
+func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
+	err := q.shim.Modify(attr, mask)
+	if err == nil && mask&verbs.AttrAH != 0 {
+		var peer verbs.GID
+		q.shim.With(func(m *qp.QP) { peer, _ = m.Peer() })
+		q.dev.shim.Host().Invite(peer.Addr())
+	}
+	return err
+}
 
 // Endpoint returns what the peer needs for its Connect.
 func (q *QP) Endpoint() verbs.Endpoint {

@@ -24,7 +24,7 @@ local opcodes = { -- the name, and the fields of the extension
 local opcode_names = {}
 for code, entry in pairs(opcodes) do opcode_names[code] = entry[1] end
 local kinds = { "RC", "UC", "UD", "CM", "probe" }
-local verdicts = { [0] = "offered", "accepted", "not yet", "gone", "wrong peer" }
+local verdicts = { [0] = "offered", "accepted", "not yet", "gone", "wrong peer", "not admitted" }
 local cm_types = { "request", "reply", "ready", "reject", "disconnect" }
 
 local fields, sizes, all = {}, {}, {}

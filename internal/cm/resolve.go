@@ -87,6 +87,7 @@ func (id *ID) ResolveAddr(src, dst netip.AddrPort) error {
 	}
 	id.stage, id.attached = addrResolved, true
 	id.local, id.remote = netip.AddrPortFrom(from, id.local.Port()), dst
+	id.m.host.Invite(dst.Addr())
 	id.raise(Event{Type: AddrResolved})
 	return nil
 }

@@ -26,9 +26,10 @@ const (
 type outcome int
 
 const (
-	answered outcome = iota
-	otherKey         // tcpverbs answered, and the keys differ
-	foreign          // something else accepted the connection
+	answered    outcome = iota
+	otherKey            // tcpverbs answered, and the keys differ
+	notAdmitted         // tcpverbs answered, and refuses our address
+	foreign             // something else accepted the connection
 	refused
 	blocked
 )
@@ -42,7 +43,7 @@ func Peer(ctx context.Context, h *host.Host, name string, report func(Finding)) 
 		return
 	}
 	ports, causes := probeAll(ctx, h, addr)
-	through := slices.Sorted(slices.Values(slices.Concat(ports[answered], ports[otherKey])))
+	through := slices.Sorted(slices.Values(slices.Concat(ports[answered], ports[otherKey], ports[notAdmitted])))
 	listenThere := fmt.Sprintf(`Run "tcpverbs doctor --listen" on %s, with the same --ports, and try again.`, name)
 	open := fmt.Sprintf("Allow TCP ports %v, both ways, in firewalls and security groups.", h.Settings.Ports)
 
@@ -51,6 +52,10 @@ func Peer(ctx context.Context, h *host.Host, name string, report func(Finding)) 
 	}
 	if p := ports[blocked]; p != nil {
 		report(fail("peer ports", fmt.Sprintf("%s: %v", spans(p), causes[blocked]), "Check that the host is up. "+open))
+	}
+	if p := ports[notAdmitted]; p != nil {
+		report(fail("peer ports", spans(p)+": that host does not admit this one's address, so rdma_cm and UD would fail",
+			"Add the address to TCPVERBS_ALLOW there. If that is not set, a key on both hosts does as well."))
 	}
 	if p := ports[refused]; p != nil {
 		report(warn("peer ports", spans(p)+": refused, so either nothing listens or a firewall rejects them",
@@ -65,7 +70,7 @@ func Peer(ctx context.Context, h *host.Host, name string, report func(Finding)) 
 	case ports[otherKey] != nil:
 		report(fail("peer key", fmt.Sprintf("%s: %v", spans(ports[otherKey]), causes[otherKey]),
 			`Give both hosts the same TCPVERBS_KEY_FILE; "tcpverbs doctor" shows each one's fingerprint.`))
-	case ports[answered] == nil:
+	case through == nil:
 		report(warn("peer key", "not checked, since no tcpverbs answered", listenThere))
 	case h.Key == nil:
 		report(ok("peer key", "neither host uses one"))
@@ -141,6 +146,8 @@ func probe(ctx context.Context, h *host.Host, to netip.AddrPort) (outcome, error
 	switch err := greet.Probe(greeting, h, to); {
 	case err == nil:
 		return answered, nil
+	case errors.Is(err, greet.ErrNotAdmitted):
+		return notAdmitted, err
 	case errors.Is(err, greet.ErrKey):
 		return otherKey, err
 	default:

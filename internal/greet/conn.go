@@ -22,9 +22,19 @@ import (
 var (
 	// ErrKey means that one end has no key, or another key. Dialling again will not help.
 	ErrKey = errors.New("wrong or missing key")
+	// ErrNotAdmitted means that the other end refuses our address. A key stands in
+	// for an address, and dialling again helps no more, so it matches [ErrKey] too.
+	ErrNotAdmitted error = notAdmitted{}
 	// ErrForeign means that the other end answered in some other protocol.
 	ErrForeign = errors.New("the other end does not speak tcpverbs")
 )
+
+type notAdmitted struct{}
+
+func (notAdmitted) Is(target error) bool { return target == ErrKey }
+func (notAdmitted) Error() string {
+	return "the peer does not admit this host's address; its log says why, and TCPVERBS_ALLOW there can list it"
+}
 
 // Conn is a connection. Read and Write carry plain text, even with a key.
 type Conn struct {
@@ -61,7 +71,13 @@ func (c *Conn) WriteGreeting(g framing.Greeting) error {
 }
 
 // ReadGreeting waits for a greeting, and consumes nothing after it.
-func (c *Conn) ReadGreeting() (framing.Greeting, error) { return framing.ReadGreeting(c) }
+func (c *Conn) ReadGreeting() (framing.Greeting, error) {
+	g, err := framing.ReadGreeting(c)
+	if err == nil && g.Verdict == framing.NotAdmitted {
+		err = ErrNotAdmitted
+	}
+	return g, err
+}
 
 // Detachable reports whether the process has the free descriptor that Detach needs for a moment.
 func (c *Conn) Detachable() bool {

@@ -36,6 +36,7 @@ func Connect(ctx context.Context, h *host.Host, to netip.AddrPort, o tcpbind.Opt
 	if h.Addr.IsLoopback() && !h.IsLocal(to.Addr()) {
 		return nil, fmt.Errorf("connect to %s: %w from the device's address, %s", to, unix.ENETUNREACH, h.Addr)
 	}
+	h.Invite(to.Addr()) // its answers may come on a connection of their own
 	var from netip.Addr
 	if h.Addr.Is4() == to.Addr().Is4() {
 		from = scoped(h, h.Addr)

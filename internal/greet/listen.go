@@ -127,7 +127,7 @@ func (l *Listener) serve(s *seat) {
 	}
 	switch {
 	case err == nil && !l.admits(c, g.Kind):
-		_ = c.WriteGreeting(framing.Greeting{Kind: g.Kind, Verdict: framing.Gone})
+		_ = c.WriteGreeting(framing.Greeting{Kind: g.Kind, Verdict: framing.NotAdmitted})
 	case err == nil && g.Kind != framing.KindProbe:
 		_ = c.SetDeadline(time.Time{})
 		l.handle(c, g)

@@ -97,7 +97,7 @@ func (q *QP) listen(gid verbs.GID, m *membership) {
 		if err != nil {
 			return
 		}
-		if h, payload, ok := parsePacket(packet[:n], gid); ok {
+		if h, payload, ok := parsePacket(packet[:n], gid); ok && q.dev.host.Admit(from.Addr()) {
 			g := q.lockAsleep()
 			if q.paths.groups[gid] == m {
 				q.machine.Deliver(verbs.GIDOf(from.Addr()), gid, &h, payload)

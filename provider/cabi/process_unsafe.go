@@ -54,16 +54,15 @@ func tv_go_start(mailbox *C.struct_tv_mailbox, descriptors *C.struct_tv_descript
 // runtime saw only the one that the process started with, and a program may
 // set a variable for itself or for a child that it forks.
 func followEnvironment() {
-	const prefix = "TCPVERBS_"
 	now := map[string]string{}
 	for p := C.environ; p != nil && *p != nil; p = (**C.char)(unsafe.Add(unsafe.Pointer(p), unsafe.Sizeof(*p))) {
-		if name, value, _ := strings.Cut(C.GoString(*p), "="); strings.HasPrefix(name, prefix) {
+		if name, value, _ := strings.Cut(C.GoString(*p), "="); settings.Reads(name) {
 			now[name] = value
 		}
 	}
 	for _, entry := range os.Environ() {
 		name, _, _ := strings.Cut(entry, "=")
-		if _, kept := now[name]; !kept && strings.HasPrefix(name, prefix) {
+		if _, kept := now[name]; !kept && settings.Reads(name) {
 			_ = os.Unsetenv(name)
 		}
 	}
