@@ -28,7 +28,7 @@ func run() error {
 		return err
 	}
 	defer device.Close()
-	client, served, err := connect(perf.Side{Device: device})
+	client, hangUp, err := connect(perf.Side{Device: device})
 	if err != nil {
 		return err
 	}
@@ -46,11 +46,11 @@ func run() error {
 			return err
 		}
 	}
-	return errors.Join(client.Conn.Close(), <-served)
+	return hangUp()
 }
 
-// connect returns a client of a server that it has started, and that server's result.
-func connect(side perf.Side) (*perf.Client, <-chan error, error) {
+// connect returns a client of a server that it has started, and a function that ends both.
+func connect(side perf.Side) (*perf.Client, func() error, error) {
 	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	if err != nil {
 		return nil, nil, err
@@ -66,5 +66,6 @@ func connect(side perf.Side) (*perf.Client, <-chan error, error) {
 	}
 	served := make(chan error, 1)
 	go func() { served <- side.Serve(context.Background(), far) }()
-	return &perf.Client{Side: side, Conn: near}, served, nil
+	client, err := side.NewClient(near)
+	return client, func() error { return errors.Join(near.Close(), <-served) }, err
 }
