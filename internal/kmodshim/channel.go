@@ -2,6 +2,7 @@ package kmodshim
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -19,21 +20,47 @@ type Channel struct {
 	events notify.Queue[*CQ]
 	waits  pace.Waits
 
-	mu  sync.Mutex // orders changes to cqs
-	cqs atomic.Pointer[[]*CQ]
+	few atomic.Pointer[[]*CQ] // the CQs, unless they are more than maxSpinCQs
+
+	mu     sync.Mutex // taken after a group's lock
+	cqs    map[*CQ]struct{}
+	leased map[*CQ]struct{} // those whose polls have started a lease since the last wait
 }
 
-func (ch *Channel) members() []*CQ {
-	if cqs := ch.cqs.Load(); cqs != nil {
-		return *cqs
-	}
-	return nil
-}
-
-func (ch *Channel) edit(change func([]*CQ) []*CQ) {
+func (ch *Channel) setMember(c *CQ, member bool) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
-	ch.cqs.Store(new(change(slices.Clone(ch.members()))))
+	if ch.cqs == nil {
+		ch.cqs, ch.leased = map[*CQ]struct{}{}, map[*CQ]struct{}{}
+	}
+	if ch.cqs[c] = struct{}{}; !member {
+		delete(ch.cqs, c)
+		delete(ch.leased, c)
+	}
+	if ch.few.Store(nil); len(ch.cqs) <= maxSpinCQs {
+		ch.few.Store(new(slices.Collect(maps.Keys(ch.cqs))))
+	}
+}
+
+func (ch *Channel) noteLease(c *CQ) {
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	if _, member := ch.cqs[c]; member {
+		ch.leased[c] = struct{}{}
+	}
+}
+
+// concerned returns the CQs that a waiter must see to, and whether it may spin on them.
+func (ch *Channel) concerned() (cqs []*CQ, spin bool) {
+	if few := ch.few.Load(); few != nil {
+		return *few, true
+	}
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	if len(ch.leased) > 0 {
+		cqs, ch.leased = slices.Collect(maps.Keys(ch.leased)), map[*CQ]struct{}{}
+	}
+	return cqs, false
 }
 
 // FD returns a descriptor from which eight bytes can be read for each event.
@@ -43,10 +70,11 @@ func (ch *Channel) FD() (int, error) { return ch.events.FD() }
 // Spin serves the sockets for a moment on behalf of a caller that is about to
 // sleep, and reports whether an event came. If none did, they are the worker's again.
 func (ch *Channel) Spin() bool {
-	cqs, spun := ch.members(), false
+	cqs, spin := ch.concerned()
+	spun := false
 	until := ch.waits.Begin(now())
 	got := ch.events.Spin(func() bool {
-		if len(cqs) > maxSpinCQs || now() >= until {
+		if !spin || now() >= until {
 			return false
 		}
 		spun = true

@@ -3,7 +3,6 @@ package kmodshim
 import (
 	"context"
 	"fmt"
-	"slices"
 	"syscall"
 	"time"
 
@@ -44,7 +43,7 @@ func (d *Device) NewCQ(config cq.Config, channel *Channel, owner any) (*CQ, erro
 	defer d.mu.Unlock()
 	d.groups[g] = struct{}{}
 	if channel != nil {
-		channel.edit(func(cqs []*CQ) []*CQ { return append(cqs, c) })
+		channel.setMember(c, true)
 	}
 	return c, nil
 }
@@ -170,13 +169,13 @@ func (c *CQ) Close() {
 	c.closed = true
 	(*cqOwner)(c).Arrived()
 	if delete(g.cqs, c); len(g.cqs) == 0 {
-		delete(c.dev.groups, g)
+		g.end()
 	}
 	g.unlock()
 	c.dev.mu.Unlock()
 	c.dev.Withdraw(c.Owner)
 	if c.channel != nil {
-		c.channel.edit(func(cqs []*CQ) []*CQ { return slices.DeleteFunc(cqs, func(other *CQ) bool { return other == c }) })
+		c.channel.setMember(c, false)
 		c.channel.events.Remove(func(other *CQ) bool { return other == c })
 	}
 }

@@ -17,7 +17,6 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/greet"
 	"github.com/tcpverbs/tcpverbs/internal/host"
-	"github.com/tcpverbs/tcpverbs/internal/mem"
 	"github.com/tcpverbs/tcpverbs/internal/notify"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
@@ -50,6 +49,8 @@ type Device struct {
 	closing  atomic.Int32 // connections whose last bytes have not been delivered
 
 	gates gates
+
+	inUse inUse
 
 	mu         sync.Mutex
 	listener   *greet.Listener // from the first QP on
@@ -183,21 +184,6 @@ func (d *Device) eachGroup(f func(*group)) {
 		f(g)
 		g.unlock()
 	}
-}
-
-// LetGo returns once nothing will touch r through a key that was removed before the call.
-func (d *Device) LetGo(r *mem.Range) {
-	deadline := now() + releaseTime
-	d.eachGroup(func(g *group) {
-		if g.blocked == 0 && !g.lends {
-			return
-		}
-		g.lends = false
-		for _, l := range g.links {
-			g.letGo(l, r, deadline)
-			g.lends = g.lends || l.zeroCopy.Busy()
-		}
-	})
 }
 
 // Stats returns a snapshot of every QP, in the order of their numbers.

@@ -7,7 +7,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tcpverbs/tcpverbs/internal/mem"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
@@ -87,13 +86,6 @@ func Exit() {
 func Flush() {
 	for _, d := range opened.list() {
 		d.await(func() bool { return d.drained() && d.delivered() })
-	}
-}
-
-// LetGo is Device.LetGo on every device, for memory that is leaving its regions.
-func LetGo(r *mem.Range) {
-	for _, d := range opened.list() {
-		d.LetGo(r)
 	}
 }
 

@@ -47,7 +47,9 @@ type group struct {
 	blocked int                   // links that wait for room
 	due     [qp.Frames + 1]duties // links with output, by urgency
 	stalled []*link
-	lends   bool // some link may have a zero-copy send out
+
+	inUse   bool               // it is in Device.inUse, or has ended
+	holders map[*link]struct{} // links that may wait for room, or have a zero-copy send out
 
 	watched   map[*QP]struct{} // those that may have work outstanding
 	watchdog  *time.Timer
@@ -83,7 +85,7 @@ func (m *member) lock() *group {
 func (m *member) lockAsleep() *group {
 	for {
 		g := m.group.Load()
-		if g.mu.Lock(); m.group.Load() == g {
+		if g.lockAsleep(); m.group.Load() == g {
 			return g
 		}
 		g.unlock()
@@ -93,15 +95,28 @@ func (m *member) lockAsleep() *group {
 // lock tries for a while before it sleeps. The lock is held for microseconds,
 // and waking a thread takes longer.
 func (g *group) lock() {
-	if g.mu.TryLock() {
+	if g.tryLock() {
 		return
 	}
 	for until := now() + 2*pace.T; now() < until; { // on a busy machine, one yield can outlast that
-		if yield(); g.mu.TryLock() {
+		if yield(); g.tryLock() {
 			return
 		}
 	}
+	g.lockAsleep()
+}
+
+func (g *group) tryLock() bool {
+	got := g.mu.TryLock()
+	if got {
+		g.locked()
+	}
+	return got
+}
+
+func (g *group) lockAsleep() {
 	g.mu.Lock()
+	g.locked()
 }
 
 // unlock finishes what callbacks have left, and signals events once the woken
@@ -227,13 +242,23 @@ func merge(a, b *CQ) *group {
 		}
 		g.note(l)
 	}
-	g.armed, g.lends = g.armed+other.armed, g.lends || other.lends
+	for l := range other.holders {
+		g.hold(l)
+	}
+	g.armed += other.armed
 	g.stalled = append(g.stalled, other.stalled...)
 	if g.flush(qp.LazyAck); len(g.stalled) > 0 {
 		g.wantTick()
 	}
 	other.retire()
 	other.cqs, other.qps, other.links, other.watched, other.stalled, other.hot = nil, nil, nil, nil, nil, nil
-	delete(g.dev.groups, other)
+	other.end()
 	return g
+}
+
+// end forgets a group that has no CQ left. The caller holds Device.mu.
+func (g *group) end() {
+	g.holders = nil
+	delete(g.dev.groups, g)
+	g.dev.inUse.set(g, false)
 }

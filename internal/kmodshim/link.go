@@ -5,7 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tcpverbs/tcpverbs/internal/mem"
 	"github.com/tcpverbs/tcpverbs/internal/pace"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
@@ -91,6 +90,7 @@ func (g *group) start(l *link) {
 func (g *group) detach(l *link) {
 	g.poller.Remove(l.fd)
 	delete(g.links, l.fd)
+	delete(g.holders, l)
 	if l.watchingRoom {
 		g.blocked--
 	}
@@ -139,17 +139,6 @@ func (g *group) hangUp(l *link, last *qp.Output) {
 	}
 	g.detach(l)
 	g.dev.linger(l.fd, l.tls, rest, last.Parts())
-}
-
-// letGo makes sure that nothing queued on l, here or in the kernel, refers to r.
-func (g *group) letGo(l *link, r *mem.Range, deadline pace.Instant) {
-	switch {
-	case !l.out.MayBorrow(r) && !slices.ContainsFunc(l.lent, func(o *qp.Output) bool { return o.MayBorrow(r) }):
-	case !l.awaitRelease(deadline):
-		g.breakLink(l, errHeldMemory) // and the session resumes
-	case l.out != nil && !l.out.Detach():
-		g.sourceGone(l)
-	}
 }
 
 // awaitRelease reports whether the kernel has let go of every zero-copy send by the deadline.

@@ -49,7 +49,9 @@ func (g *group) drive(c *CQ) {
 	overdue := g.rules.Overdue(g.now)
 	if !g.dev.exiting.Load() && g.rules.Drive(g.now, g.armed > 0) {
 		g.worker.poller.Change(g.poller.FD(), 0)
-		g.wantTick()
+		if g.wantTick(); c != nil && c.channel != nil {
+			c.channel.noteLease(c)
+		}
 	}
 	worked := g.pass(c, overdue)
 	if !worked && len(g.due[qp.Frames].links)+len(g.due[qp.WantedAck].links)+len(g.due[qp.LazyAck].links) == 0 {

@@ -132,7 +132,7 @@ func (g *group) sent(l *link, n int, errno unix.Errno, lent bool) unix.Errno {
 	case errno == 0 && lent:
 		l.zeroCopy.Sent++
 		l.qp.zeroCopySends++
-		g.lends = true
+		g.hold(l)
 	case errno == 0, errno == unix.EAGAIN, errno == unix.EINTR:
 	case lent: // past the memlock limit, or memory that cannot be pinned
 		l.zeroCopy.Stop()
@@ -182,6 +182,7 @@ func (g *group) setBlocked(l *link, blocked bool) {
 	}
 	if l.watchingRoom = blocked; blocked {
 		g.blocked++
+		g.hold(l)
 	} else {
 		g.blocked--
 	}

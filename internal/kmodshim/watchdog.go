@@ -53,7 +53,7 @@ func (g *group) schedulePatrol() {
 }
 
 func (g *group) patrol() {
-	g.mu.Lock()
+	g.lockAsleep()
 	defer g.unlock()
 	// Time for which this process was itself stopped is not held against a peer.
 	late := max(0, g.clock()-g.patrolDue)

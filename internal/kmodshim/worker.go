@@ -209,7 +209,7 @@ func (w *worker) dispatch(events []tcpbind.Event) {
 func (w *worker) serve(g *group, askPoller bool) bool {
 	if askPoller {
 		g.lock()
-	} else if !g.mu.TryLock() {
+	} else if !g.tryLock() {
 		return false
 	}
 	worked, spin := g.serve(askPoller)
@@ -240,7 +240,7 @@ func (w *worker) runTicks(at pace.Instant) {
 			continue
 		}
 		// A lock that is taken means that a caller is there.
-		if g := t.group; g.mu.TryLock() {
+		if g := t.group; g.tryLock() {
 			if g.worker != w || !g.ticking {
 				t.group = nil
 			} else if g.tick(); !g.ticking {
