@@ -370,14 +370,23 @@ static void fatal_faults(void)
 	MUST(WTERMSIG(status) == SIGSEGV && last.si_code == SEGV_MAPERR && last.si_addr == (void *)64);
 }
 
+static void *check_blocked(void *unused)
+{
+	MUST(blocked(SIGSEGV) && blocked(SIGBUS));
+	return unused;
+}
+
 static void blocked_faults(void)
 {
 	sigset_t all, bus = just(SIGBUS);
+	pthread_t thread;
 
 	sigfillset(&all);
 	sigprocmask(SIG_SETMASK, &all, NULL);
 	p = connected_pair(64);
-	MUST(blocked(SIGSEGV) && blocked(SIGBUS));
+	check_blocked(NULL);
+	poll_nothing();
+	MUST(!pthread_create(&thread, NULL, check_blocked, NULL) && !pthread_join(thread, NULL));
 	poll_nothing();
 	kill(getpid(), SIGBUS);
 	copy_once(&p, 32);

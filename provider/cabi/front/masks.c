@@ -8,16 +8,21 @@
 TV_THREAD volatile tv_signals tv_lifted;
 TV_THREAD volatile struct tv_wait tv_wait;
 
-TV_EXPORT int pthread_sigmask(int how, const sigset_t *set, sigset_t *old)
+/* Makes the real mask the program's, before libc reads it. The runtime's own calls leave it alone. */
+static void block_faults_again(void)
 {
-	bool outside = tv_place != TV_IN_GO; /* the runtime puts back what it changes */
-	bool blocks_faults = set && how != SIG_UNBLOCK && tv_signals_of(set) & TV_FAULTS;
-
-	if (outside && tv_lifted) {
+	if (tv_lifted && tv_place != TV_IN_GO) {
 		tv_mask(SIG_BLOCK, tv_lifted);
 		tv_lifted = 0;
 		tv_recheck();
 	}
+}
+
+TV_EXPORT int pthread_sigmask(int how, const sigset_t *set, sigset_t *old)
+{
+	bool blocks_faults = set && how != SIG_UNBLOCK && tv_signals_of(set) & TV_FAULTS;
+
+	block_faults_again();
 	int rc = TV_REAL(pthread_sigmask)(how, set, old);
 	if (blocks_faults)
 		tv_recheck();
@@ -33,6 +38,36 @@ TV_EXPORT int sigprocmask(int how, const sigset_t *set, sigset_t *old)
 __attribute__((constructor)) static void find_sigmask(void)
 {
 	pthread_sigmask(SIG_BLOCK, NULL, NULL);
+}
+
+TV_EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *), void *argument)
+{
+	block_faults_again();
+	return TV_REAL(pthread_create)(thread, attr, run, argument);
+}
+
+/* A context has a mask of its own. */
+static void before_switch(const ucontext_t *to)
+{
+	block_faults_again();
+	if (tv_signals_of(&to->uc_sigmask) & TV_FAULTS)
+		tv_recheck();
+}
+
+TV_EXPORT int setcontext(const ucontext_t *to)
+{
+	before_switch(to);
+	return TV_REAL(setcontext)(to);
+}
+
+TV_EXPORT int swapcontext(ucontext_t *from, const ucontext_t *to)
+{
+	before_switch(to);
+	int rc = TV_REAL(swapcontext)(from, to);
+	/* A coroutine that returns comes back through libc's own setcontext. */
+	if (tv_signals_of(&from->uc_sigmask) & TV_FAULTS)
+		tv_recheck();
+	return rc;
 }
 
 /* A handler that ends one of these waits inherits the wait's mask, which its context does not show. */
