@@ -121,13 +121,13 @@ func TestGloo(t *testing.T) {
 }
 
 // fio's rdma engine cannot check its data, so its buffers are files that the test reads. It allows no
-// RNR retry, so the server has a receive for every message, however busy the machine is.
+// RNR retry, and so asks for a deeper queue at the server: equal depths fail on Linux's rxe.
 func TestFio(t *testing.T) {
 	const common = "fio --ioengine=rdma --port=8998 --bs=64k --size=16m --iodepth=4 "
 	for _, verb := range []string{"write", "read", "send"} {
 		t.Run(verb, func(t *testing.T) {
 			a, b := testenv.TwoHosts(t)
-			d := duo{server: common + "--name=server --rw=read --iodepth=256", client: common + "--name=client --rw=write --hostname=PEER --verb=" + verb, moved: 16 << 20}
+			d := duo{server: common + "--name=server --rw=read --iodepth=16", client: common + "--name=client --rw=write --hostname=PEER --verb=" + verb, moved: 16 << 20}
 			source, target := &d.client, &d.server
 			if verb == "read" {
 				source, target = target, source

@@ -26,8 +26,9 @@ int main(int argc, char **argv)
 	}
 	puts("all data is right");
 
-	// Gloo's destructors abort unless its last send has been acknowledged,
-	// which it never waits for. So meet the other ranks, and run none.
+	// Gloo's destructors race its event thread. They abort unless it has seen the last
+	// send complete, which nothing waits for: on Linux's rxe, in one run of five or six.
+	// They also free a pair while it still posts to it. So meet the other ranks, and run none.
 	store.set("done" + std::to_string(rank), { 1 });
 	for (int other = 0; other < size; other++)
 		store.wait({ "done" + std::to_string(other) });
