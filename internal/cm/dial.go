@@ -148,8 +148,8 @@ func (d *dialler) find(ctx context.Context, targets []target, grace time.Duratio
 
 // unreachable explains giving up. Only a shortage here gives the event its errno.
 func unreachable(t target, err error) error {
-	if shortage(err) {
-		return fmt.Errorf("this host is short of descriptors, ports or memory: %w", err)
+	if cure, short := tcpbind.Shortage(err); short {
+		return fmt.Errorf("cannot make a connection: %w; %s", err, cure)
 	}
 	return fmt.Errorf("%w (TCP port %v: %v)", errSilent, t.to, err) //nolint:errorlint // see above
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/greet"
+	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
 )
 
 // attemptLimit is how long one stream may hear nothing while it is being made.
@@ -53,7 +54,6 @@ func refusal(err error) bool {
 
 // shortage reports whether err is this host's lack of descriptors, ports or memory.
 func shortage(err error) bool {
-	errno, _ := errors.AsType[syscall.Errno](err)
-	return errno == syscall.EMFILE || errno == syscall.ENFILE || errno == syscall.EADDRNOTAVAIL ||
-		errno == syscall.ENOBUFS || errno == syscall.ENOMEM
+	_, short := tcpbind.Shortage(err)
+	return short
 }
