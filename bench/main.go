@@ -25,8 +25,10 @@ const plotsName = "plots"
 var (
 	pattern = flag.String("rows", "", "measure only the rows whose table/name matches this `regexp`")
 	rounds  = flag.Int("rounds", 9, "the number of interleaved rounds")
-	limit   = flag.Duration("limit", 30*time.Second, "the time after which one run counts as hung")
+	limit   = flag.Duration("limit", 2*time.Minute, "the time after which one run counts as hung")
 	docs    = flag.String("docs", "", "rewrite the tables that are measured whole, and the plots, in this `folder`")
+	build   = flag.String("build", "", "measure the tcpverbs in this build `folder`, not the one beside the benchmark")
+	steps   = flag.Bool("instructions", false, "print where the instructions of a send and its receive are spent, and no rows")
 	list    = flag.Bool("list", false, "list the rows, and measure nothing")
 	verbose = flag.Bool("v", false, "print each command")
 )
@@ -66,6 +68,13 @@ func run() error {
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
+	if *steps {
+		limited, cancel := context.WithTimeout(ctx, *limit)
+		defer cancel()
+		out, err := probe.Steps(limited, r.lab, "-profile")
+		fmt.Print(out)
+		return err
+	}
 	if len(chosen) > 0 {
 		err = report(ctx, r, chosen)
 	}
@@ -87,10 +96,22 @@ func newRunner() (*runner, error) {
 	if err != nil {
 		return nil, err
 	}
+	if *build != "" {
+		if l.Product, err = buildFolder(*build); err != nil {
+			return nil, fmt.Errorf("-build: %w", err)
+		}
+	}
 	if *verbose {
 		l.Trace = os.Stderr
 	}
 	return &runner{lab: l, limit: *limit, log: os.Stderr}, nil
+}
+
+func buildFolder(path string) (string, error) {
+	if _, err := os.Stat(filepath.Join(path, "bin", "tcpverbs")); err != nil {
+		return "", fmt.Errorf("%s is not a build folder: %w", path, err)
+	}
+	return filepath.Abs(path)
 }
 
 // choose keeps the rows that match, and the tables that still have any.

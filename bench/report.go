@@ -21,6 +21,7 @@ var (
 	throughput = unit{" GB/s", 1e-9, true}
 	lineRate   = unit{" Mbit/s", 8e-6, true}
 	memory     = unit{" KiB", 1.0 / kib, false}
+	count      = unit{"", 1, false}
 	share      = unit{"%", 1, false}
 )
 

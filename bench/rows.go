@@ -60,6 +60,7 @@ func tcp(mode string, size int) probe.Probe { return probe.TCP(lab.Loopback, mod
 func latencyRows() []row {
 	send, spin, fadd := perftest("ib_send_lat", 64), tcp("spin", 64), p50(ucx("ucp_fadd", 8))
 	return []row{
+		{"instructions", "User instructions for a 64 B send and its receive", "", count, figure{probe.Instructions(), "instructions"}, figure{}, 3000, 1500},
 		{"send-tcp", "`ib_send_lat`, 64 B", "bare spinning TCP", delay, p50(send), p50(spin), 1.35, 1.1},
 		{"send-ucx", "`ib_send_lat`, 64 B", "UCX `tag_lat`", delay, p50(send), p50(ucx("tag_lat", 64)), 1.15, 0.9},
 		{"send-libfabric", "`ib_send_lat`, 64 B, mean", "`fi_pingpong -p tcp`", delay, figure{send, probe.Mean}, figure{probe.Libfabric(64), probe.Mean}, 1, 0.8},

@@ -5,6 +5,7 @@ ROUNDS ?= 9
 BENCHFLAGS ?=
 
 BENCH := $(BUILD)/bench
+BENCH_GO := $(addprefix $(BENCH)/,steps tlsstream)
 BENCH_VERBS := $(addprefix $(BENCH)/,scale habits threads flows)
 BENCH_COMMON := bench/programs/common.c bench/programs/common.h
 BENCH_CFLAGS := -O2 -Wall -Wextra -Werror
@@ -27,13 +28,13 @@ profile: ## record a new profile for the compiler, after a change to the data pa
 	CGO_ENABLED=0 $(GO) run -trimpath ./bench/profile >$(BUILD)/engine.pgo
 	mv $(BUILD)/engine.pgo $(PROFILE)
 
-bench-programs: $(BENCH)/bench $(BENCH)/tlsstream $(BENCH)/tcp $(BENCH)/mpi $(BENCH_VERBS)
+bench-programs: $(BENCH)/bench $(BENCH_GO) $(BENCH)/tcp $(BENCH)/mpi $(BENCH_VERBS)
 
 $(BENCH)/bench: FORCE
 	CGO_ENABLED=0 $(GO) build -o $@ ./bench
 
-$(BENCH)/tlsstream: FORCE
-	CGO_ENABLED=0 $(GO) build -o $@ ./bench/tlsstream
+$(BENCH_GO): $(BENCH)/%: FORCE
+	CGO_ENABLED=0 $(GO) build -o $@ ./bench/$*
 
 $(BENCH)/tcp: bench/programs/tcp.c $(BENCH_COMMON)
 	@mkdir -p $(@D)

@@ -50,6 +50,8 @@ type Lab struct {
 	ClientCPU, ServerCPU int
 	// Trace, if set, is told each command.
 	Trace io.Writer
+	// Product is the build folder of the tcpverbs that is measured.
+	Product string
 
 	build    string
 	paths    map[string]error
@@ -101,11 +103,14 @@ func New(build string) (*Lab, error) {
 	if err := unix.Mount("tmpfs", "/run", "tmpfs", 0, ""); err != nil {
 		return nil, fmt.Errorf("mounting a private /run: %w", err)
 	}
-	return &Lab{ServerCPU: cpus[0], ClientCPU: cpus[1], build: build, paths: map[string]error{}}, nil
+	return &Lab{ServerCPU: cpus[0], ClientCPU: cpus[1], Product: build, build: build, paths: map[string]error{}}, nil
 }
 
-// Built gives the path of a file in the build folder.
-func (l *Lab) Built(name string) string { return filepath.Join(l.build, name) }
+// Built gives the path of one of the benchmark's own programs.
+func (l *Lab) Built(name string) string { return filepath.Join(l.build, "bench", name) }
+
+// Command gives the path of one of the Product's commands.
+func (l *Lab) Command(name string) string { return filepath.Join(l.Product, "bin", name) }
 
 // KeyFile gives a key that lasts as long as the lab.
 func (l *Lab) KeyFile(ctx context.Context) (string, error) {
@@ -113,7 +118,7 @@ func (l *Lab) KeyFile(ctx context.Context) (string, error) {
 	if _, err := os.Stat(path); err == nil {
 		return path, nil
 	}
-	return path, do(ctx, l.Built("bin/tcpverbs"), "keygen", path)
+	return path, do(ctx, l.Command("tcpverbs"), "keygen", path)
 }
 
 // Prepare builds a path if this is its first use.

@@ -80,6 +80,20 @@ func (m *Meeting) Run(ctx context.Context) (string, error) {
 	return client.output.String(), errors.Join(first.err, second.err)
 }
 
+// Sample is Run for a client that leaves early: it then kills the server.
+func (m *Meeting) Sample(ctx context.Context) (string, error) {
+	defer func() {
+		m.server.kill()
+		<-m.server.done
+	}()
+	client, err := m.lab.start(ctx, m.host, m.client)
+	if err != nil {
+		return "", err
+	}
+	<-client.done
+	return client.output.String(), client.err
+}
+
 // Alone runs one command, which places itself on cores, on the Loopback host.
 func (l *Lab) Alone(ctx context.Context, args []string) (string, error) {
 	if err := l.Prepare(ctx, Loopback); err != nil {

@@ -18,14 +18,14 @@ import (
 // TCP is programs/tcp.c in the mode "spin", "block" or "stream".
 func TCP(path lab.Path, mode string, size int) Probe {
 	return paired("TCP "+mode, path, mode == "stream", size, func(l *lab.Lab, s lab.Side, count string) []string {
-		return append([]string{l.Built("bench/tcp"), mode, strconv.Itoa(size), count, s.Port}, s.Peer...)
+		return append([]string{l.Built("tcp"), mode, strconv.Itoa(size), count, s.Port}, s.Peer...)
 	}, parseNamed)
 }
 
 // TLS is a plain crypto/tls stream.
 func TLS(size int) Probe {
 	return paired("crypto/tls", lab.Loopback, true, size, func(l *lab.Lab, s lab.Side, count string) []string {
-		return append([]string{l.Built("bench/tlsstream"), strconv.Itoa(size), count, s.Port}, s.Peer...)
+		return append([]string{l.Built("tlsstream"), strconv.Itoa(size), count, s.Port}, s.Peer...)
 	}, parseNamed)
 }
 
@@ -33,9 +33,9 @@ func TLS(size int) Probe {
 func GoAPI(test string, size int) Probe {
 	return paired("tcpverbs-perf "+test, lab.Loopback, isStream(test), size, func(l *lab.Lab, s lab.Side, count string) []string {
 		if s.Peer == nil {
-			return []string{l.Built("bin/tcpverbs-perf"), "serve", "--once", "-p", s.Port}
+			return []string{l.Command("tcpverbs-perf"), "serve", "--once", "-p", s.Port}
 		}
-		return []string{l.Built("bin/tcpverbs-perf"), test, "--json", "-s", strconv.Itoa(size), "-n", count, "-p", s.Port, s.Peer[0]}
+		return []string{l.Command("tcpverbs-perf"), test, "--json", "-s", strconv.Itoa(size), "-n", count, "-p", s.Port, s.Peer[0]}
 	}, parseGoAPI)
 }
 
@@ -43,7 +43,7 @@ func GoAPI(test string, size int) Probe {
 func Scale(qps int) Probe {
 	return fixed(fmt.Sprint(qps, " idle QPs"), "scale", func(ctx context.Context, l *lab.Lab) (string, error) {
 		return l.Pair(ctx, lab.Loopback, func(s lab.Side) []string {
-			return append(overVerbs(l, nil, l.Built("bench/scale"), strconv.Itoa(qps), s.Port), s.Peer...)
+			return append(overVerbs(l, nil, l.Built("scale"), strconv.Itoa(qps), s.Port), s.Peer...)
 		})
 	})
 }
@@ -52,7 +52,7 @@ func Scale(qps int) Probe {
 func Habits() Probe {
 	return fixed("habits", "habits", func(ctx context.Context, l *lab.Lab) (string, error) {
 		return l.Pair(ctx, lab.Loopback, func(s lab.Side) []string {
-			return append(overVerbs(l, nil, l.Built("bench/habits"), s.Port), s.Peer...)
+			return append(overVerbs(l, nil, l.Built("habits"), s.Port), s.Peer...)
 		})
 	})
 }
@@ -61,7 +61,7 @@ func Habits() Probe {
 func Threads(n int) Probe {
 	return fixed(fmt.Sprint(n, " threads"), "threads", func(ctx context.Context, l *lab.Lab) (string, error) {
 		cpus := []string{strconv.Itoa(l.ClientCPU), strconv.Itoa(l.ServerCPU)}
-		return l.Alone(ctx, append(overVerbs(l, nil, l.Built("bench/threads")), cpus[:n]...))
+		return l.Alone(ctx, append(overVerbs(l, nil, l.Built("threads")), cpus[:n]...))
 	})
 }
 
@@ -79,10 +79,10 @@ func Flows(path lab.Path, cc string, qps int, withTCP bool) Probe {
 		}
 		commands := map[string][]string{}
 		if qps > 0 {
-			commands["qp"] = overVerbs(l, []string{"--cc", cc}, l.Built("bench/flows"), strconv.Itoa(qps), from, until)
+			commands["qp"] = overVerbs(l, []string{"--cc", cc}, l.Built("flows"), strconv.Itoa(qps), from, until)
 		}
 		if withTCP {
-			commands["tcp"] = []string{l.Built("bench/tcp"), "window", cc, from, until}
+			commands["tcp"] = []string{l.Built("tcp"), "window", cc, from, until}
 		}
 		return together(ctx, l, path, commands)
 	}}

@@ -74,7 +74,7 @@ func fixed(name, work string, run func(context.Context, *lab.Lab) (string, error
 
 // overVerbs runs a command through "tcpverbs run" with the given flags.
 func overVerbs(l *lab.Lab, flags []string, command ...string) []string {
-	return slices.Concat([]string{l.Built("bin/tcpverbs"), "run"}, flags, []string{"--"}, command)
+	return slices.Concat([]string{l.Command("tcpverbs"), "run"}, flags, []string{"--"}, command)
 }
 
 func isStream(test string) bool { return strings.HasSuffix(test, "_bw") }

@@ -79,6 +79,27 @@ func (t Perftest) parse(out string) (Figures, error) {
 	return parsePerftestLatency(out, legs)
 }
 
+// Instructions is the count, by ../../steps, of what the client of ib_send_lat runs for a message.
+func Instructions() Probe {
+	return fixed("instructions", "instructions", func(ctx context.Context, l *lab.Lab) (string, error) { return Steps(ctx, l) })
+}
+
+// Steps gives what that program prints with the given flags.
+func Steps(ctx context.Context, l *lab.Lab, flags ...string) (string, error) {
+	const endless = "5000000"
+	m, err := l.Serve(ctx, lab.Loopback, func(s lab.Side) []string {
+		command := overVerbs(l, nil, Perftest{Test: "ib_send_lat", Size: 64}.command(s, endless)...)
+		if s.Peer == nil {
+			return command
+		}
+		return slices.Concat([]string{l.Built("steps"), "-from", strconv.Itoa(l.ServerCPU)}, flags, command)
+	})
+	if err != nil {
+		return "", err
+	}
+	return m.Sample(ctx)
+}
+
 // UCX is a test of ucx_perftest on UCX's own TCP transport.
 func UCX(path lab.Path, test string, size int) Probe {
 	return paired("UCX "+test, path, isStream(test), size, func(_ *lab.Lab, s lab.Side, count string) []string {
@@ -104,14 +125,14 @@ func Libfabric(size int) Probe {
 func MPIOverVerbs() Probe {
 	return fixed("Open MPI over tcpverbs", "mpi", func(ctx context.Context, l *lab.Lab) (string, error) {
 		return mpirun(ctx, l, "--mca pml ucx --mca osc ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any",
-			overVerbs(l, nil, "env", "UCX_TLS=rc_verbs,ud_verbs,self", l.Built("bench/mpi")))
+			overVerbs(l, nil, "env", "UCX_TLS=rc_verbs,ud_verbs,self", l.Built("mpi")))
 	})
 }
 
 // MPIOverTCP is the same program on Open MPI's own TCP transport.
 func MPIOverTCP() Probe {
 	return fixed("Open MPI over its TCP", "mpi", func(ctx context.Context, l *lab.Lab) (string, error) {
-		return mpirun(ctx, l, "--mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo", []string{l.Built("bench/mpi")})
+		return mpirun(ctx, l, "--mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo", []string{l.Built("mpi")})
 	})
 }
 

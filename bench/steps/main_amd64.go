@@ -1,0 +1,112 @@
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+)
+
+var (
+	profile = flag.Bool("profile", false, "also print where the instructions are spent")
+	from    = flag.Int("from", -1, "stop the program from this `cpu`, and not from its own, where that would first hold it up")
+	warmUp  = flag.Int("warm-up", 16, "messages to step through before counting")
+	counted = flag.Int("messages", 32, "messages to count")
+)
+
+func main() {
+	flag.Parse()
+	runtime.LockOSThread() // A tracer is a thread.
+	if err := run(flag.Args()); err != nil {
+		fmt.Fprintln(os.Stderr, "steps:", err)
+		os.Exit(1)
+	}
+}
+
+func run(command []string) error {
+	if len(command) == 0 || *warmUp < 1 || *counted < 1 {
+		return errors.New("give a command, and 1 or more for -warm-up and -messages")
+	}
+	began := readClocks()
+	cmd := exec.Command(command[0], command[1:]...)
+	cmd.Stderr = os.Stderr
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	defer func() { _ = cmd.Process.Kill() }()
+
+	const attempts = 50
+	var err error
+	for range attempts {
+		if err = awaitTraffic(cmd.Process.Pid); err != nil {
+			return err
+		}
+		var messages []message
+		if messages, err = trace(cmd.Process.Pid, began, *warmUp+*counted); err == nil {
+			return show(cmd.Process.Pid, punctual(messages[*warmUp:]))
+		}
+		if !errors.Is(err, errBadMoment) {
+			break
+		}
+	}
+	return err
+}
+
+func show(pid int, messages []message) error {
+	total := 0
+	for _, m := range messages {
+		total += len(m.pcs)
+	}
+	fmt.Printf("instructions=%.1f\n", float64(total)/float64(len(messages)))
+	if !*profile {
+		return nil
+	}
+	return printProfile(pid, messages)
+}
+
+// punctual keeps the messages with no more empty polls than the best quarter have. A poll that is
+// empty for every message is part of the path: it may be the one that sends.
+func punctual(messages []message) []message {
+	var empties []int
+	for _, m := range messages {
+		empties = append(empties, m.emptyPolls)
+	}
+	slices.Sort(empties)
+	return slices.DeleteFunc(messages, func(m message) bool { return m.emptyPolls > empties[len(empties)/4] })
+}
+
+// awaitTraffic returns once enough has crossed the namespace for the program to have warmed up.
+func awaitTraffic(pid int) error {
+	const enough = 4000
+	first, err := segments(pid)
+	for now := first; err == nil && now-first < enough; now, err = segments(pid) {
+		time.Sleep(20 * time.Millisecond)
+	}
+	if err != nil {
+		return fmt.Errorf("the program ended before it could be counted: %w", err)
+	}
+	return nil
+}
+
+// segments gives the TCP segments that the process's namespace has received.
+func segments(pid int) (int, error) {
+	snmp, err := os.ReadFile(fmt.Sprintf("/proc/%d/net/snmp", pid))
+	if err != nil {
+		return 0, err
+	}
+	_, tcp, _ := strings.Cut(string(snmp), "\nTcp:")
+	names, values, _ := strings.Cut(tcp, "\nTcp:")
+	column := slices.Index(strings.Fields(names), "InSegs")
+	if column < 0 {
+		return 0, errors.New("no InSegs in /proc/net/snmp")
+	}
+	return strconv.Atoi(strings.Fields(values)[column])
+}
