@@ -1,65 +1,75 @@
 // Package fds keeps track of the descriptors that the engine owns.
 //
-// The engine lives in other people's processes. Its descriptors stay above the
-// range that select can watch, and are listed in a table so that the child of a
-// fork can close them without running any Go.
+// The engine lives in other people's processes, which believe that every number
+// is theirs to close. So its descriptors stay out of their way, and are listed in
+// a table from which the C front defends them without running any Go.
 package fds
 
 import (
+	"errors"
 	"os"
 
 	"golang.org/x/sys/unix"
 )
 
-// floor is FD_SETSIZE: numbers below it are left to the program.
-const floor = 1024
+// Open calls create, which must not block, and adopts the descriptor that it
+// returns. Unlike with Adopt, the program cannot take the number in between.
+// Errors are create's own.
+func Open(create func() (int, error)) (int, error) {
+	limitMu.Lock()
+	defer limitMu.Unlock()
+	enter()
+	defer leave()
+	fd, err := create()
+	if errors.Is(err, unix.EMFILE) {
+		beyondLimit(readLimit(), func() { fd, err = create() })
+	}
+	if err != nil {
+		return -1, err
+	}
+	fd = moveUp(fd)
+	mark(fd, hidden)
+	return fd, nil
+}
 
 // Adopt takes ownership of fd and returns the number to use from now on. The
-// descriptor is close-on-exec, recorded, and moved to 1024 or above where the
-// descriptor limit allows.
+// descriptor is close-on-exec, recorded, and as far from the program's numbers
+// as the descriptor limit allows.
 func Adopt(fd int) int {
-	if fd < floor {
-		if high, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, floor); err == nil {
-			Record(high)
-			_ = unix.Close(fd) // the copy keeps the file open, so there is nothing to report
-			return high
-		}
-	}
-	unix.CloseOnExec(fd)
-	Record(fd)
+	fd, _ = Open(func() (int, error) { return fd, nil })
 	return fd
 }
 
-// Record lists fd in the table and leaves its number alone. It is for
-// descriptors that the program is given and may pass to select.
-func Record(fd int) {
-	if word, bit := locate(fd); word != nil {
-		word.Or(bit)
-	}
+// Hide records a descriptor that is already out of the program's way.
+func Hide(fd int) {
+	enter()
+	defer leave()
+	mark(fd, hidden)
 }
 
-// Close closes a descriptor from Adopt or Record.
+// Close closes a descriptor from Open or Adopt.
 func Close(fd int) error {
-	forget(fd)
+	enter()
+	defer leave()
+	mark(fd, 0)
 	return os.NewSyscallError("close", unix.Close(fd))
 }
 
-// forget must come before the close: afterwards the number may be the program's.
-func forget(fd int) {
-	if word, bit := locate(fd); word != nil {
-		word.And(^bit)
-	}
+// Briefly calls f, which opens descriptors and closes them again without blocking.
+// The program cannot close or replace them meanwhile.
+func Briefly(f func()) {
+	enter()
+	defer leave()
+	f()
 }
 
-// duplicate returns an adopted copy of fd.
+// ReadFile is [os.ReadFile] inside Briefly, for the small files of /proc.
+func ReadFile(path string) (text []byte, err error) {
+	Briefly(func() { text, err = os.ReadFile(path) })
+	return text, err
+}
+
 func duplicate(fd int) (int, error) {
-	dup, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, floor)
-	if err != nil {
-		dup, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
-	}
-	if err != nil {
-		return -1, os.NewSyscallError("dup", err)
-	}
-	Record(dup)
-	return dup, nil
+	dup, err := Open(func() (int, error) { return unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) })
+	return dup, os.NewSyscallError("dup", err)
 }

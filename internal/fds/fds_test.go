@@ -6,18 +6,13 @@ import (
 	"os"
 	"testing"
 	"time"
-	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 )
 
-// recorded reads the table as C does.
-func recorded(fd int) bool {
-	bits, n := Table()
-	return unsafe.Slice((*uint64)(bits), n/64)[fd/64]>>(fd%64)&1 == 1
-}
+func recorded(fd int) bool { return table.entries[fd].Load() == hidden }
 
 func socketPair(t *testing.T) (a, b int) {
 	t.Helper()
@@ -45,7 +40,8 @@ func TestAdopt(t *testing.T) {
 			defer unix.Close(other)
 
 			fd := Adopt(low)
-			assert.Equal(t, limit > floor, fd >= floor)
+			assert.Equal(t, limit > selectable, fd >= selectable)
+			assert.GreaterOrEqual(t, fd, selectable/2)
 			assert.True(t, recorded(fd))
 			flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0)
 			require.NoError(t, err)

@@ -113,7 +113,9 @@ func (s *Socket) Close() error {
 	if s.closed.Swap(true) {
 		return net.ErrClosed
 	}
-	forget(s.fd)
+	enter()
+	defer leave()
+	mark(s.fd, 0)
 	return s.file.Close()
 }
 

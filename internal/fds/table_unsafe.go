@@ -7,36 +7,57 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// tableBits is the kernel's default for fs.nr_open. Higher descriptors work but
+// tableSize is the kernel's default for fs.nr_open. Higher descriptors work but
 // are not recorded.
-const tableBits = 1 << 20
+const tableSize = 1 << 20
 
-type bitmap [tableBits / 64]atomic.Uint64
+// An entry is 0 for a number that is not ours.
+const (
+	hidden      = 1     // the program does not know of it
+	lent        = 2     // a Loan
+	frontBits   = 4 | 8 // the C front's own notes
+	serialShift = 4     // the rest tells a Loan from an earlier one of the same number
+)
 
-// table is mapped rather than allocated, because C keeps its address.
-var table = mapTable()
+// The gate keeps the program from closing a number between our using it and our
+// looking at, or changing, its entry. Any number of goroutines may be inside, or
+// one of the program's threads.
+const (
+	frontInside = 1 << 31 // the bits below count goroutines
+	oneVisit    = 1 << 32 // the bits from here count those that have left
+)
 
-func mapTable() *bitmap {
-	mem, err := unix.Mmap(-1, 0, tableBits/8, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	if err != nil {
-		return nil
-	}
-	return (*bitmap)(unsafe.Pointer(unsafe.SliceData(mem)))
+// table is struct tv_table of provider/cabi/front/descriptors.h. Pages that are
+// not touched take no memory.
+var table struct {
+	gate    atomic.Uint64
+	end     atomic.Uint32 // no entry from here on has been used
+	entries [tableSize]atomic.Uint32
 }
 
-// Table returns the bitmap of recorded descriptors and its length in bits.
-// Descriptor fd is bit fd%64 of the 64-bit word fd/64. The address never changes.
-func Table() (bits unsafe.Pointer, n int) {
-	if table == nil {
-		return nil, 0
+// Table returns the address of the table, which never changes, and the number of its entries.
+func Table() (address unsafe.Pointer, n int) { return unsafe.Pointer(&table), tableSize }
+
+// enter may be nested.
+func enter() {
+	for {
+		if gate := table.gate.Load(); gate&frontInside != 0 {
+			_ = unix.Nanosleep(&unix.Timespec{Nsec: 20_000}, nil) // waking early is harmless
+		} else if table.gate.CompareAndSwap(gate, gate+1) {
+			return
+		}
 	}
-	return unsafe.Pointer(table), tableBits
 }
 
-// locate returns a nil word for a descriptor that the table cannot hold.
-func locate(fd int) (word *atomic.Uint64, bit uint64) {
-	if table == nil || fd < 0 || fd >= tableBits {
-		return nil, 0
+func leave() { table.gate.Add(oneVisit - 1) }
+
+// mark sets an entry, from inside the gate.
+func mark(fd int, entry uint32) {
+	if fd < 0 || fd >= tableSize {
+		return
 	}
-	return &table[fd/64], 1 << (fd % 64)
+	for end := table.end.Load(); int(end) <= fd; end = table.end.Load() {
+		table.end.CompareAndSwap(end, uint32(fd)+1)
+	}
+	table.entries[fd].Store(entry)
 }

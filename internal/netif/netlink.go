@@ -10,6 +10,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/internal/fds"
 )
 
 // Read takes a snapshot of the calling thread's network namespace.
@@ -66,7 +68,11 @@ func (a attributes) number(kind uint16, offset int) uint32 {
 
 // dump calls add with the fixed header and the attributes of each entry of a table.
 func dump(request int, reply uint16, add func(header []byte, attrs attributes)) error {
-	raw, err := syscall.NetlinkRIB(request, unix.AF_UNSPEC)
+	var (
+		raw []byte
+		err error
+	)
+	fds.Briefly(func() { raw, err = syscall.NetlinkRIB(request, unix.AF_UNSPEC) })
 	if err != nil {
 		return err
 	}

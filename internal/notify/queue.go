@@ -28,25 +28,24 @@ type Queue[T any] struct {
 	closed   bool
 
 	fdMu  sync.RWMutex // keeps the descriptor open while it is used; taken before mu
-	fd    int
+	fd    fds.Loan
 	hasFD bool
 }
 
 // FD returns the eventfd, which it makes on first use. Reading eight bytes
-// from it gives one token. It is closed by Close.
+// from it gives one token. Close closes it, unless the program has.
 func (q *Queue[T]) FD() (int, error) {
 	defer q.Signal()
 	q.fdMu.Lock()
 	defer q.fdMu.Unlock()
 	if !q.hasFD {
-		fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_SEMAPHORE)
+		fd, err := fds.Lend(func() (int, error) { return unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_SEMAPHORE) })
 		if err != nil {
 			return -1, fmt.Errorf("making an event descriptor: %w", err)
 		}
-		fds.Record(fd)
 		q.fd, q.hasFD = fd, true
 	}
-	return q.fd, nil
+	return q.fd.FD(), nil
 }
 
 // Push adds an event and wakes a waiter.
@@ -82,7 +81,7 @@ func (q *Queue[T]) Signal() {
 	if tokens > 0 {
 		var b [8]byte
 		binary.NativeEndian.PutUint64(b[:], uint64(tokens))
-		_, _ = unix.Write(q.fd, b[:]) // fails only if the program closed it
+		q.fd.Use(func(fd int) { _, _ = unix.Write(fd, b[:]) }) // the count cannot overflow
 	}
 }
 
@@ -129,15 +128,18 @@ func (q *Queue[T]) claimLocal() bool {
 
 // readToken takes a token from the eventfd, whose O_NONBLOCK is the program's
 // to set. Before Linux 5.8 it always fails, which leaves the token for read(2).
-func (q *Queue[T]) readToken() bool {
+func (q *Queue[T]) readToken() (got bool) {
 	q.fdMu.RLock()
 	defer q.fdMu.RUnlock()
 	if !q.hasFD {
 		return false
 	}
-	var b [8]byte
-	_, err := unix.Preadv2(q.fd, [][]byte{b[:]}, -1, unix.RWF_NOWAIT)
-	return err == nil
+	q.fd.Use(func(fd int) {
+		var b [8]byte
+		_, err := unix.Preadv2(fd, [][]byte{b[:]}, -1, unix.RWF_NOWAIT)
+		got = err == nil
+	})
+	return got
 }
 
 // Take spends a token on the oldest event. It finds none if the event was
@@ -193,7 +195,7 @@ func (q *Queue[T]) Close() {
 	q.fdMu.Lock()
 	defer q.fdMu.Unlock()
 	if q.hasFD {
-		_ = fds.Close(q.fd)
+		q.fd.Close()
 		q.hasFD = false
 	}
 	q.mu.Lock()

@@ -71,11 +71,12 @@ func Register(s Source) (unregister func()) {
 }
 
 func listen() (*fds.Socket, error) {
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	fd, err := fds.Open(func() (int, error) {
+		return unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	})
 	if err != nil {
 		return nil, err
 	}
-	fd = fds.Adopt(fd)
 	name := fmt.Sprintf("%s%d/%s", SocketPrefix, os.Getpid(), rand.Text())
 	if err = unix.Bind(fd, &unix.SockaddrUnix{Name: name}); err == nil {
 		err = unix.Listen(fd, 64)
@@ -91,18 +92,21 @@ func serve(l *fds.Socket) {
 	for {
 		var fd int
 		err := l.WhenReadable(func(listener int) (err error) {
-			fd, _, err = unix.Accept4(listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+			fd, err = fds.Open(func() (int, error) {
+				fd, _, err := unix.Accept4(listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+				return fd, err
+			})
 			return err
 		})
 		switch {
 		case errors.Is(err, net.ErrClosed), errors.Is(err, unix.EBADF), errors.Is(err, unix.ENOTSOCK):
-			return // by us, or by a program that closes every descriptor
+			return // by us, or by a program that closes descriptors behind libc's back
 		case err != nil:
 			time.Sleep(acceptPause)
 		case !mayRead(fd):
-			_ = unix.Close(fd)
+			_ = fds.Close(fd)
 		default:
-			go answer(fds.NewSocket(fds.Adopt(fd)))
+			go answer(fds.NewSocket(fd))
 		}
 	}
 }
@@ -127,7 +131,7 @@ func standsForOthers(uid uint32) bool {
 
 // readLine returns the text of a small file of /proc, or "" if it has none.
 func readLine(path string) string {
-	text, _ := os.ReadFile(path)
+	text, _ := fds.ReadFile(path)
 	return strings.TrimSuffix(string(text), "\n")
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/fds"
 	"github.com/tcpverbs/tcpverbs/internal/version"
 )
 
@@ -50,13 +51,23 @@ func tv_go_open_device(context *C.struct_tv_context) C.int {
 	}
 	inner := bridge.Device(dev)
 	events, err := inner.Events.FD()
+	var node fds.Loan
+	if err == nil { // programs expect a device behind cmd_fd
+		node, err = fds.Lend(func() (int, error) {
+			if fd, err := syscall.Open(os.DevNull, syscall.O_RDWR|syscall.O_CLOEXEC, 0); err == nil {
+				return fd, nil
+			}
+			fd, err := syscall.EpollCreate1(syscall.EPOLL_CLOEXEC) // in a bare chroot, anything inert will do
+			return fd, os.NewSyscallError("making the context's descriptor", err)
+		})
+	}
 	if err != nil {
 		_ = dev.Close()
 		return cannotOpen("ibv_open_device", err)
 	}
-	d := &device{Device: dev, log: inner.Host().Log, limits: dev.Attr(), pins: map[*runtime.Pinner]struct{}{}}
+	d := &device{Device: dev, log: inner.Host().Log, limits: dev.Attr(), node: node}
 	hold(d, dev, &context._go)
-	context.verbs.context.async_fd = C.int(events)
+	context.verbs.context.async_fd, context.verbs.context.cmd_fd = C.int(events), C.int(node.FD())
 	context.verbs.context.num_comp_vectors = C.int(runtime.NumCPU())
 	return 0
 }
@@ -67,6 +78,7 @@ func tv_go_close_device(context *C.struct_tv_context) C.int {
 	if err := d.Close(); err != nil {
 		return d.errno("ibv_close_device", err)
 	}
+	d.node.Close()
 	d.releaseAll()
 	return 0
 }

@@ -1,6 +1,6 @@
 package main
 
-// #include "abi.h"
+// #include "held.h"
 import "C"
 
 import (
@@ -8,11 +8,13 @@ import (
 	"math"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/fds"
 	"github.com/tcpverbs/tcpverbs/provider"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -22,29 +24,71 @@ type device struct {
 	*provider.Device
 	log    *diag.Logger
 	limits verbs.DeviceAttr
+	node   fds.Loan // the context's cmd_fd
 
-	mu   sync.Mutex
-	pins map[*runtime.Pinner]struct{} // of this device and every object in it
-	last uint32                       // the last handle number given
+	mu     sync.Mutex
+	newest *link  // of the list of handles, which starts with the device's own
+	last   uint32 // the last handle number given
+}
+
+// devices is the root of every handle. The collector does not see C's pointers,
+// and a Pinner that it finds unreachable ends the process.
+var devices sync.Map // of *device
+
+// link puts a handle on its device's list. It starts with a struct tv_held,
+// through which the child of a fork finds the objects that it has inherited.
+type link struct {
+	next     atomic.Pointer[link]
+	field    *unsafe.Pointer
+	kind     C.enum_tv_kind
+	previous *link
+	pin      runtime.Pinner
 }
 
 // handle is what the `go` field of a C object points to. It stays pinned until
 // the object is destroyed or its context closed.
 type handle[T io.Closer] struct {
+	link
 	obj T
 	dev *device
-	pin *runtime.Pinner
+}
+
+func kindOf(obj io.Closer) C.enum_tv_kind {
+	switch obj.(type) {
+	case *provider.PD:
+		return C.TV_KIND_PD
+	case *provider.MR:
+		return C.TV_KIND_MR
+	case *provider.MW:
+		return C.TV_KIND_MW
+	case *provider.AH:
+		return C.TV_KIND_AH
+	case *provider.CompChannel:
+		return C.TV_KIND_CHANNEL
+	case *provider.CQ:
+		return C.TV_KIND_CQ
+	case *provider.SRQ:
+		return C.TV_KIND_SRQ
+	case *provider.QP:
+		return C.TV_KIND_QP
+	}
+	return C.TV_KIND_CONTEXT
 }
 
 // hold makes a handle for obj, stores it in field and returns the number for
 // the C struct's own handle field.
 func hold[T io.Closer](d *device, obj T, field *unsafe.Pointer) C.uint32_t {
-	h := &handle[T]{obj: obj, dev: d, pin: new(runtime.Pinner)}
+	h := &handle[T]{link: link{field: field, kind: kindOf(obj)}, obj: obj, dev: d}
 	h.pin.Pin(h)
 	*field = unsafe.Pointer(h)
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.pins[h.pin] = struct{}{}
+	if h.previous = d.newest; d.newest == nil {
+		devices.Store(d, nil)
+	} else {
+		d.newest.next.Store(&h.link)
+	}
+	d.newest = &h.link
 	d.last++
 	return C.uint32_t(d.last)
 }
@@ -56,7 +100,12 @@ func (h *handle[T]) destroy(verb string) C.int {
 	}
 	h.dev.mu.Lock()
 	defer h.dev.mu.Unlock()
-	delete(h.dev.pins, h.pin)
+	next := h.next.Load()
+	if h.previous.next.Store(next); next == nil {
+		h.dev.newest = h.previous
+	} else {
+		next.previous = h.previous
+	}
 	h.pin.Unpin()
 	return 0
 }
@@ -65,10 +114,10 @@ func (h *handle[T]) destroy(verb string) C.int {
 func (d *device) releaseAll() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for pin := range d.pins {
-		pin.Unpin()
+	for ; d.newest != nil; d.newest = d.newest.previous {
+		d.newest.pin.Unpin()
 	}
-	clear(d.pins)
+	devices.Delete(d)
 }
 
 func deviceOf(c *C.struct_tv_context) *device         { return (*handle[*provider.Device])(c._go).dev }

@@ -1,10 +1,8 @@
 /* The device list, and contexts. */
 #include <endian.h>
-#include <fcntl.h>
 #include <stdlib.h>
-#include <unistd.h>
 
-#include "front.h"
+#include "context.h"
 
 /* Vendor libraries read the private fields that follow struct ibv_device, and must find zeros. */
 static struct {
@@ -55,15 +53,12 @@ TV_EXPORT __be64 ibv_get_device_guid(struct ibv_device *dev)
 	return TV_CALL_LOADING(device_guid, &guid) ? 0 : htobe64(guid);
 }
 
-TV_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *dev)
+void tv_init_context(struct tv_context *context, unsigned generation)
 {
-	struct tv_context *context = calloc(1, sizeof *context);
-
-	if (!context)
-		return NULL;
 	struct verbs_context *verbs = &context->verbs;
+
 	verbs->sz = sizeof *verbs;
-	verbs->context.device = dev;
+	verbs->context.device = &device.ibv;
 	verbs->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
 	pthread_mutex_init(&verbs->context.mutex, NULL);
 	tv_set_query_ops(verbs);
@@ -71,18 +66,26 @@ TV_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *dev)
 	tv_set_cq_ops(verbs);
 	tv_set_qp_ops(verbs);
 	tv_set_srq_ops(verbs);
-	context->generation = tv_generation;
-	if (!tv_created(context, TV_CALL_LOADING(open_device, context)))
+	context->generation = generation;
+}
+
+TV_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *dev)
+{
+	struct tv_context *context = calloc(1, sizeof *context);
+
+	(void)dev;
+	if (!context)
 		return NULL;
-	verbs->context.cmd_fd = open("/dev/null", O_RDWR | O_CLOEXEC); /* programs expect a device there */
-	return &verbs->context;
+	tv_init_context(context, tv_generation);
+	return tv_created(context, tv_load() ?: tv_check_room() ?: TV_CALL_AT(tv_generation, open_device, context)) ? &context->verbs.context : NULL;
 }
 
 TV_EXPORT int ibv_close_device(struct ibv_context *context)
 {
+	if (tv_inherited(context))
+		return tv_close_inherited(context) ? -1 : 0;
 	if (TV_CALL(context, close_device, tv_context(context)))
 		return -1;
-	close(context->cmd_fd);
 	free(tv_context(context));
 	return 0;
 }

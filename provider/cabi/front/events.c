@@ -10,7 +10,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "front.h"
+#include "context.h"
+#include "descriptors.h"
 
 TV_EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
@@ -19,7 +20,7 @@ TV_EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *c
 	if (!channel)
 		return NULL;
 	channel->ibv.context = context;
-	return tv_created(channel, TV_CALL(context, create_channel, tv_context(context), channel));
+	return tv_created(channel, tv_may_create(context) ?: TV_CALL(context, create_channel, tv_context(context), channel));
 }
 
 TV_EXPORT int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
@@ -33,6 +34,8 @@ static int read_token(struct ibv_context *context, int fd)
 
 	if (tv_inherited(context))
 		return tv_result(EIO);
+	if (fd < TV_MAX_FD && !(tv_entry(fd) & TV_LENT))
+		return tv_result(EBADF); /* the program has closed it, and the number may be a file's by now */
 	return read(fd, &token, sizeof token) < 0 ? errno : 0;
 }
 
@@ -137,7 +140,7 @@ TV_EXPORT int ibv_get_async_event(struct ibv_context *context, struct ibv_async_
 	int rc;
 
 	do {
-		if (read_token(context, context->async_fd))
+		if (tv_take_over(context) || read_token(context, context->async_fd))
 			return -1;
 		pthread_mutex_lock(&context->mutex);
 		rc = TV_CALL(context, take_async_event, tv_context(context), event);

@@ -8,10 +8,11 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/sendfile.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
-#include "front.h"
+#include "../launch.h"
+#include "context.h"
+#include "descriptors.h"
 
 #define ENGINE "libtcpverbs-engine.so"
 
@@ -20,7 +21,10 @@ unsigned tv_generation;
 
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 static bool loaded;
-static struct tv_descriptors descriptors;
+static void *library; /* open from the first try to load it, though its runtime may not have started */
+static bool launched;
+static __typeof__(tv_launch) *launch;
+static __typeof__(tv_room) *room;
 static char engine_path[PATH_MAX];
 
 bool tv_loaded(void)
@@ -44,6 +48,24 @@ static int complain(const char *reason)
 {
 	fprintf(stderr, "tcpverbs: cannot load " ENGINE ", which belongs beside libibverbs.so.1: %s\n", reason);
 	return ELIBACC;
+}
+
+/* The loader's words for a lack of descriptors or memory do not name the limit, and it sets no errno. */
+static int explain(const char *reason)
+{
+	enum { MORE_THAN_THE_ENGINE = 128 << 20 };
+	int fd = open(engine_path, O_RDONLY | O_CLOEXEC), second = fd < 0 ? -1 : fcntl(fd, F_DUPFD_CLOEXEC, 0);
+	int code = second < 0 && (errno == EMFILE || errno == ENFILE) ? errno : 0;
+	void *memory = mmap(NULL, MORE_THAN_THE_ENGINE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	close(fd);
+	close(second);
+	if (memory != MAP_FAILED)
+		munmap(memory, MORE_THAN_THE_ENGINE);
+	if (code)
+		return tv_cannot_start(code, TV_NO_DESCRIPTORS);
+	return memory == MAP_FAILED ? tv_cannot_start(ENOMEM, "there is too little memory to load the engine; raise ulimit -v and ulimit -d") :
+				      complain(reason);
 }
 
 /* The engine is beside this library, wherever links to this library may be. */
@@ -84,54 +106,61 @@ static int copy_engine(void)
  * The loader gives back the library that it already has under the same name or inode, which in a
  * child is the parent's dead one. So a child opens a copy, by a name that no ancestor used.
  */
-static int open_engine(void **library)
+static int open_engine(void)
 {
 	char name[PATH_MAX];
 
 	if (!tv_generation) {
-		*library = dlopen(engine_path, RTLD_NOW | RTLD_LOCAL);
-		return *library ? 0 : complain(dlerror());
+		library = dlopen(engine_path, RTLD_NOW | RTLD_LOCAL);
+		return library ? 0 : explain(dlerror());
 	}
 	if (tv_generation > sizeof name / 2)
 		return complain("too many generations of forks");
 	int copy = copy_engine();
 	if (copy < 0)
-		return complain(strerror(errno));
+		return explain(strerror(errno));
 	memset(name, '/', tv_generation);
 	snprintf(name + tv_generation, sizeof name - tv_generation, "proc/self/fd/%d", copy);
-	*library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
+	library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
 	close(copy);
-	return *library ? 0 : complain(dlerror());
+	return library ? 0 : explain(dlerror());
 }
 
-static int bind_engine(void *library)
+static int bind_engine(void)
 {
 #define BIND(name, parameters) \
 	if (!(tv_engine.name = (__typeof__(tv_engine.name))dlsym(library, "tv_go_" #name))) \
 		return complain(dlerror());
 	TV_CALLS(BIND)
+	if (!(launch = dlsym(library, "tv_launch")) || !(room = dlsym(library, "tv_room")))
+		return complain(dlerror());
 	return 0;
+}
+
+int tv_check_room(void)
+{
+	return tv_result(room());
 }
 
 static void before_fork(void)
 {
 	pthread_mutex_lock(&loading);
+	tv_descriptors_before_fork();
 }
 
 static void after_fork_in_parent(void)
 {
+	tv_descriptors_in_parent();
 	pthread_mutex_unlock(&loading);
 }
 
-/* A child that kept its parent's sockets would hide the parent's death from its peers. */
 static void after_fork_in_child(void)
 {
-	if (loaded) {
-		for (size_t byte = 0; byte < descriptors.count / CHAR_BIT; byte++)
-			for (unsigned bits = descriptors.bits[byte]; bits; bits &= bits - 1)
-				syscall(SYS_close, byte * CHAR_BIT + __builtin_ctz(bits));
-		tv_forget_cm();
-		loaded = false;
+	tv_descriptors_in_child();
+	tv_contexts_in_child();
+	if (launched) {
+		loaded = launched = false;
+		library = NULL;
 		tv_generation++;
 		tv_place = TV_NEW_THREAD;
 	}
@@ -147,15 +176,18 @@ static void watch_forks(void)
 static int load(void)
 {
 	sigset_t all, mask;
-	void *library;
+	struct tv_descriptors descriptors;
 
 	if (!*engine_path && !find_engine())
 		return complain(strerror(errno));
 	tv_guard_handlers();
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &mask);
-	int rc = open_engine(&library) ?: bind_engine(library);
+	int rc = launched ? 0 : (library ? 0 : open_engine()) ?: bind_engine() ?: launch();
+	launched = !rc;
 	rc = rc ?: TV_CALL_AT(tv_generation, start, tv_open_mailbox(), &descriptors);
+	if (!rc)
+		tv_use_table(descriptors.bits);
 	__atomic_store_n(&loaded, !rc, __ATOMIC_RELEASE);
 	pthread_sigmask(SIG_SETMASK, &mask, NULL);
 	return rc;

@@ -1,38 +1,39 @@
 /* Protection domains, memory regions and memory windows. */
 #include <stdlib.h>
 
-#include "front.h"
+#include "context.h"
 
 #undef ibv_reg_mr
 #undef ibv_reg_mr_iova
 
 TV_EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
-	struct tv_pd *pd = calloc(1, sizeof *pd);
+	struct tv_pd *pd = calloc(1, sizeof(struct tv_domain));
 
 	if (!pd)
 		return NULL;
 	pd->ibv.context = context;
-	return tv_created(pd, TV_CALL(context, alloc_pd, tv_context(context), pd));
+	return tv_created(pd, tv_check_room() ?: TV_CALL(context, alloc_pd, tv_context(context), pd));
 }
 
 /* A device may pass over a parent domain's allocators, and there is no thread domain to give it. */
 static struct ibv_pd *alloc_parent_domain(struct ibv_context *context, struct ibv_parent_domain_init_attr *attr)
 {
 	enum { KNOWN = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT };
-	struct tv_pd *pd = calloc(1, sizeof *pd);
+	struct tv_pd *pd = calloc(1, sizeof(struct tv_domain));
 
 	if (!pd)
 		return NULL;
 	if (!attr->pd || attr->comp_mask & ~KNOWN)
 		return tv_created(pd, tv_refuse(context, "ibv_alloc_parent_domain", EINVAL, "no pd, or unknown comp_mask"));
 	pd->ibv.context = context;
-	return tv_created(pd, TV_CALL(context, alloc_parent_domain, (struct tv_pd *)attr->pd, pd));
+	((struct tv_domain *)pd)->parent_of = (struct tv_pd *)attr->pd;
+	return tv_created(pd, tv_may_create(attr->pd->context) ?: TV_CALL(context, alloc_parent_domain, (struct tv_pd *)attr->pd, pd));
 }
 
 TV_EXPORT int ibv_dealloc_pd(struct ibv_pd *pd)
 {
-	return tv_destroyed(pd, TV_CALL(pd->context, dealloc_pd, (struct tv_pd *)pd));
+	return tv_destroyed(pd, tv_take_over(pd->context) ?: TV_CALL(pd->context, dealloc_pd, (struct tv_pd *)pd));
 }
 
 TV_EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
@@ -42,7 +43,7 @@ TV_EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t 
 	if (!mr)
 		return NULL;
 	mr->ibv = (struct ibv_mr){ .context = pd->context, .pd = pd, .addr = addr, .length = length };
-	return tv_created(mr, TV_CALL(pd->context, reg_mr, (struct tv_pd *)pd, mr, iova, access));
+	return tv_created(mr, tv_may_create(pd->context) ?: TV_CALL(pd->context, reg_mr, (struct tv_pd *)pd, mr, iova, access));
 }
 
 TV_EXPORT struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, int access)
@@ -58,6 +59,8 @@ TV_EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length
 /* A refusal leaves the region as it was, which is what IBV_REREG_MR_ERR_INPUT promises. */
 TV_EXPORT int ibv_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *addr, size_t length, int access)
 {
+	if (flags & IBV_REREG_MR_CHANGE_PD && pd && tv_take_over(pd->context))
+		return IBV_REREG_MR_ERR_INPUT;
 	if (TV_CALL(mr->context, rereg_mr, (struct tv_mr *)mr, flags, (struct tv_pd *)pd, (uintptr_t)addr, length, access))
 		return IBV_REREG_MR_ERR_INPUT;
 	if (flags & IBV_REREG_MR_CHANGE_PD)
@@ -87,11 +90,13 @@ static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 	if (!mw)
 		return NULL;
 	mw->ibv = (struct ibv_mw){ .context = pd->context, .pd = pd, .type = type };
-	return tv_created(mw, TV_CALL(pd->context, alloc_mw, (struct tv_pd *)pd, mw));
+	return tv_created(mw, tv_may_create(pd->context) ?: TV_CALL(pd->context, alloc_mw, (struct tv_pd *)pd, mw));
 }
 
 static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
 {
+	if (tv_inherited(mw->context) || (bind->bind_info.mr && tv_inherited(bind->bind_info.mr->context)))
+		return tv_result(EIO);
 	return TV_CALL(qp->context, bind_mw, (struct tv_qp *)qp, (struct tv_mw *)mw, bind);
 }
 

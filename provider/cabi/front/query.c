@@ -2,9 +2,11 @@
 #include <endian.h>
 #include <string.h>
 
-#include "front.h"
+#include "context.h"
 
 #undef ibv_query_port
+
+#define QUERY(context, ...) (tv_take_over(context) ?: TV_CALL(context, __VA_ARGS__))
 
 /* The program's header decides the size of the struct. Fields that we do not know are zero. */
 static void copy_sized(void *to, size_t to_size, const void *from, size_t from_size)
@@ -20,7 +22,7 @@ static int query_device_ex(struct ibv_context *context, const struct ibv_query_d
 
 	if ((input && input->comp_mask) || size < sizeof full.orig_attr)
 		return tv_refuse(context, "ibv_query_device_ex", EINVAL, "unknown comp_mask, or too short a struct");
-	int rc = TV_CALL(context, query_device, tv_context(context), &full);
+	int rc = QUERY(context, query_device, tv_context(context), &full);
 	if (!rc)
 		copy_sized(attr, size, &full, sizeof full);
 	return rc;
@@ -35,7 +37,7 @@ static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port
 {
 	struct ibv_port_attr full = { 0 };
 	uint64_t mbps;
-	int rc = TV_CALL(context, query_port, tv_context(context), port, &full, &mbps);
+	int rc = QUERY(context, query_port, tv_context(context), port, &full, &mbps);
 
 	if (!rc)
 		copy_sized(attr, size, &full, sizeof full);
@@ -53,7 +55,7 @@ TV_EXPORT int ibv_query_port_speed(struct ibv_context *context, uint32_t port, u
 {
 	struct ibv_port_attr attr;
 	uint64_t mbps;
-	int rc = TV_CALL(context, query_port, tv_context(context), port, &attr, &mbps);
+	int rc = QUERY(context, query_port, tv_context(context), port, &attr, &mbps);
 
 	if (!rc)
 		*speed = mbps / 100;
@@ -67,7 +69,7 @@ TV_EXPORT int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint
 
 	if (flags || size < sizeof full)
 		return tv_refuse(context, "ibv_query_gid_ex", EINVAL, "unknown flags, or too short a struct");
-	int rc = TV_CALL(context, query_gid, tv_context(context), port, index, &full);
+	int rc = QUERY(context, query_gid, tv_context(context), port, index, &full);
 	if (!rc)
 		copy_sized(entry, size, &full, sizeof full);
 	return rc;
@@ -86,7 +88,7 @@ TV_EXPORT ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_g
 static int query_gid_or_zero(struct ibv_context *context, uint8_t port, unsigned index, struct ibv_gid_entry *entry)
 {
 	*entry = (struct ibv_gid_entry){ 0 };
-	int rc = TV_CALL(context, query_gid, tv_context(context), port, index, entry);
+	int rc = QUERY(context, query_gid, tv_context(context), port, index, entry);
 	return rc == ENODATA ? 0 : rc;
 }
 
@@ -115,7 +117,7 @@ TV_EXPORT int ibv_query_pkey(struct ibv_context *context, uint8_t port, int inde
 {
 	uint16_t key;
 
-	if (TV_CALL(context, query_pkey, tv_context(context), port, index, &key))
+	if (QUERY(context, query_pkey, tv_context(context), port, index, &key))
 		return -1;
 	*pkey = htobe16(key);
 	return 0;
@@ -137,7 +139,7 @@ static int query_rt_values(struct ibv_context *context, struct ibv_values_ex *va
 
 	if (values->comp_mask & ~IBV_VALUES_MASK_RAW_CLOCK)
 		return tv_refuse(context, "ibv_query_rt_values_ex", EINVAL, "unknown comp_mask");
-	int rc = TV_CALL(context, query_clock, tv_context(context), &ticks);
+	int rc = QUERY(context, query_clock, tv_context(context), &ticks);
 	/* As on hardware, all the ticks go in tv_nsec: programs compare it with completion timestamps. */
 	if (!rc && values->comp_mask)
 		values->raw_clock = (struct timespec){ .tv_nsec = ticks };

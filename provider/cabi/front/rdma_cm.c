@@ -11,19 +11,14 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
-#include "front.h"
+#include "descriptors.h"
 
-enum { MAX_FD = 1 << 20 };
-
-/* Every write and close of the process looks here, so it is one load. Untouched pages cost nothing. */
-static bool channels[MAX_FD];
 /* The thread that took a channel's last event, until it asks for the next. */
-static pid_t readers[MAX_FD];
-static int highest = -1;
+static pid_t readers[TV_MAX_FD];
 
 static bool is_channel(int fd)
 {
-	return (unsigned)fd < MAX_FD && __atomic_load_n(&channels[fd], __ATOMIC_RELAXED) && tv_is_owner();
+	return tv_entry(fd) & TV_CHANNEL && tv_table_is_ours();
 }
 
 int tv_open_cm(int flags)
@@ -32,23 +27,16 @@ int tv_open_cm(int flags)
 
 	if (TV_CALL_LOADING(cm_open, &fd))
 		return -1;
-	if (fd >= MAX_FD) {
+	if (fd >= TV_MAX_FD) {
 		TV_CALL_AT(tv_generation, cm_close, fd);
 		errno = EMFILE;
 		return -1;
 	}
-	for (int seen = __atomic_load_n(&highest, __ATOMIC_RELAXED); seen < fd;)
-		__atomic_compare_exchange_n(&highest, &seen, fd, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 	__atomic_store_n(&readers[fd], 0, __ATOMIC_RELAXED);
-	__atomic_store_n(&channels[fd], true, __ATOMIC_RELAXED);
+	tv_mark_channel(fd);
 	if (flags & O_NONBLOCK)
 		fcntl(fd, F_SETFL, O_NONBLOCK);
 	return fd;
-}
-
-void tv_forget_cm(void)
-{
-	memset(channels, 0, highest + 1);
 }
 
 /* The wait for an event is a read, here in C, so that signals and cancellation reach it. */
@@ -84,6 +72,8 @@ static ssize_t command(int fd, const void *bytes, size_t size)
 {
 	struct rdma_ucm_cmd_hdr header = { 0 };
 
+	if (tv_entry(fd) & TV_INHERITED)
+		return tv_result(EIO), -1;
 	if (size >= sizeof header)
 		memcpy(&header, bytes, sizeof header);
 	if (header.cmd == RDMA_USER_CM_CMD_GET_EVENT)
@@ -91,21 +81,15 @@ static ssize_t command(int fd, const void *bytes, size_t size)
 	return TV_CALL_AT(tv_generation, cm_write, fd, (void *)bytes, size) ? -1 : (ssize_t)size;
 }
 
-/* These two are looked up early, because signal handlers call them and dlsym is not safe there. */
+/* This is looked up early, because signal handlers call it and dlsym is not safe there. */
 static __typeof__(write) *real_write(void)
 {
 	return TV_REAL(write);
 }
 
-static __typeof__(close) *real_close(void)
-{
-	return TV_REAL(close);
-}
-
 __attribute__((constructor)) static void find_real(void)
 {
 	real_write();
-	real_close();
 }
 
 TV_EXPORT ssize_t write(int fd, const void *bytes, size_t size)
@@ -122,7 +106,7 @@ static bool is_runnable(pid_t thread)
 	if (fd < 0)
 		return false;
 	char *name_end = read(fd, text, sizeof text - 3) > 0 ? strrchr(text, ')') : NULL;
-	real_close()(fd);
+	close(fd);
 	return name_end && name_end[2] == 'R';
 }
 
@@ -130,7 +114,7 @@ static bool is_runnable(pid_t thread)
  * A card takes milliseconds to tear a connection down, and programs such as rping rely on it: their
  * event thread is waiting again by the time that another frees the channel. Give it that time.
  */
-static void await_reader(int fd)
+void tv_await_reader(int fd)
 {
 	enum { LONGEST_MS = 200 };
 
@@ -141,15 +125,6 @@ static void await_reader(int fd)
 			return;
 		usleep(1000);
 	}
-}
-
-TV_EXPORT int close(int fd)
-{
-	if (!is_channel(fd))
-		return real_close()(fd);
-	await_reader(fd);
-	__atomic_store_n(&channels[fd], false, __ATOMIC_RELAXED);
-	return TV_CALL_AT(tv_generation, cm_close, fd) ? -1 : 0;
 }
 
 /* Where the kernel has an rdma_cm of its own, librdmacm insists on that one's device number. */

@@ -1,7 +1,7 @@
 /* Shared receive queues. The header turns ibv_create_srq_ex of a basic one into ibv_create_srq. */
 #include <stdlib.h>
 
-#include "front.h"
+#include "context.h"
 
 TV_EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *attr)
 {
@@ -16,7 +16,7 @@ TV_EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_
 		.mutex = PTHREAD_MUTEX_INITIALIZER,
 		.cond = PTHREAD_COND_INITIALIZER,
 	};
-	return tv_created(srq, TV_CALL(pd->context, create_srq, (struct tv_pd *)pd, srq, &attr->attr));
+	return tv_created(srq, tv_may_create(pd->context) ?: TV_CALL(pd->context, create_srq, (struct tv_pd *)pd, srq, &attr->attr));
 }
 
 TV_EXPORT int ibv_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr, int mask)

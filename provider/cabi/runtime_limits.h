@@ -1,0 +1,24 @@
+/* Between launch.c, reserve.c and launch_unsafe.go. */
+#ifndef TV_RUNTIME_LIMITS_H
+#define TV_RUNTIME_LIMITS_H
+
+#include <stdbool.h>
+
+#pragma GCC visibility push(hidden)
+
+/* How many idle threads the runtime should start with. */
+extern int tv_spare_threads;
+
+void tv_restore_descriptor_limit(void);
+
+/* Lets tv_launch return. */
+void tv_launched(void);
+
+/* Sets memory aside for the day when the runtime can get no more. It takes addresses, and no pages. */
+enum { TV_RESERVE_MIB = 96, TV_RESERVE_DATA_MIB = 24 };
+bool tv_take_reserve(void);
+void tv_drop_reserve(void);
+
+#pragma GCC visibility pop
+
+#endif
