@@ -6,6 +6,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/greet"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/session"
 	"github.com/tcpverbs/tcpverbs/internal/pace"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
@@ -119,7 +120,7 @@ func (p *datagrams) kick(q *QP, g *group) {
 		case r.gid.IsMulticast():
 			q.sendMulticast(g, r)
 		case r.dial == nil:
-			r.dial, r.lastHeard = q.dev.newDial(r.address, r.options(q.currentOptions())), now()
+			r.dial, r.lastHeard = q.dev.newDial(session.Address{GID: r.gid, QPN: r.qpn}, r.options(q.currentOptions())), now()
 			q.dev.dialling.Add(1)
 			go q.dialRoute(r, r.dial)
 		}
@@ -136,16 +137,17 @@ func (p *datagrams) check(q *QP, g *group, late time.Duration) bool {
 		r.used, r.lastHeard = false, min(r.lastHeard+late, g.now)
 		switch limit := q.dev.host.Settings.Timeout; {
 		case r.link != nil:
-			if v := g.examine(r.link, &r.lastHeard); v.stuck() || g.now-r.lastHeard > limit {
-				g.breakLink(r.link, errSilent)
-			} else if !used && !r.link.blocked && v.settled() {
+			h := readHealth(r.link.fd)
+			if r.lastHeard = max(r.lastHeard, r.link.heard, h.AliveAt(g.now)); h.Stuck() || g.now-r.lastHeard > limit {
+				g.breakLink(r.link, session.ErrSilent)
+			} else if !used && !r.link.blocked && h.Delivered() {
 				r.awaited = false
 				delete(p.waiting, r)
 			}
 		case r.dial != nil:
-			r.lastHeard = max(r.lastHeard, r.dial.gate.lastExcused())
-			if r.dial.gate.missedSince(r.lastHeard) || g.now-r.lastHeard > limit {
-				r.dial.stop()
+			r.lastHeard = max(r.lastHeard, r.dial.Port.Alive())
+			if r.dial.Port.MissedSince(r.lastHeard) || g.now-r.lastHeard > limit {
+				r.dial.Cancel()
 			}
 		case !used && g.now >= r.shunned:
 			p.forget(r)
@@ -160,12 +162,12 @@ func (q *QP) dialRoute(r *route, d *dial) {
 	defer q.dev.dialling.Add(-1)
 	defer d.end()
 	var l *link
-	err, began := errSilent, now()
+	err, began := session.ErrSilent, now()
 	for d.pause() {
 		l, _, err = d.attempt(func() framing.Greeting {
 			return framing.Greeting{Kind: datagram, SrcQPN: q.num, DstQPN: r.qpn}
 		})
-		if err == nil || absent(err) || d.gate.missedSince(began) || d.rebuffs.span() > q.dev.host.Settings.Timeout {
+		if err == nil || session.Absent(err) || d.Port.MissedSince(began) || d.RefusedFor() > q.dev.host.Settings.Timeout {
 			break
 		}
 	}
@@ -179,7 +181,7 @@ func (q *QP) dialRoute(r *route, d *dial) {
 		}
 		q.dev.log.Infof("%v: dropped datagrams for %v QP %#x: %v", q, r.gid, r.qpn, err)
 		r.path.Drop()
-		if absent(err) || now()-began < shunTime { // or else the dial itself was pause enough
+		if session.Absent(err) || now()-began < shunTime { // or else the dial itself was pause enough
 			r.shunned = now() + shunTime
 		}
 	case q.closed:
@@ -207,7 +209,7 @@ func (q *QP) acceptDatagrams(conn *greet.Conn, theirs framing.Greeting) framing.
 		return framing.Accepted
 	}
 	r := &route{address: from, path: q.machine.NewPath(from.gid)}
-	if old := p.routes[from]; old == nil || old.link == nil && old.dial == nil || old.link != nil && now()-old.bound > standstill {
+	if old := p.routes[from]; old == nil || old.link == nil && old.dial == nil || old.link != nil && now()-old.bound > session.Stall {
 		p.last = nil
 		p.add(r)
 	}
@@ -248,7 +250,7 @@ func (p *datagrams) close(q *QP, g *group) {
 	}
 	for r := range p.waiting {
 		if r.dial != nil {
-			time.AfterFunc(q.dev.host.Settings.Timeout, r.dial.stop)
+			time.AfterFunc(q.dev.host.Settings.Timeout, r.dial.Cancel)
 		}
 	}
 	for _, m := range p.groups {

@@ -17,6 +17,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/greet"
 	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/session"
 	"github.com/tcpverbs/tcpverbs/internal/notify"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
@@ -48,7 +49,7 @@ type Device struct {
 	dialling atomic.Int32 // dials that carry completed datagrams
 	closing  atomic.Int32 // connections whose last bytes have not been delivered
 
-	gates gates
+	remotes remotePorts
 
 	inUse inUse
 
@@ -151,8 +152,8 @@ func (d *Device) find(qpn uint32) *QP {
 func (d *Device) answer(conn *greet.Conn, theirs framing.Greeting) {
 	defer conn.Close()
 	// A dialler waits for a slow answer without limit, but soon gives up on being cut off.
-	for start := now(); !conn.Detachable() && now()-start < 2*standstill; {
-		time.Sleep(longestPause)
+	for start := now(); !conn.Detachable() && now()-start < 2*session.Stall; {
+		time.Sleep(50 * time.Millisecond)
 	}
 	reply := framing.Greeting{Kind: theirs.Kind, SrcQPN: theirs.DstQPN, DstQPN: theirs.SrcQPN}
 	switch q := d.find(theirs.DstQPN); {

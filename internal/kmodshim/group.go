@@ -5,7 +5,7 @@
 // sockets. A group has one lock, and groups share none on the data path.
 //
 // The lock order is Device.mu, then one group (two only while they merge), then
-// an SRQ, a key table, a worker, the gates or an event queue.
+// an SRQ, a key table, a worker, the remote ports or an event queue.
 package kmodshim
 
 import (
@@ -51,9 +51,9 @@ type group struct {
 	inUse   bool               // it is in Device.inUse, or has ended
 	holders map[*link]struct{} // links that may wait for room, or have a zero-copy send out
 
-	watched   map[*QP]struct{} // those that may have work outstanding
-	watchdog  *time.Timer
-	patrolDue pace.Instant
+	watched  map[*QP]struct{} // those that may have work outstanding
+	watchdog *time.Timer
+	checkDue pace.Instant
 
 	// What unlock has still to do.
 	unsettled bool

@@ -29,9 +29,8 @@ type link struct {
 	watchingRoom bool       // the poller is asked for that word
 	listed       [qp.Frames + 1]bool
 
-	heard  pace.Instant // when input last came, or 0
-	probed pace.Instant // when a frame last went to test it
-	prober prober
+	heard     pace.Instant // when input last came, or 0
+	keepalive keepalive
 
 	// Input that waits for a receive, and since when.
 	stash   []byte
@@ -55,7 +54,8 @@ func (l *link) peer() netip.Addr {
 	if l.route != nil {
 		return l.route.gid.Addr()
 	}
-	return l.qp.session.gid.Addr()
+	gid, _ := l.qp.machine.Peer()
+	return gid.Addr()
 }
 
 // attach starts driving l, and sends greeting ahead of its frames. On an error l is closed.

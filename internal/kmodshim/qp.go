@@ -38,10 +38,10 @@ type QP struct {
 	options      tcpbind.Options // the device's, with what was set for this QP
 	trafficClass *uint8          // in place of the address vector's
 
-	session session   // of RC and UC
+	session connected // of RC and UC
 	paths   datagrams // of UD
 
-	reconnects, zeroCopySends uint64
+	zeroCopySends uint64
 }
 
 // NewQP returns a QP in RESET. It fills in the number, the GID and the CQs of config.
@@ -57,6 +57,7 @@ func (d *Device) NewQP(config qp.Config, sendCQ, recvCQ *CQ, owner any) (*QP, er
 	if q.machine, err = qp.New(config, (*qpOwner)(q)); err != nil {
 		return nil, err
 	}
+	q.initSession()
 	g := merge(sendCQ, recvCQ)
 	defer g.unlock()
 	if sendCQ.queue.Overrun() || recvCQ.queue.Overrun() {
@@ -253,7 +254,7 @@ func (q *QP) Stats() verbs.QPStats {
 
 func (q *QP) counters() verbs.QPStats {
 	s := q.machine.Stats()
-	s.Reconnects, s.ZeroCopySends = q.reconnects, q.zeroCopySends
+	s.Reconnects, s.ZeroCopySends = q.session.Resumes(), q.zeroCopySends
 	return s
 }
 

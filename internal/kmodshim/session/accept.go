@@ -1,0 +1,80 @@
+package session
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// EarlyWait is how long an early offer is worth holding, for its QP to reach RTR.
+const EarlyWait = 100 * time.Millisecond
+
+// Early reports whether an offer could be accepted once the QP has reached RTR, and not before.
+func (s *Session) Early(offer *framing.Greeting) bool {
+	return s.config.QP.State() < verbs.StateRTR && offer.PeerSession == 0
+}
+
+// Judge decides on an offer that names this QP and its kind. If the verdict is Accepted,
+// Accept comes next. Any other is sent with the epoch, and the QP may have a probe to send.
+func (s *Session) Judge(now Instant, from verbs.GID, offer *framing.Greeting) (_ framing.Verdict, epoch uint32) {
+	switch {
+	case s.Early(offer):
+		return framing.NotYet, 0
+	case !s.config.QP.Receiving():
+		return framing.Gone, 0
+	case s.peer != Address{from, offer.SrcQPN} || offer.Session == 0:
+		return framing.WrongPeer, 0
+	case offer.PeerSession != 0 && offer.PeerSession != s.id:
+		return framing.Gone, 0
+	case s.lost:
+		return framing.NotYet, 0
+	case s.peerID != 0 && offer.Session != s.peerID:
+		// Either the peer was reset and we missed its goodbye, or this is a
+		// stranger. Only the peer's own port can say which.
+		s.verifyPeer(now)
+		return framing.NotYet, 0
+	}
+	if s.epoch = max(s.epoch, offer.Epoch); offer.Epoch <= s.linkEpoch || s.offered && s.winsCrossing() {
+		return framing.NotYet, s.epoch
+	}
+	return framing.Accepted, s.epoch
+}
+
+// Accept makes the offer's connection the link, on which the answer goes first. If the
+// offer's positions cannot be right it reports false, and the connection is to be reset.
+func (s *Session) Accept(offer framing.Greeting) (answer framing.Greeting, ok bool) {
+	if offer.Epoch = s.epoch; s.bind(&offer) != nil {
+		return answer, false
+	}
+	return s.greeting(framing.Accepted), true
+}
+
+// greeting returns this side's, for an offer or an answer.
+func (s *Session) greeting(verdict framing.Verdict) framing.Greeting {
+	g := framing.Greeting{
+		Kind: s.config.Kind, Verdict: verdict, SrcQPN: s.config.Self.QPN, DstQPN: s.peer.QPN,
+		Session: s.id, PeerSession: s.peerID, Epoch: s.epoch,
+	}
+	g.Requests, g.Responses = s.config.QP.Positions()
+	return g
+}
+
+// winsCrossing reports whether ours is the offer that counts, when both sides have one out.
+func (s *Session) winsCrossing() bool {
+	self := s.config.Self
+	return cmp.Or(self.GID.Addr().Compare(s.peer.GID.Addr()), cmp.Compare(self.QPN, s.peer.QPN)) < 0
+}
+
+// verifyPeer finds out whether the known peer is still there, with as little disturbance as it can.
+func (s *Session) verifyPeer(now Instant) {
+	switch {
+	case !s.linked, s.owner.Keepalive(true):
+	case s.reliable():
+		s.probe(now)
+	default: // UC has no frame that does nothing
+		s.LinkFailed(now, ErrSilent)
+	}
+	s.Connect()
+}

@@ -1,0 +1,91 @@
+package session
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+)
+
+// notReadyLimit is how long a UC message waits for a QP that has not reached RTR.
+const notReadyLimit = 500 * time.Millisecond
+
+// Next is what follows an attempt to connect.
+type Next uint8
+
+// After Stop or Retry, a connection that the attempt made is to be reset.
+const (
+	Stop  Next = iota // the dial is over
+	Retry             // pause, and make another attempt
+	Bound             // the dial is over, and its connection is the link
+)
+
+// Connect starts a dial, unless there is a link or a dial, or neither would be of use.
+func (s *Session) Connect() {
+	if !s.linked && s.dial == nil && !s.lost {
+		s.dial = s.owner.StartDial(s.peer, s.peerID != 0)
+	}
+}
+
+func (s *Session) stopDial() {
+	if s.dial != nil {
+		s.dial.Cancel()
+	}
+	s.dial, s.offered = nil, false
+}
+
+// Offer returns the greeting for a connection that d has made. It is not to be sent if d has been cancelled.
+func (s *Session) Offer(d *Dial) framing.Greeting {
+	if d == s.dial {
+		s.epoch++
+		s.offered = true
+	}
+	return s.greeting(framing.Offered)
+}
+
+// Dialled acts on how one of d's attempts ended: with the peer's answer if one came, and
+// with an error unless that passed CheckAnswer. Silence is left to Check.
+func (s *Session) Dialled(now Instant, d *Dial, answer *framing.Greeting, err error) Next {
+	if d != s.dial {
+		return Stop
+	}
+	switch s.offered = false; {
+	case err == nil:
+		if err = s.bind(answer); err == nil {
+			return Bound
+		}
+		s.stopDial()
+		s.peerGone(now, err, true)
+	case Absent(err):
+		// Before its first connection a peer may yet appear, as on a NIC.
+		s.peerGone(now, err, s.peerID != 0)
+	default:
+		s.epoch = max(s.epoch, answer.Epoch)
+		s.turnedAway(err, d.RefusedFor())
+	}
+	if d == s.dial && !s.config.QP.Outstanding() {
+		s.stopDial()
+	}
+	if d != s.dial {
+		return Stop
+	}
+	return Retry
+}
+
+// turnedAway gives up on a peer that is there, once it has refused connections for too long.
+func (s *Session) turnedAway(why error, span time.Duration) {
+	limit := s.limit()
+	if s.trouble = why; errors.Is(why, errNotYet) {
+		if s.failAt = 0; !s.reliable() {
+			limit = min(limit, notReadyLimit)
+		}
+	}
+	if limit != 0 && span > limit && s.config.QP.Outstanding() {
+		s.giveUp(noAnswer(span, why))
+	}
+}
+
+func noAnswer(span time.Duration, why error) error {
+	return fmt.Errorf("no answer for %v: %w", span.Round(time.Millisecond), why)
+}
