@@ -22,12 +22,12 @@ func runProcessCases(t *testing.T, env []string, cases map[string]string) {
 func TestDescriptorsAreTheProgramsOwn(t *testing.T) {
 	runProcessCases(t, nil, map[string]string{
 		"low_numbers": "", "low_limit": "", "old_kernel": "",
-		"close_all": "", "replace_all": "", "closed_channels": "", "reused_number": "", "soft_limit": "",
+		"close_all": "", "replace_all": "", "closed_channels": "", "reused_number": "", "busy_numbers": "", "soft_limit": "",
 	})
 }
 
 func TestChildUsesWhatItInherits(t *testing.T) {
-	runProcessCases(t, nil, map[string]string{"connected_then_forked": "", "inherited": ""})
+	runProcessCases(t, nil, map[string]string{"listed_then_forked": "", "connected_then_forked": "", "inherited": ""})
 }
 
 func TestLimitsNeverEndTheProcess(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/fds"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -113,13 +114,22 @@ func (m *Manager) source(from, to netip.Addr) (netip.Addr, error) {
 	if from.IsValid() {
 		local = net.UDPAddrFromAddrPort(netip.AddrPortFrom(from.Unmap(), 0))
 	}
-	probe, err := net.DialUDP("udp", local, net.UDPAddrFromAddrPort(netip.AddrPortFrom(dst, m.host.CMPorts().First)))
+	var (
+		chosen net.Addr
+		err    error
+	)
+	fds.Briefly(func() {
+		var probe *net.UDPConn
+		if probe, err = net.DialUDP("udp", local, net.UDPAddrFromAddrPort(netip.AddrPortFrom(dst, m.host.CMPorts().First))); err == nil {
+			chosen = probe.LocalAddr()
+			_ = probe.Close() // nothing was sent
+		}
+	})
 	if err != nil {
 		return from, fmt.Errorf("no route to %v: %w", dst, fault.Errno(err))
 	}
-	defer probe.Close()
 	if !from.IsValid() {
-		from = plain(probe.LocalAddr().(*net.UDPAddr).AddrPort().Addr()).WithZone(dst.Zone())
+		from = plain(chosen.(*net.UDPAddr).AddrPort().Addr()).WithZone(dst.Zone())
 	}
 	return inFormOf(to, from), nil
 }

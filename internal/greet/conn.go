@@ -82,9 +82,9 @@ func (c *Conn) ReadGreeting() (framing.Greeting, error) {
 // Detachable reports whether the process has the free descriptor that Detach needs for a moment.
 func (c *Conn) Detachable() bool {
 	return c.socket.Control(func(fd int) error {
-		spare, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+		spare, err := fds.Open(func() (int, error) { return unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) })
 		if err == nil {
-			_ = unix.Close(spare)
+			_ = fds.Close(spare)
 		}
 		return err
 	}) == nil

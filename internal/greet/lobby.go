@@ -5,7 +5,7 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"github.com/tcpverbs/tcpverbs/internal/fds"
 )
 
 const (
@@ -23,11 +23,7 @@ const (
 
 // processLobby is shared by all listeners, as descriptors and memory are.
 var processLobby = sync.OnceValue(func() *lobby {
-	var limit unix.Rlimit
-	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
-		return newLobby(maxUngreeted)
-	}
-	return newLobby(int(min(max(limit.Cur/descriptorShare, 1), maxUngreeted)))
+	return newLobby(min(max(fds.Limit()/descriptorShare, 1), maxUngreeted))
 })
 
 // lobby holds the connections that have not greeted yet. Turning newcomers away

@@ -84,12 +84,12 @@ func startWorker() (*worker, error) {
 	if err != nil {
 		return nil, err
 	}
-	bell, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	bell, err := fds.Open(func() (int, error) { return unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK) })
 	if err != nil {
 		poller.Close()
 		return nil, os.NewSyscallError("eventfd", err)
 	}
-	w := &worker{poller: poller, bell: fds.Adopt(bell), groups: map[int]*group{}}
+	w := &worker{poller: poller, bell: bell, groups: map[int]*group{}}
 	if err := poller.Add(w.bell, tcpbind.Readable); err != nil {
 		poller.Close()
 		_ = fds.Close(w.bell)

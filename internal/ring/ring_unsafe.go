@@ -82,11 +82,17 @@ type Ring struct {
 // New returns a ring for size requests at a time, a power of two.
 func New(size int) (*Ring, error) {
 	var p params
-	raw, _, errno := unix.Syscall(unix.SYS_IO_URING_SETUP, uintptr(size), uintptr(unsafe.Pointer(&p)), 0)
-	if errno != 0 {
-		return nil, os.NewSyscallError("io_uring_setup", errno)
+	fd, err := fds.Open(func() (int, error) {
+		raw, _, errno := unix.Syscall(unix.SYS_IO_URING_SETUP, uintptr(size), uintptr(unsafe.Pointer(&p)), 0)
+		if errno != 0 {
+			return -1, errno
+		}
+		return int(raw), nil
+	})
+	if err != nil {
+		return nil, os.NewSyscallError("io_uring_setup", err)
 	}
-	r := &Ring{fd: fds.Adopt(int(raw))}
+	r := &Ring{fd: fd}
 	if err := r.mapQueues(&p); err != nil {
 		_ = fds.Close(r.fd)
 		return nil, err

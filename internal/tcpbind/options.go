@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
-	"os"
 	"strings"
 	"time"
 
@@ -55,7 +54,7 @@ func setCC(fd int, name string) error {
 }
 
 func listCC(which string) string {
-	list, err := os.ReadFile("/proc/sys/net/ipv4/tcp_" + which + "_congestion_control")
+	list, err := fds.ReadFile("/proc/sys/net/ipv4/tcp_" + which + "_congestion_control")
 	if err != nil {
 		return "reno, and others that /proc does not show"
 	}

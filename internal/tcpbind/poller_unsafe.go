@@ -42,11 +42,11 @@ type Poller struct {
 
 // NewPoller returns an empty set.
 func NewPoller() (*Poller, error) {
-	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	fd, err := fds.Open(func() (int, error) { return unix.EpollCreate1(unix.EPOLL_CLOEXEC) })
 	if err != nil {
 		return nil, os.NewSyscallError("epoll_create1", err)
 	}
-	return &Poller{fd: fds.Adopt(fd)}, nil
+	return &Poller{fd: fd}, nil
 }
 
 // FD returns the set's own descriptor.

@@ -149,7 +149,10 @@ func Accept(listener *fds.Socket) (*fds.Socket, netip.AddrPort, error) {
 	)
 	err := listener.WhenReadable(func(l int) (err error) {
 		for {
-			fd, peer, err = unix.Accept4(l, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+			fd, err = fds.Open(func() (fd int, err error) {
+				fd, peer, err = unix.Accept4(l, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+				return fd, err
+			})
 			if !errors.Is(err, unix.ECONNABORTED) {
 				return err
 			}
@@ -158,7 +161,6 @@ func Accept(listener *fds.Socket) (*fds.Socket, netip.AddrPort, error) {
 	if err != nil {
 		return nil, netip.AddrPort{}, err
 	}
-	fd = fds.Adopt(fd)
 	noDelay(fd)
 	return fds.NewSocket(fd), addrPort(peer), nil
 }
@@ -198,11 +200,11 @@ func open(addr netip.Addr, kind, protocol int) (int, error) {
 	if addr.Unmap().Is4() {
 		family = unix.AF_INET
 	}
-	fd, err := unix.Socket(family, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol)
+	fd, err := fds.Open(func() (int, error) { return unix.Socket(family, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol) })
 	if err != nil {
 		return -1, os.NewSyscallError("socket", err)
 	}
-	return fds.Adopt(fd), nil
+	return fd, nil
 }
 
 func setInt(fd, level, option, value int) error {

@@ -160,7 +160,7 @@ static void forks(void)
 		MUST(!post(&p, IBV_WR_RDMA_WRITE, 1 << 20, (uintptr_t)p.memory + (1 << 20), p.mr->rkey));
 		pid_t child = fork();
 		if (!child) {
-			MUST(post(&p, IBV_WR_SEND, 0, 0, 0) && !ibv_alloc_pd(p.context));
+			MUST(post(&p, IBV_WR_SEND, 0, 0, 0) == EIO);
 			depth += 2;
 			forks();
 			exit(0);

@@ -328,6 +328,15 @@ static void use_inherited(void)
 	MUST(!ibv_close_device(p.context));
 }
 
+static void queue_first(void)
+{
+	struct ibv_cq *cq = ibv_create_cq(parents.context, 1, NULL, NULL, 0);
+	struct ibv_qp_init_attr init = { .send_cq = cq, .recv_cq = parents.cq, .qp_type = IBV_QPT_RC };
+
+	MUST(cq && !ibv_create_qp(parents.pd, &init) && errno == EIO);
+	MUST(!ibv_create_cq(parents.context, 1, NULL, parents.channel, 0) && errno == EIO);
+}
+
 static void close_inherited(void)
 {
 	int fd = parents.context->async_fd;
@@ -344,6 +353,7 @@ static void inherited(void)
 	fcntl(parents.context->async_fd, F_SETFL, O_NONBLOCK);
 	copy_once(&parents, 32);
 	in_child(use_inherited);
+	in_child(queue_first);
 	in_child(close_inherited);
 	copy_once(&parents, 32);
 	MUST(!rdma_listen(parents_id, 1));

@@ -114,7 +114,7 @@ struct tv_mailbox {
 	struct tv_registered registered;
 };
 
-/* A bitmap of the descriptors that the engine holds. */
+/* Where the front finds the table of the descriptors that the engine holds. */
 struct tv_descriptors {
 	unsigned char *bits;
 	size_t count;

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "front.h"
+#include "context.h"
 
 TV_EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {
@@ -13,7 +13,7 @@ TV_EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *at
 	if (!ah)
 		return NULL;
 	ah->ibv = (struct ibv_ah){ .context = pd->context, .pd = pd };
-	return tv_created(ah, TV_CALL(pd->context, create_ah, (struct tv_pd *)pd, ah, attr));
+	return tv_created(ah, tv_may_create(pd->context) ?: TV_CALL(pd->context, create_ah, (struct tv_pd *)pd, ah, attr));
 }
 
 TV_EXPORT int ibv_destroy_ah(struct ibv_ah *ah)

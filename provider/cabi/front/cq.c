@@ -1,6 +1,7 @@
 /* Completion queues, plain and extended. */
 #include <stdlib.h>
 
+#include "context.h"
 #include "shortcut.h"
 
 static int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)
@@ -90,7 +91,8 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq
 		READERS(SET_READER)
 	};
 	pthread_mutex_init(&cq->polling, NULL);
-	return tv_created(cq, TV_CALL(context, create_cq, tv_context(context), cq, attr));
+	int rc = tv_may_create(context) ?: attr->channel && tv_inherited(attr->channel->context) ? EIO : 0;
+	return tv_created(cq, rc ?: TV_CALL(context, create_cq, tv_context(context), cq, attr));
 }
 
 TV_EXPORT struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *cq_context,

@@ -13,7 +13,7 @@ TV_EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 	if (!pd)
 		return NULL;
 	pd->ibv.context = context;
-	return tv_created(pd, tv_check_room() ?: TV_CALL(context, alloc_pd, tv_context(context), pd));
+	return tv_created(pd, tv_may_create(context) ?: TV_CALL(context, alloc_pd, tv_context(context), pd));
 }
 
 /* A device may pass over a parent domain's allocators, and there is no thread domain to give it. */

@@ -2,7 +2,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "context.h"
 #include "shortcut.h"
+
+/* The queues that a QP is given may have stayed with the parent of a fork. */
+static int check_parts(const struct ibv_qp *qp)
+{
+#define IS_INHERITED(part) (qp->part && tv_inherited(qp->part->context))
+	return IS_INHERITED(pd) || IS_INHERITED(send_cq) || IS_INHERITED(recv_cq) || IS_INHERITED(srq) ? EIO : 0;
+}
 
 static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr)
 {
@@ -24,7 +32,7 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
 		.mutex = PTHREAD_MUTEX_INITIALIZER,
 		.cond = PTHREAD_COND_INITIALIZER,
 	};
-	int rc = TV_CALL(context, create_qp, tv_context(context), qp, attr);
+	int rc = tv_may_create(context) ?: check_parts(&qp->ibv.qp_base) ?: TV_CALL(context, create_qp, tv_context(context), qp, attr);
 	if (rc)
 		tv_free_batch(qp->batch);
 	else if (qp->batch)
