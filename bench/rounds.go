@@ -43,7 +43,9 @@ func (r *runner) measure(ctx context.Context, probes []probe.Probe, rounds int) 
 	for round := 1; round <= rounds && ctx.Err() == nil; round++ {
 		start := time.Now()
 		for _, rec := range order {
-			rec.rounds = append(rec.rounds, r.once(ctx, rec))
+			if round == 1 || !rec.probe.Once {
+				rec.rounds = append(rec.rounds, r.once(ctx, rec))
+			}
 		}
 		slices.Reverse(order)
 		fmt.Fprintf(r.log, "round %d of %d: %.0f s\n", round, rounds, time.Since(start).Seconds())

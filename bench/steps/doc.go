@@ -2,12 +2,12 @@
 // single-stepping its main thread. It needs no performance counters, and knows nothing of the
 // library but libibverbs' ABI.
 //
-//	steps [-profile] [-from CPU] COMMAND...
+//	steps [-profile] -peer PID COMMAND...
 //
-// COMMAND is one end of a long ping-pong, in a network namespace that is otherwise quiet. Once it is
-// under way, its other threads are stopped where they sleep and its main thread is stepped. That is
-// thousands of times slower than running, so the thread is given a clock that advances with its
-// instructions. A message lasts from a poll that returns a receive to the next such poll, and its
-// count includes the program's own loop and the vDSO. The peer runs at full speed and has
-// answered by the time it is polled for; messages for which it was late are left out.
+// COMMAND and the process PID are the ends of a long ping-pong, in a network namespace that is
+// otherwise quiet. Once it is under way, their other threads are stopped where they sleep and their
+// main threads are stepped in turn. That is thousands of times slower than running, so they share a
+// clock that advances with their instructions. A message lasts from a poll of COMMAND's that returns
+// a receive to the next such poll, and its count includes the program's own loop and the vDSO.
+// Neither end polls before the other has had its turn, so no poll is empty for want of an answer.
 package main

@@ -16,8 +16,8 @@ import (
 
 var (
 	profile = flag.Bool("profile", false, "also print where the instructions are spent")
-	from    = flag.Int("from", -1, "stop the program from this `cpu`, and not from its own, where that would first hold it up")
-	warmUp  = flag.Int("warm-up", 16, "messages to step through before counting")
+	peer    = flag.Int("peer", 0, "the `pid` of the other end")
+	warmUp  = flag.Int("warm-up", 8, "messages to step through before counting")
 	counted = flag.Int("messages", 32, "messages to count")
 )
 
@@ -31,8 +31,8 @@ func main() {
 }
 
 func run(command []string) error {
-	if len(command) == 0 || *warmUp < 1 || *counted < 1 {
-		return errors.New("give a command, and 1 or more for -warm-up and -messages")
+	if len(command) == 0 || *peer < 1 || *warmUp < 1 || *counted < 1 {
+		return errors.New("give a command, -peer, and 1 or more for -warm-up and -messages")
 	}
 	began := readClocks()
 	cmd := exec.Command(command[0], command[1:]...)
@@ -50,8 +50,8 @@ func run(command []string) error {
 			return err
 		}
 		var messages []message
-		if messages, err = trace(cmd.Process.Pid, began, *warmUp+*counted); err == nil {
-			return show(cmd.Process.Pid, punctual(messages[*warmUp:]))
+		if messages, err = trace(cmd.Process.Pid, *peer, began, *warmUp+*counted); err == nil {
+			return show(cmd.Process.Pid, messages[*warmUp:])
 		}
 		if !errors.Is(err, errBadMoment) {
 			break
@@ -70,17 +70,6 @@ func show(pid int, messages []message) error {
 		return nil
 	}
 	return printProfile(pid, messages)
-}
-
-// punctual keeps the messages with no more empty polls than the best quarter have. A poll that is
-// empty for every message is part of the path: it may be the one that sends.
-func punctual(messages []message) []message {
-	var empties []int
-	for _, m := range messages {
-		empties = append(empties, m.emptyPolls)
-	}
-	slices.Sort(empties)
-	return slices.DeleteFunc(messages, func(m message) bool { return m.emptyPolls > empties[len(empties)/4] })
 }
 
 // awaitTraffic returns once enough has crossed the namespace for the program to have warmed up.

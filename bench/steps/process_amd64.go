@@ -25,11 +25,11 @@ type process struct {
 	held map[int]unix.Signal
 }
 
-// hold stops every thread, the main one last, and returns the time at which that stopped.
-func (p *process) hold() (reading, error) {
+// holdOthers stops every thread but the main one.
+func (p *process) holdOthers() error {
 	tasks, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", p.pid))
 	if err != nil {
-		return reading{}, err
+		return err
 	}
 	for _, task := range tasks {
 		tid, _ := strconv.Atoi(task.Name())
@@ -37,27 +37,29 @@ func (p *process) hold() (reading, error) {
 			continue
 		}
 		var regs unix.PtraceRegs
-		if _, err := p.stop(tid, &regs); err != nil {
-			return reading{}, err
+		if err := interrupt(tid); err != nil {
+			return err
+		}
+		if err := p.await(tid, &regs); err != nil {
+			return err
 		}
 		// Only a call that sleeps is interrupted, and a thread that is awake may hold a lock.
 		const firstRestart, lastRestart = 512, 516
 		errno := -int64(regs.Rax)
 		if int64(regs.Orig_rax) < 0 || errno != int64(unix.EINTR) && (errno < firstRestart || errno > lastRestart) {
-			return reading{}, fmt.Errorf("%w: another thread was awake", errBadMoment)
+			return fmt.Errorf("%w: another thread was awake", errBadMoment)
 		}
 	}
-	return p.stop(p.pid, new(unix.PtraceRegs))
+	return nil
 }
 
-func (p *process) stop(tid int, regs *unix.PtraceRegs) (reading, error) {
-	if err := unix.PtraceSeize(tid); err != nil {
-		return reading{}, fmt.Errorf("ptrace: %w", err)
+// interrupt makes a thread stop, which must then be awaited.
+func interrupt(tid int) error {
+	err := unix.PtraceSeize(tid)
+	if err == nil {
+		err = unix.PtraceInterrupt(tid)
 	}
-	if err := unix.PtraceInterrupt(tid); err != nil {
-		return reading{}, fmt.Errorf("ptrace: %w", err)
-	}
-	return readClocks(), p.await(tid, regs)
+	return os.NewSyscallError("ptrace", err)
 }
 
 // await waits for a thread to stop, and reads its registers.

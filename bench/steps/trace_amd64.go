@@ -31,59 +31,64 @@ const opSyscall, opRdtsc, opRdtscp = 0x050f, 0x310f, 0xf9010f
 
 // A stepper steps the main thread of a held process.
 type stepper struct {
-	*process
+	process
 	regs          unix.PtraceRegs
-	clock         clock
+	clock         *clock
 	program, vdso mapping
 	gettime       uint64
 	opcodes       map[uint64]uint64
-	current       message
+	// atPoll is set when the next instruction is the first of ibv_poll_cq.
+	atPoll   bool
+	current  message
+	messages []message
 }
 
-// trace holds a process, steps it through n messages, and lets it go.
-func trace(pid int, began reading, n int) ([]message, error) {
-	mem, err := os.OpenFile(fmt.Sprintf("/proc/%d/mem", pid), os.O_RDWR, 0)
+// trace holds two processes, steps them until the first has had n messages, and lets them go.
+func trace(pid, peer int, began reading, n int) ([]message, error) {
+	var shared clock
+	var ends [2]*stepper
+	for i, pid := range []int{pid, peer} {
+		mem, err := os.OpenFile(fmt.Sprintf("/proc/%d/mem", pid), os.O_RDWR, 0)
+		if err != nil {
+			return nil, err
+		}
+		defer mem.Close()
+		ends[i] = &stepper{process: process{pid, mem, map[int]unix.Signal{}}, clock: &shared, opcodes: map[uint64]uint64{}}
+		defer ends[i].release()
+		if err := ends[i].findCode(); err != nil {
+			return nil, err
+		}
+	}
+	stopped, err := hold(ends[0], ends[1])
 	if err != nil {
 		return nil, err
 	}
-	defer mem.Close()
-	s := stepper{process: &process{pid, mem, map[int]unix.Signal{}}, opcodes: map[uint64]uint64{}}
-	defer s.release()
-	if err := s.findCode(); err != nil {
-		return nil, err
+	// A step costs several times more on another CPU than the tracer's.
+	var ours, theirs unix.CPUSet
+	err = errors.Join(unix.SchedGetaffinity(0, &ours), unix.SchedGetaffinity(peer, &theirs), unix.SchedSetaffinity(peer, &ours))
+	defer func() { _ = unix.SchedSetaffinity(peer, &theirs) }()
+
+	shared = newClock(began, stopped)
+	for turn := 0; err == nil && len(ends[0].messages) < n; turn++ {
+		err = ends[turn%2].turn()
 	}
-	var stopped reading
-	if err := onCPU(*from, func() (err error) { stopped, err = s.hold(); return err }); err != nil {
-		return nil, err
-	}
-	s.clock = newClock(began, stopped)
-	if err := unix.PtraceGetRegs(pid, &s.regs); err != nil {
-		return nil, err
-	}
-	if s.vdso.has(s.regs.Rip) {
-		return nil, fmt.Errorf("%w: it was reading the clock", errBadMoment)
-	}
-	messages := make([]message, n)
-	for i := range messages {
-		if err := s.untilReceive(); err != nil {
-			return nil, err
-		}
-		messages[i], s.current = s.current, message{}
-	}
-	return messages, nil
+	return ends[0].messages, err
 }
 
-// onCPU calls f on that CPU, unless it is negative.
-func onCPU(cpu int, f func() error) error {
-	if cpu < 0 {
-		return f()
+// hold stops the main threads last and together, and returns the time at which it did.
+func hold(a, b *stepper) (reading, error) {
+	if err := errors.Join(a.holdOthers(), b.holdOthers()); err != nil {
+		return reading{}, err
 	}
-	var usual, there unix.CPUSet
-	there.Set(cpu)
-	if err := errors.Join(unix.SchedGetaffinity(0, &usual), unix.SchedSetaffinity(0, &there)); err != nil {
-		return err
+	if err := errors.Join(interrupt(a.pid), interrupt(b.pid)); err != nil {
+		return reading{}, err
 	}
-	return errors.Join(f(), unix.SchedSetaffinity(0, &usual))
+	stopped := readClocks()
+	err := errors.Join(a.await(a.pid, &a.regs), b.await(b.pid, &b.regs))
+	if err == nil && (a.vdso.has(a.regs.Rip) || b.vdso.has(b.regs.Rip)) {
+		err = fmt.Errorf("%w: it was reading the clock", errBadMoment)
+	}
+	return stopped, err
 }
 
 func (s *stepper) findCode() error {
@@ -105,42 +110,60 @@ func (s *stepper) findCode() error {
 	return err
 }
 
-// untilReceive steps until a call of ibv_poll_cq has returned a receive.
-func (s *stepper) untilReceive() error {
-	for {
-		wasInProgram := s.program.has(s.regs.Rip)
-		if err := s.advance(); err != nil {
+// turn steps until the thread is about to poll, and either has answered a message or has just
+// polled in vain.
+func (s *stepper) turn() error {
+	for atReceive := -1; ; {
+		if err := s.untilPoll(); err != nil {
 			return err
 		}
-		if !wasInProgram || s.program.has(s.regs.Rip) || s.word(s.word(s.regs.Rdi)+contextPollCQ) != s.regs.Rip {
-			continue
+		now, err := segments(s.pid)
+		if err != nil || atReceive >= 0 && now > atReceive {
+			return err
 		}
-		for wc, back := s.regs.Rdx, s.word(s.regs.Rsp); ; {
-			if err := s.advance(); err != nil {
+		n, received, err := s.poll()
+		if err != nil {
+			return err
+		}
+		if n == 0 {
+			s.current.emptyPolls++
+			return s.untilPoll()
+		}
+		if received {
+			s.messages, s.current = append(s.messages, s.current), message{}
+			if atReceive, err = segments(s.pid); err != nil {
 				return err
-			}
-			if s.regs.Rip == back {
-				if s.polled(wc) {
-					return nil
-				}
-				break
 			}
 		}
 	}
 }
 
-// polled notes the result of a poll that has just returned, and reports whether it has a receive.
-func (s *stepper) polled(wc uint64) bool {
-	n := int32(s.regs.Rax)
-	if n == 0 {
-		s.current.emptyPolls++
+// untilPoll steps until the program has called ibv_poll_cq.
+func (s *stepper) untilPoll() error {
+	for !s.atPoll {
+		wasInProgram := s.program.has(s.regs.Rip)
+		if err := s.advance(); err != nil {
+			return err
+		}
+		s.atPoll = wasInProgram && !s.program.has(s.regs.Rip) && s.word(s.word(s.regs.Rdi)+contextPollCQ) == s.regs.Rip
 	}
-	for i := range n {
-		if s.word(wc+uint64(i)*wcSize+wcOpcode)&wcRecv != 0 {
-			return true
+	return nil
+}
+
+// poll steps through that call, and gives its result and whether a receive is among them.
+func (s *stepper) poll() (n int32, received bool, err error) {
+	s.atPoll = false
+	wc, back := s.regs.Rdx, s.word(s.regs.Rsp)
+	for s.regs.Rip != back {
+		if err := s.advance(); err != nil {
+			return 0, false, err
 		}
 	}
-	return false
+	n = int32(s.regs.Rax)
+	for i := range n {
+		received = received || s.word(wc+uint64(i)*wcSize+wcOpcode)&wcRecv != 0
+	}
+	return n, received, nil
 }
 
 // advance runs one instruction, or the whole of a call of the vDSO's clock_gettime.

@@ -22,6 +22,8 @@ type Side struct {
 	Port string
 	// Peer holds the server's address for the client, and is empty for the server.
 	Peer []string
+	// ServerPID is 0 for the server itself.
+	ServerPID int
 }
 
 // A Meeting is a server that is listening, and the client that is yet to run.
@@ -56,7 +58,7 @@ func (l *Lab) Serve(ctx context.Context, p Path, command func(Side) []string) (*
 	if err := server.awaitListener(port); err != nil {
 		return nil, err
 	}
-	client := command(Side{Host: p.Client, Port: strconv.Itoa(port), Peer: []string{p.Server.Addr}})
+	client := command(Side{Host: p.Client, Port: strconv.Itoa(port), Peer: []string{p.Server.Addr}, ServerPID: server.pid})
 	return &Meeting{l, server, p.Client, Pin(l.ClientCPU, client)}, nil
 }
 

@@ -35,6 +35,8 @@ type Probe struct {
 	Span time.Duration
 	// Count is a number of iterations that is quick on any machine, from which to find the Span's.
 	Count int
+	// Once is set if every round would give the same figures.
+	Once bool
 	// Run measures count iterations.
 	Run func(ctx context.Context, l *lab.Lab, count int) (Figures, error)
 }

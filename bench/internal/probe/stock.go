@@ -81,7 +81,9 @@ func (t Perftest) parse(out string) (Figures, error) {
 
 // Instructions is the count, by ../../steps, of what the client of ib_send_lat runs for a message.
 func Instructions() Probe {
-	return fixed("instructions", "instructions", func(ctx context.Context, l *lab.Lab) (string, error) { return Steps(ctx, l) })
+	p := fixed("instructions", "instructions", func(ctx context.Context, l *lab.Lab) (string, error) { return Steps(ctx, l) })
+	p.Once = true
+	return p
 }
 
 // Steps gives what that program prints with the given flags.
@@ -92,7 +94,7 @@ func Steps(ctx context.Context, l *lab.Lab, flags ...string) (string, error) {
 		if s.Peer == nil {
 			return command
 		}
-		return slices.Concat([]string{l.Built("steps"), "-from", strconv.Itoa(l.ServerCPU)}, flags, command)
+		return slices.Concat([]string{l.Built("steps"), "-peer", strconv.Itoa(s.ServerPID)}, flags, command)
 	})
 	if err != nil {
 		return "", err
