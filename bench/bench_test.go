@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"io"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -43,16 +44,53 @@ func TestRoundsKeepContendersTogetherAndAlternate(t *testing.T) {
 	assert.Equal(t, []string{"a1", "a2", "b1", "b1", "a2", "a1"}, ran)
 }
 
-func TestRatioIsTheMedianOfEachRoundsRatio(t *testing.T) {
+func TestFiguresAreThoseOfTheRoundWithTheMedianRatio(t *testing.T) {
 	var ran []string
 	ours, other := scripted("ours", &ran, 2, 30, 4), scripted("other", &ran, 1, 10, 8)
 	all, _ := measure(t, 3, ours, other)
-	r := row{against: "it", unit: delay, ours: p50(ours), other: p50(other), reach: 1.5}
-	assert.Equal(t, []string{"4.00 µs", "it", "8.00 µs", "2.00", "1.25 to 2.50", "≤ 1.50: **missed**"}, r.cells(all))
+	r := row{against: "it", unit: delay, ours: p50(ours), other: p50(other), must: 1.5}
+	assert.Equal(t, []string{"2.00 µs", "it", "1.00 µs", "2.00", "1.25 to 2.50", "≤ 1.50: **missed**"}, r.cells(all))
 
 	r.unit, r.aim = unit{"", 1, true}, 3
 	assert.Equal(t, "≥ 1.50, aim 3.00: met", r.cells(all)[5])
 	assert.False(t, all.failed())
+}
+
+func TestOfTwoMiddleRoundsTheWorseIsShown(t *testing.T) {
+	var ran []string
+	ours := scripted("ours", &ran, 1, 2, 3, 4)
+	all, _ := measure(t, 4, ours)
+	assert.Equal(t, "3.00 µs", row{unit: delay, ours: p50(ours)}.cells(all)[0])
+	assert.Equal(t, "2.00", row{unit: unit{"", 1, true}, ours: p50(ours)}.cells(all)[0])
+}
+
+func TestTheDocsHaveNoTargets(t *testing.T) {
+	var ran []string
+	ours := scripted("ours", &ran, 1)
+	all, _ := measure(t, 1, ours)
+	one := table{"t", []row{{work: "w", unit: delay, ours: p50(ours), must: 2}}}
+	assert.Contains(t, one.markdown(all, true), "≤ 2.00 µs: met")
+	assert.Equal(t, "| Work | tcpverbs |\n| ---- | -------- |\n| w    | 1.00 µs  |\n", one.markdown(all, false))
+}
+
+func TestABuildIsComparedWithAnother(t *testing.T) {
+	p := probe.Probe{Name: "p", Run: func(_ context.Context, l *lab.Lab, _ int) (probe.Figures, error) {
+		return probe.Figures{probe.P50: map[string]float64{"new": 11, "old": 10}[l.Product]}, nil
+	}}
+	same := row{unit: delay, ours: p50(p)}
+	rows := againstBuild([]table{{"t", []row{same, same}}}, "old")[0].rows
+	require.Len(t, rows, 1)
+	r := runner{lab: &lab.Lab{Product: "new"}, limit: time.Minute, log: io.Discard}
+	all := r.measure(t.Context(), []probe.Probe{rows[0].ours.probe, rows[0].other.probe}, 3)
+	assert.Equal(t, []string{"11.0 µs", "the base", "10.0 µs", "1.10", "1.10 to 1.10", "≤ 1.05: **missed**"}, rows[0].cells(all))
+}
+
+func TestEveryTableHasAPlaceInTheDocs(t *testing.T) {
+	page, err := os.ReadFile("../docs/performance.md")
+	require.NoError(t, err)
+	for _, table := range tables() {
+		assert.Contains(t, string(page), "<!-- bench:"+table.name+" -->")
+	}
 }
 
 func TestFailuresAreReportedAndTheRestGoOn(t *testing.T) {

@@ -47,7 +47,7 @@ func describeMachine(rounds int) string {
 		cpu += ", in a virtual machine"
 	}
 	kernel := regexp.MustCompile(`^\d+\.\d+`).FindString(unix.ByteSliceToString(name.Release[:]))
-	text := fmt.Sprintf("Medians of %d rounds. Hardware: %d cores, %s.\nLinux %s, %s congestion control, %s",
+	text := fmt.Sprintf("The median of %d rounds. Hardware: %d cores, %s.\nLinux %s, %s congestion control, %s",
 		rounds, runtime.NumCPU(), cpu, kernel, lab.CC, runtime.Version())
 	for _, p := range [][2]string{{"perftest", "perftest"}, {"UCX", "ucx-utils"}, {"libfabric", "libfabric-bin"}, {"Open MPI", "openmpi-bin"}} {
 		if version, err := exec.Command("dpkg-query", "--show", "--showformat=${source:Upstream-Version}", p[1]).Output(); err == nil {

@@ -28,6 +28,7 @@ var (
 	limit   = flag.Duration("limit", 2*time.Minute, "the time after which one run counts as hung")
 	docs    = flag.String("docs", "", "rewrite the tables that are measured whole, and the plots, in this `folder`")
 	build   = flag.String("build", "", "measure the tcpverbs in this build `folder`, not the one beside the benchmark")
+	base    = flag.String("base", "", "compare each row's own figure with that of the tcpverbs in this build `folder`")
 	steps   = flag.Bool("instructions", false, "print where the instructions of a send and its receive are spent, and no rows")
 	list    = flag.Bool("list", false, "list the rows, and measure nothing")
 	verbose = flag.Bool("v", false, "print each command")
@@ -52,6 +53,8 @@ func run() error {
 		return fmt.Errorf("unexpected argument %q", flag.Arg(0))
 	case *rounds < 1:
 		return errors.New("-rounds must be 1 or more")
+	case *base != "" && *docs != "":
+		return errors.New("the docs have no place for a comparison with -base")
 	case len(chosen) == 0 && !withPlots:
 		return fmt.Errorf("no row matches %q; -list shows them", *pattern)
 	case *list:
@@ -62,6 +65,13 @@ func run() error {
 		}
 		return nil
 	}
+	if *base != "" {
+		folder, err := buildFolder(*base)
+		if err != nil {
+			return fmt.Errorf("-base: %w", err)
+		}
+		chosen = againstBuild(chosen, folder)
+	}
 	r, err := newRunner()
 	if err != nil {
 		return err
@@ -69,11 +79,7 @@ func run() error {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	if *steps {
-		limited, cancel := context.WithTimeout(ctx, *limit)
-		defer cancel()
-		out, err := probe.Steps(limited, r.lab, "-profile")
-		fmt.Print(out)
-		return err
+		return printInstructions(ctx, r)
 	}
 	if len(chosen) > 0 {
 		err = report(ctx, r, chosen)
@@ -81,6 +87,14 @@ func run() error {
 	if withPlots && ctx.Err() == nil {
 		err = errors.Join(err, drawPlots(ctx, r, filepath.Join(*docs, plotsName), min(*rounds, plotRounds)))
 	}
+	return err
+}
+
+func printInstructions(ctx context.Context, r *runner) error {
+	limited, cancel := context.WithTimeout(ctx, r.limit)
+	defer cancel()
+	out, err := probe.Steps(limited, r.lab, "-profile")
+	fmt.Print(out)
 	return err
 }
 

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -17,6 +18,7 @@ type unit struct {
 
 var (
 	delay      = unit{" µs", 1, false}
+	longDelay  = unit{" ms", 1e-3, false}
 	messages   = unit{" M/s", 1e-6, true}
 	throughput = unit{" GB/s", 1e-9, true}
 	lineRate   = unit{" Mbit/s", 8e-6, true}
@@ -41,50 +43,70 @@ func (u unit) meets(value, bound float64) bool {
 
 func (r row) standsAlone() bool { return r.other.key == "" }
 
-// cells gives a row's columns from "tcpverbs" on. A ratio is taken within each round.
-func (r row) cells(all results) []string {
-	var ours, others, scores []float64
+// A result is a row's figures in one round. The score is their ratio, or ours where it stands alone.
+type result struct{ ours, other, score float64 }
+
+// results gives the rounds that have all the row's figures, from the worst to the best.
+func (r row) results(all results) []result {
+	var rounds []result
 	var theirs map[int]float64
 	if !r.standsAlone() {
 		theirs = all.values(r.other)
 	}
 	for round, value := range all.values(r.ours) {
 		if r.standsAlone() {
-			ours, scores = append(ours, value), append(scores, value)
+			rounds = append(rounds, result{ours: value, score: value})
 		} else if other := theirs[round]; other > 0 {
-			ours, others, scores = append(ours, value), append(others, other), append(scores, value/other)
+			rounds = append(rounds, result{value, other, value / other})
 		}
 	}
-	if len(scores) == 0 {
+	slices.SortFunc(rounds, func(a, b result) int { return cmp.Or(cmp.Compare(a.score, b.score), cmp.Compare(a.ours, b.ours)) })
+	if !r.unit.moreIsBetter {
+		slices.Reverse(rounds)
+	}
+	return rounds
+}
+
+// cells gives a row's columns from "tcpverbs" on. The figures and the ratio are all those of the
+// round with the median score, or of the worse of two, so they agree.
+func (r row) cells(all results) []string {
+	rounds := r.results(all)
+	if len(rounds) == 0 {
 		return []string{"failed", r.against, "", "", "", ""}
 	}
-	other, ratio, show := "", "", r.unit.show
-	score := quantile(scores, 0.5)
+	median := rounds[(len(rounds)-1)/2]
+	other, ratio, spread, show := "", "", "", r.unit.show
 	if !r.standsAlone() {
 		show = func(v float64) string { return fmt.Sprintf("%.2f", v) }
-		other, ratio = r.unit.show(quantile(others, 0.5)), show(score)
+		other, ratio = r.unit.show(median.other), show(median.score)
 	}
-	spread := show(quantile(scores, 0.25)) + " to " + show(quantile(scores, 0.75))
-	if rounds := len(all[r.ours.probe.Name].rounds); len(scores) < rounds {
-		spread += fmt.Sprintf(" (%d of %d rounds)", len(scores), rounds)
+	if tried := len(all[r.ours.probe.Name].rounds); tried > 1 {
+		var scores []float64
+		for _, round := range rounds {
+			scores = append(scores, round.score)
+		}
+		spread = show(quantile(scores, 0.25)) + " to " + show(quantile(scores, 0.75))
+		if len(rounds) < tried {
+			spread += fmt.Sprintf(" (%d of %d rounds)", len(rounds), tried)
+		}
 	}
-	return []string{r.unit.show(quantile(ours, 0.5)), r.against, other, ratio, spread, r.verdict(score, show)}
+	return []string{r.unit.show(median.ours), r.against, other, ratio, spread, r.verdict(median.score, show)}
 }
 
 func (r row) verdict(score float64, show func(float64) string) string {
-	if r.reach == 0 {
+	if r.must == 0 {
 		return ""
 	}
 	text := "≤ "
 	if r.unit.moreIsBetter {
 		text = "≥ "
 	}
-	text += show(r.reach)
+	text += show(r.must)
 	if r.aim != 0 {
 		text += ", aim " + show(r.aim)
 	}
 	switch {
-	case !r.unit.meets(score, r.reach):
+	case !r.unit.meets(score, r.must):
 		return text + ": **missed**"
 	case r.aim != 0 && r.unit.meets(score, r.aim):
 		return text + ": both met"
@@ -94,15 +116,15 @@ func (r row) verdict(score float64, show func(float64) string) string {
 }
 
 // markdown lays a table out to be read both in a terminal and in the docs. The names that select
-// its rows are shown if named is set.
-func (t table) markdown(all results, named bool) string {
+// its rows, and their targets, are shown only if full is set.
+func (t table) markdown(all results, full bool) string {
 	grid := [][]string{{"Row", "Work", "tcpverbs", "Against", "Its figure", "Ratio", "Middle half", "Target"}}
 	for _, r := range t.rows {
-		name := ""
-		if named {
-			name = t.name + "/" + r.name
+		cells := append([]string{t.name + "/" + r.name, r.work}, r.cells(all)...)
+		if !full {
+			cells[0], cells[len(cells)-1] = "", ""
 		}
-		grid = append(grid, append([]string{name, r.work}, r.cells(all)...))
+		grid = append(grid, cells)
 	}
 	lines := make([]string, len(grid))
 	rule := ""

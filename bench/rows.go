@@ -1,6 +1,8 @@
 package main
 
 import (
+	"fmt"
+
 	"github.com/tcpverbs/tcpverbs/bench/internal/lab"
 	"github.com/tcpverbs/tcpverbs/bench/internal/probe"
 )
@@ -21,8 +23,8 @@ type row struct {
 	name, work, against string
 	unit                unit
 	ours, other         figure
-	// reach and aim bound the ratio, or the figure where it stands alone. 0 means none.
-	reach, aim float64
+	// must and aim bound the ratio, or the figure where it stands alone. 0 means none.
+	must, aim float64
 }
 
 // A table's name starts the names of its rows, and marks its place in docs/performance.md.
@@ -37,6 +39,7 @@ func tables() []table {
 		{"stream", streamRows()},
 		{"scale", scaleRows()},
 		{"habits", habitRows()},
+		{"crowded", crowdedRows()},
 		{"epoll", epollRows()},
 		{"veth", vethRows()},
 		{"go", goRows()},
@@ -61,34 +64,36 @@ func latencyRows() []row {
 	send, spin, fadd := perftest("ib_send_lat", 64), tcp("spin", 64), p50(ucx("ucp_fadd", 8))
 	return []row{
 		{"instructions", "User instructions for a 64 B send and its receive", "", count, figure{probe.Instructions(), "instructions"}, figure{}, 3000, 1500},
-		{"send-tcp", "`ib_send_lat`, 64 B", "bare spinning TCP", delay, p50(send), p50(spin), 1.35, 1.1},
-		{"send-ucx", "`ib_send_lat`, 64 B", "UCX `tag_lat`", delay, p50(send), p50(ucx("tag_lat", 64)), 1.15, 0.9},
+		{"send-tcp", "`ib_send_lat`, 64 B", "bare spinning TCP", delay, p50(send), p50(spin), 1.2, 1.05},
+		{"send-ucx", "`ib_send_lat`, 64 B", "UCX `tag_lat`", delay, p50(send), p50(ucx("tag_lat", 64)), 1, 0.85},
 		{"send-libfabric", "`ib_send_lat`, 64 B, mean", "`fi_pingpong -p tcp`", delay, figure{send, probe.Mean}, figure{probe.Libfabric(64), probe.Mean}, 1, 0.8},
-		{"send-p99", "`ib_send_lat`, 64 B, p99", "bare spinning TCP", delay, figure{send, probe.P99}, figure{spin, probe.P99}, 2.5, 1.5},
+		{"send-p99", "`ib_send_lat`, 64 B, p99", "bare spinning TCP", delay, figure{send, probe.P99}, figure{spin, probe.P99}, 1.5, 1.2},
 		{"ud", "`ib_send_lat -c UD`, 64 B", "the same on RC", delay, p50(perftest("ib_send_lat", 64, "-c", "UD")), p50(send), 1.2, 0},
 		{"write", "`ib_write_lat`, 64 B", "UCX `ucp_put_lat`", delay, p50(perftest("ib_write_lat", 64)), p50(ucx("ucp_put_lat", 64)), 0.55, 0.4},
-		{"atomic", "`ib_atomic_lat`", "UCX `ucp_fadd`", delay, p50(perftest("ib_atomic_lat", 8)), fadd, 1.1, 0.9},
-		{"read", "`ib_read_lat`, 64 B", "UCX `ucp_fadd`", delay, p50(perftest("ib_read_lat", 64)), fadd, 1.1, 0.9},
+		{"atomic", "`ib_atomic_lat`", "UCX `ucp_fadd`", delay, p50(perftest("ib_atomic_lat", 8)), fadd, 0.9, 0.75},
+		{"read", "`ib_read_lat`, 64 B", "UCX `ucp_fadd`", delay, p50(perftest("ib_read_lat", 64)), fadd, 0.9, 0.75},
 		{"events", "`ib_send_lat -e`, 64 B", "blocking TCP", delay, p50(perftest("ib_send_lat", 64, "-e")), p50(tcp("block", 64)), 1, 0.5},
 	}
 }
 
 func streamRows() []row {
 	rows := []row{
-		{"send-64", "`ib_send_bw`, 64 B", "UCX `tag_bw`", messages, rate(perftest("ib_send_bw", 64)), rate(ucx("tag_bw", 64)), 12, 30},
-		{"write-64", "`ib_write_bw`, 64 B", "UCX `tag_bw`", messages, rate(perftest("ib_write_bw", 64)), rate(ucx("tag_bw", 64)), 12, 30},
-		{"send-4k", "`ib_send_bw`, 4 KiB", "UCX `tag_bw`", throughput, bandwidth(perftest("ib_send_bw", 4*kib)), bandwidth(ucx("tag_bw", 4*kib)), 5, 7},
+		{"send-64", "`ib_send_bw`, 64 B", "UCX `tag_bw`", messages, rate(perftest("ib_send_bw", 64)), rate(ucx("tag_bw", 64)), 20, 60},
+		{"write-64", "`ib_write_bw`, 64 B", "UCX `tag_bw`", messages, rate(perftest("ib_write_bw", 64)), rate(ucx("tag_bw", 64)), 20, 60},
+		{"read-64", "`ib_read_bw`, 64 B", "UCX `tag_bw`", messages, rate(perftest("ib_read_bw", 64)), rate(ucx("tag_bw", 64)), 8, 15},
+		{"ud-1k", "`ib_send_bw -c UD`, 1 KiB", "UCX `tag_bw`", messages, rate(perftest("ib_send_bw", kib, "-c", "UD")), rate(ucx("tag_bw", kib)), 4, 10},
+		{"send-4k", "`ib_send_bw`, 4 KiB", "UCX `tag_bw`", throughput, bandwidth(perftest("ib_send_bw", 4*kib)), bandwidth(ucx("tag_bw", 4*kib)), 6, 7.5},
 	}
 	for _, s := range []struct {
 		name, label string
 		size        int
-		reach, aim  float64
-	}{{"64k", "64 KiB", 64 * kib, 1, 1.25}, {"1m", "1 MiB", mib, 0.85, 1}} {
+		must, aim   float64
+	}{{"64k", "64 KiB", 64 * kib, 1, 1.25}, {"1m", "1 MiB", mib, 0.97, 1.1}} {
 		for _, verb := range []string{"write", "read", "send"} {
 			test := "ib_" + verb + "_bw"
 			rows = append(rows, row{
 				verb + "-" + s.name, "`" + test + "`, " + s.label, "bare TCP", throughput,
-				bandwidth(perftest(test, s.size)), bandwidth(tcp("stream", s.size)), s.reach, s.aim,
+				bandwidth(perftest(test, s.size)), bandwidth(tcp("stream", s.size)), s.must, s.aim,
 			})
 		}
 	}
@@ -99,9 +104,10 @@ func scaleRows() []row {
 	busy := probe.Perftest{Test: "ib_write_bw", Size: 64 * kib, QPs: 1024}.Probe()
 	few, many := probe.Scale(800), probe.Scale(8000)
 	return []row{
-		{"busy", "`ib_write_bw -q 1024`, 64 KiB", "one QP", throughput, bandwidth(busy), bandwidth(perftest("ib_write_bw", 64*kib)), 0.5, 0.8},
+		{"busy", "`ib_write_bw -q 1024`, 64 KiB", "one QP", throughput, bandwidth(busy), bandwidth(perftest("ib_write_bw", 64*kib)), 0.7, 0.9},
 		{"idle-latency", "Latency among 8,000 idle QPs", "a lone QP", delay, p50(many), figure{many, "lone_p50"}, 1.2, 1},
 		{"connect", "Connecting, for each of 8,000 QPs", "each of 800", delay, figure{many, "connect"}, figure{few, "connect"}, 0, 0},
+		{"first", "First message on each of 10,000 QPs, both ways", "1,000 QPs", longDelay, figure{probe.First(10_000), "all"}, figure{probe.First(1000), "all"}, 15, 10},
 		{"memory", "Memory of an idle QP of depth 16", "", memory, figure{many, "memory"}, figure{}, 16 * kib, 0},
 		{"idle-cpu", "CPU of an idle process with 800 QPs", "", share, figure{few, "idle_cpu"}, figure{}, 0.1, 0},
 		{"threads", "Two threads on two CQs, 4 KiB", "one thread", messages, rate(probe.Threads(2)), rate(probe.Threads(1)), 0, 0},
@@ -125,14 +131,25 @@ func habitRows() []row {
 		row{"crowd-p99", "the same, p99", "", delay, figure{probe.Habits(), "crowd_p99"}, figure{}, 0, 0})
 }
 
+func crowdedRows() []row {
+	const busy = 4
+	ours, other := figure{probe.CrowdedRping(busy), probe.Mean}, figure{probe.CrowdedTCP(busy), probe.Mean}
+	return []row{{"rping", "`rping`, mean round", "blocking TCP, the same trips", delay, ours, other, 2, 1.2}}
+}
+
 func epollRows() []row {
-	epoll := func(test string, size int) probe.Probe {
-		return probe.Perftest{Test: test, Size: size, Settings: []string{"--io", "epoll"}}.Probe()
+	compare := func(name, work string, u unit, of func(probe.Probe) figure, test probe.Perftest, aim float64) row {
+		epoll := test
+		epoll.Settings = []string{"--io", "epoll"}
+		return row{name, work + ", io_uring", "epoll", u, of(test.Probe()), of(epoll.Probe()), 1, aim}
 	}
+	const win = 1.1
 	return []row{
-		{"send-lat", "`ib_send_lat`, 64 B, io_uring", "epoll", delay, p50(perftest("ib_send_lat", 64)), p50(epoll("ib_send_lat", 64)), 0, 0},
-		{"send-64", "`ib_send_bw`, 64 B, io_uring", "epoll", messages, rate(perftest("ib_send_bw", 64)), rate(epoll("ib_send_bw", 64)), 0, 0},
-		{"send-1m", "`ib_send_bw`, 1 MiB, io_uring", "epoll", throughput, bandwidth(perftest("ib_send_bw", mib)), bandwidth(epoll("ib_send_bw", mib)), 0, 0},
+		compare("send-lat", "`ib_send_lat`, 64 B", delay, p50, probe.Perftest{Test: "ib_send_lat", Size: 64}, 0),
+		compare("send-64", "`ib_send_bw`, 64 B", messages, rate, probe.Perftest{Test: "ib_send_bw", Size: 64}, 0),
+		compare("send-1m", "`ib_send_bw`, 1 MiB", throughput, bandwidth, probe.Perftest{Test: "ib_send_bw", Size: mib}, 0),
+		// With one request in flight on each socket, only the system calls can be batched.
+		compare("sockets", "`ib_write_bw -q 64 -t 1`, 64 B", messages, rate, probe.Perftest{Test: "ib_write_bw", Size: 64, QPs: 64, Flags: []string{"-t", "1"}}, win),
 	}
 }
 
@@ -156,19 +173,27 @@ func goRows() []row {
 	compare := func(name, test, label string, size int, u unit, of func(probe.Probe) figure) row {
 		return row{name, "`tcpverbs-perf " + test + "`, " + label, "`ib_" + test + "`", u, of(probe.GoAPI(test, size)), of(perftest("ib_"+test, size)), 1, 0}
 	}
+	// tcpverbs-perf posts up to this many requests in a call, so perftest does too.
+	const chain = 64
+	chained := func(name, test string) row {
+		r := compare(name, test, "64 B", 64, messages, rate)
+		r.against = fmt.Sprintf("`ib_%s -l %d`", test, chain)
+		r.other = rate(probe.Perftest{Test: "ib_" + test, Size: 64, Chain: chain}.Probe())
+		return r
+	}
 	return []row{
 		compare("send-lat", "send_lat", "64 B", 64, delay, p50),
 		compare("write-lat", "write_lat", "64 B", 64, delay, p50),
 		compare("read-lat", "read_lat", "64 B", 64, delay, p50),
-		compare("send-64", "send_bw", "64 B", 64, messages, rate),
-		compare("write-64", "write_bw", "64 B", 64, messages, rate),
+		chained("send-64", "send_bw"),
+		chained("write-64", "write_bw"),
 		compare("write-1m", "write_bw", "1 MiB", mib, throughput, bandwidth),
 	}
 }
 
 func mpiRows() []row {
 	compare := func(name, work, key string) row {
-		return row{name, work, "Open MPI's TCP", delay, figure{probe.MPIOverVerbs(), key}, figure{probe.MPIOverTCP(), key}, 1.3, 0}
+		return row{name, work, "Open MPI's TCP", delay, figure{probe.MPIOverVerbs(), key}, figure{probe.MPIOverTCP(), key}, 1, 0.85}
 	}
 	return []row{
 		compare("pingpong-8", "Ping-pong, 8 B", "pingpong_small_p50"),

@@ -2,26 +2,30 @@
 
 ROWS ?=
 ROUNDS ?= 9
+BASE ?=
 BENCHFLAGS ?=
 
 BENCH := $(BUILD)/bench
 BENCH_GO := $(addprefix $(BENCH)/,steps tlsstream)
-BENCH_VERBS := $(addprefix $(BENCH)/,scale habits threads flows)
+BENCH_VERBS := $(addprefix $(BENCH)/,scale first habits threads flows)
 BENCH_COMMON := bench/programs/common.c bench/programs/common.h
 BENCH_CFLAGS := -O2 -Wall -Wextra -Werror
 
-.PHONY: bench bench-docs bench-programs profile
+.PHONY: bench bench-docs bench-instructions bench-programs profile
 
-bench: ## set up, and measure against TCP, UCX and others (ROWS=REGEXP ROUNDS=9)
+bench: ## set up, and measure against TCP, UCX and others (ROWS=REGEXP ROUNDS=9), or another build (BASE=DIR)
 	@scripts/install-packages build bench
 	@$(MAKE) all bench-programs
-	$(BENCH)/bench -rows "$$BENCH_ROWS" -rounds $(ROUNDS) $(BENCHFLAGS)
+	$(BENCH)/bench -rows "$$BENCH_ROWS" -rounds $(ROUNDS) -base '$(BASE)' $(BENCHFLAGS)
 
 # Through the environment, so that neither make nor the shell reads the regexp.
 bench: export BENCH_ROWS := $(value ROWS)
 
 bench-docs: BENCHFLAGS += -docs docs
 bench-docs: bench ## the same, and rewrite the tables and plots of docs/performance.md
+
+bench-instructions: BENCHFLAGS += -instructions
+bench-instructions: bench ## count the instructions of a send and its receive, by function and line
 
 profile: ## record a new profile for the compiler, after a change to the data path
 	@mkdir -p $(BUILD)

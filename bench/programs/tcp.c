@@ -2,6 +2,7 @@
  * The bare TCP baselines. The end that is given a host dials, and prints the figures.
  *
  *   tcp spin|block SIZE COUNT PORT [HOST]    ping-pong, on non-blocking or blocking calls
+ *   tcp rounds SIZE COUNT PORT [HOST]        blocking ping-pong for ever, with a line every COUNT
  *   tcp stream SIZE COUNT PORT [HOST]        one write for each message, spinning
  *   tcp window CC FROM UNTIL PORT [HOST]     bytes that arrive between two clock readings
  */
@@ -59,6 +60,24 @@ static void ping_pong(int fd, bool client, size_t size, size_t count, int flags)
 	if (client) {
 		print_delays("", samples, count);
 		printf("rate=%f\n", count * 1e9 / (last - start));
+	}
+}
+
+/* The line is as long as that of "rping -v", so that both fill their output's buffer as often. */
+static _Noreturn void rounds(int fd, bool client, size_t size, size_t count)
+{
+	char *p = buffer(size);
+
+	for (long round = 0;; round++) {
+		for (size_t i = 0; i < count; i++) {
+			if (client)
+				send_all(fd, p, size, 0);
+			recv_all(fd, p, size, 0);
+			if (!client)
+				send_all(fd, p, size, 0);
+		}
+		if (client)
+			printf("%74ld\n", round);
 	}
 }
 
@@ -123,6 +142,8 @@ int main(int argc, char **argv)
 
 	if (strcmp(mode, "stream") == 0)
 		stream(fd, argc > 5, size, count);
+	else if (strcmp(mode, "rounds") == 0)
+		rounds(fd, argc > 5, size, count);
 	else
 		ping_pong(fd, argc > 5, size, count, strcmp(mode, "spin") == 0 ? MSG_DONTWAIT : 0);
 	return 0;

@@ -17,7 +17,7 @@ import (
 var (
 	profile = flag.Bool("profile", false, "also print where the instructions are spent")
 	peer    = flag.Int("peer", 0, "the `pid` of the other end")
-	warmUp  = flag.Int("warm-up", 8, "messages to step through before counting")
+	warmUp  = flag.Int("warm-up", 70, "messages to step through first, in which a library that adapts gets over being stopped")
 	counted = flag.Int("messages", 32, "messages to count")
 )
 

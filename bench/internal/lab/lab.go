@@ -4,6 +4,7 @@ package lab
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
@@ -112,9 +113,9 @@ func (l *Lab) Built(name string) string { return filepath.Join(l.build, "bench",
 // Command gives the path of one of the Product's commands.
 func (l *Lab) Command(name string) string { return filepath.Join(l.Product, "bin", name) }
 
-// KeyFile gives a key that lasts as long as the lab.
+// KeyFile gives a key of the Product's making that lasts as long as the lab.
 func (l *Lab) KeyFile(ctx context.Context) (string, error) {
-	const path = "/run/bench.key"
+	path := fmt.Sprintf("/run/%x.key", sha256.Sum256([]byte(l.Product)))
 	if _, err := os.Stat(path); err == nil {
 		return path, nil
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"regexp"
@@ -28,6 +29,9 @@ type Side struct {
 
 // A Meeting is a server that is listening, and the client that is yet to run.
 type Meeting struct {
+	// Tee, if set, is given the client's output as it comes.
+	Tee io.Writer
+
 	lab    *Lab
 	server *process
 	host   Host
@@ -45,26 +49,31 @@ func (l *Lab) Pair(ctx context.Context, p Path, command func(Side) []string) (st
 
 // Serve is the first half of Pair. The server is killed when ctx ends.
 func (l *Lab) Serve(ctx context.Context, p Path, command func(Side) []string) (*Meeting, error) {
+	return l.ServeAt(ctx, p, func(port int) int { return port }, command)
+}
+
+// ServeAt is Serve for a server whose TCP port is a function of the port that it is given.
+func (l *Lab) ServeAt(ctx context.Context, p Path, listener func(int) int, command func(Side) []string) (*Meeting, error) {
 	if err := l.Prepare(ctx, p); err != nil {
 		return nil, err
 	}
 	// Below both tcpverbs' own ports and the ephemeral ones.
 	l.lastPort = (l.lastPort + 1) % 10000
 	port := 10000 + l.lastPort
-	server, err := l.start(ctx, p.Server, Pin(l.ServerCPU, command(Side{Host: p.Server, Port: strconv.Itoa(port)})))
+	server, err := l.start(ctx, p.Server, nil, Pin(l.ServerCPU, command(Side{Host: p.Server, Port: strconv.Itoa(port)})))
 	if err != nil {
 		return nil, err
 	}
-	if err := server.awaitListener(port); err != nil {
+	if err := server.awaitListener(listener(port)); err != nil {
 		return nil, err
 	}
 	client := command(Side{Host: p.Client, Port: strconv.Itoa(port), Peer: []string{p.Server.Addr}, ServerPID: server.pid})
-	return &Meeting{l, server, p.Client, Pin(l.ClientCPU, client)}, nil
+	return &Meeting{lab: l, server: server, host: p.Client, client: Pin(l.ClientCPU, client)}, nil
 }
 
 // Run is the second half of Pair. If either end fails, the other is killed.
 func (m *Meeting) Run(ctx context.Context) (string, error) {
-	client, err := m.lab.start(ctx, m.host, m.client)
+	client, err := m.lab.start(ctx, m.host, m.Tee, m.client)
 	if err != nil {
 		m.server.kill()
 		return "", err
@@ -84,11 +93,8 @@ func (m *Meeting) Run(ctx context.Context) (string, error) {
 
 // Sample is Run for a client that leaves early: it then kills the server.
 func (m *Meeting) Sample(ctx context.Context) (string, error) {
-	defer func() {
-		m.server.kill()
-		<-m.server.done
-	}()
-	client, err := m.lab.start(ctx, m.host, m.client)
+	defer m.server.stop()
+	client, err := m.lab.start(ctx, m.host, m.Tee, m.client)
 	if err != nil {
 		return "", err
 	}
@@ -101,12 +107,31 @@ func (l *Lab) Alone(ctx context.Context, args []string) (string, error) {
 	if err := l.Prepare(ctx, Loopback); err != nil {
 		return "", err
 	}
-	p, err := l.start(ctx, Loopback.Client, args)
+	p, err := l.start(ctx, Loopback.Client, nil, args)
 	if err != nil {
 		return "", err
 	}
 	<-p.done
 	return p.output.String(), p.err
+}
+
+// Crowd starts n busy processes on each side's core of the Loopback host, which must be prepared.
+func (l *Lab) Crowd(ctx context.Context, n int) (disperse func(), err error) {
+	var crowd []*process
+	disperse = func() {
+		for _, p := range crowd {
+			p.stop()
+		}
+	}
+	for _, cpu := range slices.Repeat([]int{l.ClientCPU, l.ServerCPU}, n) {
+		p, err := l.start(ctx, Loopback.Client, nil, Pin(cpu, []string{"sh", "-c", "while :; do :; done"}))
+		if err != nil {
+			disperse()
+			return nil, err
+		}
+		crowd = append(crowd, p)
+	}
+	return disperse, nil
 }
 
 // Pin confines a command to one core.
@@ -123,7 +148,7 @@ type process struct {
 	err    error
 }
 
-func (l *Lab) start(ctx context.Context, h Host, args []string) (*process, error) {
+func (l *Lab) start(ctx context.Context, h Host, tee io.Writer, args []string) (*process, error) {
 	line := strings.Join(args, " ")
 	if l.Trace != nil {
 		fmt.Fprintf(l.Trace, "%s$ %s\n", h.Name, line)
@@ -132,7 +157,10 @@ func (l *Lab) start(ctx context.Context, h Host, args []string) (*process, error
 	p := &process{kill: kill, done: make(chan struct{})}
 	cmd := exec.CommandContext(ctx, "ip", slices.Concat([]string{"netns", "exec", h.Name}, args)...)
 	cmd.Env = append(os.Environ(), "TCPVERBS_ADDR="+h.Addr)
-	cmd.Stdout, cmd.Stderr = &p.output, &p.output
+	if cmd.Stdout = &p.output; tee != nil {
+		cmd.Stdout = io.MultiWriter(&p.output, tee)
+	}
+	cmd.Stderr = cmd.Stdout
 	// SIGTERM first, since only mpirun itself can end its ranks.
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
 	cmd.WaitDelay = 3 * time.Second
@@ -153,6 +181,11 @@ func (l *Lab) start(ctx context.Context, h Host, args []string) (*process, error
 		}
 	}()
 	return p, nil
+}
+
+func (p *process) stop() {
+	p.kill()
+	<-p.done
 }
 
 func (p *process) awaitListener(port int) error {

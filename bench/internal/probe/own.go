@@ -48,6 +48,15 @@ func Scale(qps int) Probe {
 	})
 }
 
+// First is programs/first.c with that many QPs.
+func First(qps int) Probe {
+	return fixed(fmt.Sprint("first messages on ", qps, " QPs"), "first", func(ctx context.Context, l *lab.Lab) (string, error) {
+		return l.Pair(ctx, lab.Loopback, func(s lab.Side) []string {
+			return append(overVerbs(l, nil, l.Built("first"), strconv.Itoa(qps), s.Port), s.Peer...)
+		})
+	})
+}
+
 // Habits is programs/habits.c.
 func Habits() Probe {
 	return fixed("habits", "habits", func(ctx context.Context, l *lab.Lab) (string, error) {

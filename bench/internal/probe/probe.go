@@ -41,6 +41,18 @@ type Probe struct {
 	Run func(ctx context.Context, l *lab.Lab, count int) (Figures, error)
 }
 
+// OnBuild is the same probe on the tcpverbs of another build folder.
+func (p Probe) OnBuild(folder string) Probe {
+	run := p.Run
+	p.Name += ", of " + folder
+	p.Run = func(ctx context.Context, l *lab.Lab, count int) (Figures, error) {
+		defer func(usual string) { l.Product = usual }(l.Product)
+		l.Product = folder
+		return run(ctx, l, count)
+	}
+	return p
+}
+
 // span is long enough for thousands of round trips, and short enough for many rounds.
 const span = 120 * time.Millisecond
 

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/tcpverbs/tcpverbs/bench/internal/lab"
 )
@@ -18,8 +19,8 @@ type Perftest struct {
 	// Flags are perftest's, and Settings are flags of "tcpverbs run".
 	Flags, Settings []string
 	Keyed           bool
-	// QPs is 1 if left out.
-	QPs int
+	// QPs, and the Chain of requests that one call posts, are 1 if left out.
+	QPs, Chain int
 }
 
 // Probe makes the probe.
@@ -29,6 +30,10 @@ func (t Perftest) Probe() Probe {
 	}
 	if t.QPs > 1 {
 		t.Flags = slices.Concat(t.Flags, []string{"-q", strconv.Itoa(t.QPs)})
+	}
+	chain := max(t.Chain, 1)
+	if length := strconv.Itoa(chain); chain > 1 {
+		t.Flags = slices.Concat(t.Flags, []string{"-l", length, "--recv_post_list", length})
 	}
 	name := strings.Join(slices.Concat([]string{t.Test}, t.Flags, t.Settings), " ")
 	if t.Keyed {
@@ -49,10 +54,11 @@ func (t Perftest) Probe() Probe {
 			key = []string{"--key-file", file}
 		}
 		const leastIterations = 5 // perftest's own limit, and its count is for each QP
-		return run(ctx, l, max(count/max(t.QPs, 1), leastIterations))
+		each := max(count/max(t.QPs, 1), leastIterations)
+		return run(ctx, l, (each+chain-1)/chain*chain)
 	}
 	if t.QPs > 1 {
-		p.Span *= 32 // Each QP dials at its first post, inside the time that perftest measures.
+		p.Span *= time.Duration(max(t.QPs/32, 4)) // Each QP dials at its first post, inside the time that perftest measures.
 	}
 	return p
 }
