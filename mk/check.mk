@@ -6,13 +6,15 @@ TESTFLAGS ?=
 FUZZTIME ?= 10s
 FUZZ ?= .
 SOAKTIME ?= 10m
+# The commit of the last release.
+RELEASED := 4c4e4a4f4781eb04d951bd37de2cfd14646effe1
 
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT ?= $(BUILD)/tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 
 sources = $(shell find . -path ./.git -prune -o -path ./$(BUILD) -prune -o -type f $(1) -print)
 
-.PHONY: demo test test-conda soak fuzz tools lint lint-go lint-python lint-shell
+.PHONY: demo test test-conda test-released soak fuzz tools lint lint-go lint-python lint-shell
 
 demo: ## set up, build, and run stock perftest over tcpverbs on loopback
 	@scripts/install-packages build demo
@@ -37,6 +39,18 @@ test-conda: ## run conda-forge's newer rdma-core, UCX and libfabric (needs micro
 		TESTENV_BUILT=1 $(GO) test -count=1 -tags conda -run Conda ./interop; \
 	else echo "Not run: micromamba is not installed."; fi
 
+test-released: ## run stock programs between this build and the last release, both ways
+	@scripts/install-packages build demo test
+	@$(MAKE) all $(BUILD)/released/$(RELEASED).built
+	TESTENV_BUILT=1 $(GO) test -count=1 -tags released -run Released ./interop
+
+$(BUILD)/released/%.built:
+	@git cat-file -e '$*^{commit}' || { echo "This needs a clone with the commit $*: try git fetch --unshallow."; exit 1; }
+	rm -rf $(@D) && mkdir -p $(@D)
+	git archive $* | tar -xC $(@D)
+	GOFLAGS="$$GOFLAGS -buildvcs=false" $(MAKE) -C $(@D) all
+	@touch $@
+
 soak: ## run checked traffic under random faults for SOAKTIME (10m)
 	@scripts/install-packages build demo test
 	@$(MAKE) all
@@ -53,7 +67,7 @@ tools: $(GOLANGCI_LINT) $(APIDIFF)
 
 lint-go: $(GOLANGCI_LINT)
 	$(GO) mod tidy -diff
-	$(GOLANGCI_LINT) run --build-tags conda ./...
+	$(GOLANGCI_LINT) run --build-tags conda,released ./...
 
 # One file at a time: they are separate programs, and may share a name.
 lint-python:
