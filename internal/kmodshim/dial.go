@@ -86,7 +86,7 @@ func (d *dial) pause() bool {
 		case <-time.After(wait):
 		case <-d.ctx.Done():
 		}
-		d.Paused(now() - began)
+		d.Paused(began, now())
 	}
 	return d.ctx.Err() == nil
 }
@@ -108,7 +108,6 @@ func (d *dial) attempt(offer func() framing.Greeting) (l *link, answer framing.G
 		return nil, answer, err
 	}
 	began := now()
-	d.Connected(began)
 	if l, answer, err = d.greet(conn, offer); err != nil && !d.shortage(err) {
 		d.Refused(began, now())
 	}
@@ -131,13 +130,16 @@ func (d *dial) connect() (*greet.Conn, error) {
 	ctx, cancel := context.WithTimeout(d.ctx, d.ConnectLimit())
 	defer cancel()
 	conn, err := greet.Connect(ctx, d.dev.host, d.to.addr, d.options)
-	if err == nil || d.ctx.Err() != nil || d.shortage(err) {
-		return conn, err
+	switch {
+	case err == nil:
+		d.Connected(began, now())
+	case d.ctx.Err() != nil, d.shortage(err):
+	default:
+		if d.ConnectFailed(began, now(), err); errors.Is(err, context.DeadlineExceeded) {
+			err = fmt.Errorf("%v did not answer; is a firewall closing the ports of TCPVERBS_PORTS?", d.to.addr)
+		}
 	}
-	if d.ConnectFailed(began, now(), err); errors.Is(err, context.DeadlineExceeded) {
-		err = fmt.Errorf("%v did not answer; is a firewall closing the ports of TCPVERBS_PORTS?", d.to.addr)
-	}
-	return nil, err
+	return conn, err
 }
 
 // shortage reports whether err is this host's lack of something.

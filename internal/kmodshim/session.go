@@ -81,7 +81,7 @@ func (q *QP) accept(conn *greet.Conn, offer framing.Greeting) (verdict framing.V
 	fd, tls, err := conn.Detach()
 	if err != nil {
 		q.dev.log.Warnf("%v: cannot take a connection: %v", q, err)
-	} else if answer, ok := s.Accept(offer); ok {
+	} else if answer, ok := s.Accept(g.now, offer); ok {
 		q.bind(g, &link{fd: fd, tls: tls}, answer.Append(nil))
 	} else {
 		tcpbind.Abort(fd)

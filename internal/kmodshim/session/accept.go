@@ -44,8 +44,8 @@ func (s *Session) Judge(now Instant, from verbs.GID, offer *framing.Greeting) (_
 
 // Accept makes the offer's connection the link, on which the answer goes first. If the
 // offer's positions cannot be right it reports false, and the connection is to be reset.
-func (s *Session) Accept(offer framing.Greeting) (answer framing.Greeting, ok bool) {
-	if offer.Epoch = s.epoch; s.bind(&offer) != nil {
+func (s *Session) Accept(now Instant, offer framing.Greeting) (answer framing.Greeting, ok bool) {
+	if offer.Epoch = s.epoch; s.bind(now, &offer) != nil {
 		return answer, false
 	}
 	return s.greeting(framing.Accepted), true

@@ -52,7 +52,7 @@ func (s *Session) Dialled(now Instant, d *Dial, answer *framing.Greeting, err er
 	}
 	switch s.offered = false; {
 	case err == nil:
-		if err = s.bind(answer); err == nil {
+		if err = s.bind(now, answer); err == nil {
 			return Bound
 		}
 		s.stopDial()

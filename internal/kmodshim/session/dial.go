@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"sync/atomic"
@@ -61,13 +62,23 @@ func CheckAnswer(offer, answer *framing.Greeting) error {
 
 // Port is what the dials to one TCP port have learnt of it. One that waits for its turn, or for
 // room in the backlog, is judged by those ahead of it. Any number of callers may use it at once.
-type Port struct{ alive, missed atomic.Int64 }
+type Port struct{ alive, missed, stalled atomic.Int64 }
 
 // Alive returns when the port last showed life, or this host lacked the means to ask.
 func (p *Port) Alive() Instant { return Instant(p.alive.Load()) }
 
 // MissedSince reports whether the port has been found out of reach after at.
 func (p *Port) MissedSince(at Instant) bool { return Instant(p.missed.Load()) > at }
+
+// noteStall reports whether a step has outlasted its limit by so much that one end was not running.
+// Nobody is blamed for that, so the refusals that came before no longer count.
+func (p *Port) noteStall(began, now Instant, limit time.Duration) bool {
+	stalled := now-began > limit+Stall
+	if stalled {
+		p.stalled.Store(int64(now))
+	}
+	return stalled
+}
 
 // Dial paces a run of attempts to connect to one QP, of any kind. An attempt is a pause, a TCP
 // connect, an offer and its answer. The methods are for whoever makes the attempts, in that order.
@@ -94,12 +105,8 @@ func (d *Dial) Pause() time.Duration {
 	return pause
 }
 
-// Paused says how long that took. Time for which this process was stopped is not held against a peer.
-func (d *Dial) Paused(took time.Duration) {
-	if took > Stall {
-		d.refused = interval{}
-	}
-}
+// Paused says that the wait is over.
+func (d *Dial) Paused(began, now Instant) { d.Port.noteStall(began, now, 0) }
 
 // ConnectLimit returns how long the next TCP connect may take.
 func (d *Dial) ConnectLimit() time.Duration {
@@ -107,14 +114,15 @@ func (d *Dial) ConnectLimit() time.Duration {
 }
 
 // Connected says that it has succeeded.
-func (d *Dial) Connected(now Instant) {
+func (d *Dial) Connected(began, now Instant) {
+	d.Port.noteStall(began, now, d.ConnectLimit())
 	d.misses = 0
 	d.Port.alive.Store(int64(now))
 }
 
 // ConnectFailed says that it has not.
 func (d *Dial) ConnectFailed(began, now Instant, err error) {
-	if Absent(err) || now-began >= d.ConnectLimit()+Stall {
+	if d.Port.noteStall(began, now, d.ConnectLimit()) || Absent(err) {
 		return
 	}
 	if d.misses++; d.Port.Alive() < began {
@@ -139,11 +147,8 @@ func (d *Dial) Awaiting(began, now Instant, h Health, probing bool) (abort, blin
 
 // Refused says that a connection made at began has ended without being accepted.
 func (d *Dial) Refused(began, now Instant) {
-	if d.refused.last = now; now-began > Stall { // a peer is not blamed for having been stopped
-		d.refused.first = now
-	} else if d.refused.first == 0 {
-		d.refused.first = began
-	}
+	d.Port.noteStall(began, now, 0)
+	d.refused = interval{max(cmp.Or(d.refused.first, began), Instant(d.Port.stalled.Load())), now}
 }
 
 // RefusedFor returns how long the peer has been turning connections away.

@@ -120,7 +120,7 @@ func (s *Session) restart() {
 }
 
 // bind resumes from the peer's greeting, whose connection becomes the link.
-func (s *Session) bind(theirs *framing.Greeting) error {
+func (s *Session) bind(now Instant, theirs *framing.Greeting) error {
 	if err := s.config.QP.Resume(theirs.Requests, theirs.Responses); err != nil {
 		s.config.Log.Warnf("%v: dropped a connection: %v", s.owner, err)
 		return err
@@ -133,7 +133,7 @@ func (s *Session) bind(theirs *framing.Greeting) error {
 		s.config.Log.Infof("%v: resumed on a new connection", s.owner)
 	}
 	s.stopDial()
-	s.linked, s.trouble, s.probed, s.failAt = true, nil, 0, 0
+	s.linked, s.trouble, s.alive, s.probed, s.failAt = true, nil, now, 0, 0
 	s.peerID, s.linkEpoch, s.epoch = theirs.Session, theirs.Epoch, max(s.epoch, theirs.Epoch)
 	return nil
 }
