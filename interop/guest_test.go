@@ -101,7 +101,7 @@ func TestFrontUnderSanitizers(t *testing.T) {
 	for _, name := range []string{"waits", "faults", "by_quick_exit", "threads", "limits", "mistakes"} {
 		start(a, guest, name).Finish()
 	}
-	start(a, compile(t, "shortcut.c"), "destroyed").Finish()
+	start(a, compile(t, "queues.c"), "destroyed").Finish()
 	start(a, "ls", "-lR", "/sys/class/infiniband", "/dev/infiniband/").Finish()
 	for line, port := range map[string]int{"ibv_rc_pingpong -N -t": perftestPort, "ibv_srq_pingpong -e": perftestPort, "ibv_ud_pingpong": perftestPort} {
 		server := start(a, strings.Fields(line)...)

@@ -4,9 +4,9 @@ import (
 	"context"
 	"time"
 
-	"github.com/tcpverbs/tcpverbs/internal/cq"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -30,7 +30,7 @@ func (d *Device) CreateCQ(size int) (*CQ, error) { return d.CreateCQEx(CQInitAtt
 
 // CreateCQEx is CreateCQ with all of its choices.
 func (d *Device) CreateCQEx(attr CQInitAttr) (*CQ, error) {
-	c, config := new(CQ), cq.Config{Size: attr.Size, IgnoreOverrun: attr.IgnoreOverrun}
+	c, config := new(CQ), queue.CQConfig{Size: attr.Size, IgnoreOverrun: attr.IgnoreOverrun}
 	if attr.Timestamps {
 		config.Clock = d.Clock
 	}
@@ -75,7 +75,7 @@ func (c *CQ) ReqNotify(solicitedOnly bool) error { return c.shim.Arm(solicitedOn
 
 // Size returns how many completions the CQ holds, or 0 once it is closed.
 func (c *CQ) Size() (size int) {
-	_ = c.shim.With(func(q *cq.Queue) error {
+	_ = c.shim.With(func(q *queue.CQ) error {
 		size = q.Size()
 		return nil
 	})
@@ -84,7 +84,7 @@ func (c *CQ) Size() (size int) {
 
 // Resize changes the size, which must fit the completions that wait.
 func (c *CQ) Resize(size int) error {
-	return c.shim.With(func(q *cq.Queue) error { return q.Resize(size) })
+	return c.shim.With(func(q *queue.CQ) error { return q.Resize(size) })
 }
 
 // Moderate holds each event until count completions have come or period has
@@ -93,7 +93,7 @@ func (c *CQ) Moderate(count int, period time.Duration) error {
 	if count < 0 || period < 0 {
 		return fault.Invalid("a count of %d or a period of %v is negative", count, period)
 	}
-	return c.shim.With(func(q *cq.Queue) error {
+	return c.shim.With(func(q *queue.CQ) error {
 		q.Moderate(count, period)
 		return nil
 	})

@@ -10,11 +10,11 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/cm"
-	"github.com/tcpverbs/tcpverbs/internal/cq"
 	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
 	"github.com/tcpverbs/tcpverbs/internal/mem"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/internal/queue"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -102,7 +102,7 @@ func (d *Device) Attr() verbs.DeviceAttr {
 	_, _ = sum.Write(d.shim.GID[:])
 	return verbs.DeviceAttr{
 		GUID: localOUI<<40 | sum.Sum64()>>24, Interface: iface.Name, SpeedMbps: cmp.Or(iface.SpeedMbps, guessedMbps), MTU: verbs.MTU4096,
-		MaxMessage: framing.MaxMessage, MaxInline: qp.MaxInline, MaxSGE: qp.MaxSGE, MaxWR: qp.MaxWR, MaxCQE: cq.MaxSize,
+		MaxMessage: framing.MaxMessage, MaxInline: qp.MaxInline, MaxSGE: qp.MaxSGE, MaxWR: qp.MaxWR, MaxCQE: queue.MaxCQE,
 		MaxRdAtomic: framing.MaxReads, MaxMcastAttach: maxMcastAttach,
 		MaxQP: limits[kindQP], MaxCQ: limits[kindCQ], MaxPD: limits[kindPD], MaxMR: limits[kindMR], MaxMW: limits[kindMW],
 		MaxSRQ: limits[kindSRQ], MaxAH: limits[kindAH],

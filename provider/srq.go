@@ -18,15 +18,15 @@ func (pd *PD) CreateSRQ(attr verbs.SRQAttr) (*SRQ, error) {
 	s, shim := new(SRQ), pd.dev.shim
 	return made(s, pd.dev.create(&s.object, kindSRQ, []*object{&pd.object}, func() (_ func() error, err error) {
 		s.queue, err = qp.NewShared(pd.domain, attr, func() { shim.Events.Push(kmodshim.Event{Type: verbs.EventSRQLimit, Owner: s}) })
-		return always(func() { shim.Withdraw(s) }), err
+		return always(func() {
+			s.queue.Close()
+			shim.Withdraw(s)
+		}), err
 	}))
 }
 
 // PostRecv posts receives. An error is a *PostError.
 func (s *SRQ) PostRecv(wrs ...verbs.RecvWR) error {
-	if s.closed.Load() {
-		return posted(0, ErrClosed)
-	}
 	return posted(kmodshim.PostShared(s.queue, wrs))
 }
 

@@ -9,7 +9,6 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/notify"
 	"github.com/tcpverbs/tcpverbs/internal/pace"
-	"github.com/tcpverbs/tcpverbs/internal/qp"
 )
 
 // maxSpinCQs is the most CQs that a waiter will poll in turn rather than sleep.
@@ -79,9 +78,7 @@ func (ch *Channel) Spin() bool {
 		}
 		spun = true
 		eachGroup(cqs, func(g *group, c *CQ) {
-			g.rules.Poll(g.clock(), true)
-			g.flush(qp.Frames)
-			g.drive(c)
+			g.progress(c)
 		})
 		return true
 	})

@@ -6,9 +6,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/tcpverbs/tcpverbs/internal/cq"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/pace"
+	"github.com/tcpverbs/tcpverbs/internal/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -24,17 +24,17 @@ type CQ struct {
 	waits   pace.Waits
 
 	// The group's lock guards the rest.
-	queue  *cq.Queue
+	queue  *queue.CQ
 	closed bool
 	timer  *time.Timer
 	wake   chan struct{} // closed for the sleepers at the next completion
 }
 
 // NewCQ returns a CQ whose events go to channel, if that is not nil.
-func (d *Device) NewCQ(config cq.Config, channel *Channel, owner any) (*CQ, error) {
+func (d *Device) NewCQ(config queue.CQConfig, channel *Channel, owner any) (*CQ, error) {
 	c := &CQ{Owner: owner, dev: d, channel: channel}
 	var err error
-	if c.queue, err = cq.New(config, (*cqOwner)(c)); err != nil {
+	if c.queue, err = queue.NewCQ(config, (*cqOwner)(c)); err != nil {
 		return nil, err
 	}
 	g := &group{dev: d, cqs: map[*CQ]struct{}{c: {}}, qps: map[*QP]struct{}{}, links: map[int]*link{}}
@@ -50,32 +50,32 @@ func (d *Device) NewCQ(config cq.Config, channel *Channel, owner any) (*CQ, erro
 
 // Poll moves completions into dst. If there are none it first serves the sockets.
 func (c *CQ) Poll(dst []verbs.WC) int {
-	n, idle, at := c.poll(dst)
-	// A stale "empty" would let the program see a later event, such as a disconnect, first.
-	if idle && offerCore(at) {
-		n, _, _ = c.poll(dst)
+	n := c.queue.Poll(dst)
+	if n == 0 {
+		c.Progress()
+		n = c.queue.Poll(dst)
 	}
 	return n
 }
 
-func (c *CQ) poll(dst []verbs.WC) (n int, idle bool, at pace.Instant) {
-	g := c.lock()
-	g.polled(c, len(dst))
-	if g.unsettled { // memory must be let go of before a flush is seen
-		g.settle()
+// Progress serves the sockets for a poller that has found the CQ empty.
+func (c *CQ) Progress() {
+	// A stale "empty" would let the program see a later event, such as a disconnect, first.
+	if idle, at := c.progress(); idle && offerCore(at) {
+		c.progress()
 	}
-	n = c.queue.Poll(dst)
-	if g.hot != nil { // the read may have completed something for the QP's other CQ
-		if q := g.hot.qp; q.sendCQ != c {
-			q.sendCQ.queue.Offer()
-		} else if q.recvCQ != c {
-			q.recvCQ.queue.Offer()
-		}
-	}
-	idle, at = n == 0 && g.passes%4 == 0 && g.rules.Idle(g.now), g.now
-	g.unlock()
-	return n, idle, at
 }
+
+func (c *CQ) progress() (idle bool, at pace.Instant) {
+	g := c.lock()
+	g.progress(c)
+	idle, at = g.passes%4 == 0 && g.rules.Idle(g.now) && c.queue.Len() == 0, g.now
+	g.unlock()
+	return idle, at
+}
+
+// Ring returns what pollers share with the CQ.
+func (c *CQ) Ring() *queue.CompletionRing { return c.queue.Shared }
 
 // Wait is Poll that waits for at least one completion.
 func (c *CQ) Wait(ctx context.Context, dst []verbs.WC) (int, error) {
@@ -151,7 +151,7 @@ func (c *CQ) Arm(solicitedOnly bool) error {
 }
 
 // With calls f with the queue, for what needs no I/O.
-func (c *CQ) With(f func(*cq.Queue) error) error {
+func (c *CQ) With(f func(*queue.CQ) error) error {
 	defer c.lock().unlock()
 	if c.closed {
 		return fault.ErrClosed
@@ -214,9 +214,14 @@ func (c *cqOwner) Overrun() {
 	g.overrun, g.unsettled = append(g.overrun, (*CQ)(c)), true
 }
 
+func (c *cqOwner) Withheld() {
+	g := c.group.Load()
+	g.withheld, g.unsettled = append(g.withheld, (*CQ)(c)), true
+}
+
 func (c *cqOwner) StartTimer(d time.Duration) {
 	restart(&c.timer, d, func() {
-		_ = (*CQ)(c).With(func(q *cq.Queue) error {
+		_ = (*CQ)(c).With(func(q *queue.CQ) error {
 			q.Timer()
 			return nil
 		})

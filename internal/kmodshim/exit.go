@@ -116,7 +116,9 @@ func Settle(gid verbs.GID, qpn uint32, peerLeaves bool) {
 				g := q.lock()
 				defer g.unlock()
 				g.clock()
-				g.pass(nil, true)
+				if g.poller != nil {
+					g.pass(nil, true)
+				}
 				g.flush(qp.LazyAck)
 				return !peerLeaves || q.session.link == nil || !q.machine.InFlight()
 			})

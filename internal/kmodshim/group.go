@@ -47,6 +47,7 @@ type group struct {
 	blocked int                   // links that wait for room
 	due     [qp.Frames + 1]duties // links with output, by urgency
 	stalled []*link
+	hushed  []*QP // their posts ring no doorbell, and wait for the next flush
 
 	inUse   bool               // it is in Device.inUse, or has ended
 	holders map[*link]struct{} // links that may wait for room, or have a zero-copy send out
@@ -59,6 +60,7 @@ type group struct {
 	unsettled bool
 	ended     []*QP
 	overrun   []*CQ
+	withheld  []*CQ
 	signals   []*Channel
 }
 
@@ -71,6 +73,16 @@ type duties struct {
 type member struct{ group atomic.Pointer[group] }
 
 func (m *member) lock() *group {
+	if g := m.group.Load(); g.mu.TryLock() {
+		if g.inUse && m.group.Load() == g {
+			return g
+		}
+		g.mu.Unlock()
+	}
+	return m.lockSlowly()
+}
+
+func (m *member) lockSlowly() *group {
 	for {
 		g := m.group.Load()
 		if g.lock(); m.group.Load() == g {
@@ -122,6 +134,14 @@ func (g *group) lockAsleep() {
 // unlock finishes what callbacks have left, and signals events once the woken
 // thread will not find the lock taken.
 func (g *group) unlock() {
+	if g.unsettled || g.kit != nil && !g.keepsKit() {
+		g.unlockSlowly()
+	} else {
+		g.mu.Unlock()
+	}
+}
+
+func (g *group) unlockSlowly() {
 	var few [4]*Channel
 	signals := few[:0]
 	if g.unsettled {
@@ -130,7 +150,7 @@ func (g *group) unlock() {
 		clear(g.signals)
 		g.signals, g.unsettled = g.signals[:0], false
 	}
-	if g.kit != nil {
+	if g.kit != nil && !g.keepsKit() {
 		g.returnKit()
 	}
 	g.mu.Unlock()
@@ -151,6 +171,10 @@ func (g *group) settle() {
 			q.endSession(g)
 		}
 	}
+	for _, c := range g.withheld {
+		c.queue.Release()
+	}
+	g.withheld = nil
 }
 
 func (g *group) clock() pace.Instant {

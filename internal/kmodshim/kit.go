@@ -82,6 +82,12 @@ func (g *group) borrowKit() {
 	}
 }
 
+// keepsKit reports whether g keeps its kit from call to call, as a few may during a lease.
+func (g *group) keepsKit() bool {
+	const most = 8
+	return g.rules.Leased() && g.lastKit < most && g.kit.batch.Lost() == nil
+}
+
 // returnKit gives back g's kit. One that has lost its ring is never lent again.
 func (g *group) returnKit() {
 	if err := g.kit.batch.Lost(); err != nil {
@@ -106,12 +112,17 @@ func (k *kit) buffer(i int) []byte {
 	return k.buffers[i]
 }
 
-func (k *kit) output(limit int) (out *qp.Output) {
-	if n := len(k.spare); n > 0 {
-		out, k.spare = k.spare[n-1], k.spare[:n-1]
-	} else {
-		out = new(qp.Output)
+// next returns the empty batch that output will give out.
+func (k *kit) next() *qp.Output {
+	if len(k.spare) == 0 {
+		k.spare = append(k.spare, new(qp.Output))
 	}
+	return k.spare[len(k.spare)-1]
+}
+
+func (k *kit) output(limit int) *qp.Output {
+	out := k.next()
+	k.spare = k.spare[:len(k.spare)-1]
 	out.SetLimit(limit)
 	return out
 }

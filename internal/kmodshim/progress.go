@@ -7,36 +7,59 @@ import (
 
 // This file applies the rules of package pace: first for callers, then for the worker.
 
-// posted sends a caller's new requests, unless they may wait for more.
-func (g *group) posted(bytes uint64, signalled bool) {
-	// A post is timed after it has left, unless that takes a good part of pace.T.
-	const long = 64 << 10
-	wait := g.rules.Post(bytes, signalled)
-	if bytes > long || wait && !g.rules.Hurried() {
-		g.rules.Posted(g.clock())
-	}
-	if wait && !g.rules.Overdue(g.now) {
+// posted answers q's doorbell. It sends the new requests, unless they may wait for more.
+func (g *group) posted(q *QP) {
+	n, length := q.machine.Fresh()
+	if n == 0 { // another thread's call has taken them
 		return
 	}
-	g.flush(qp.Frames)
+	// A post is timed after it has left, unless that takes a good part of pace.T.
+	const long = 64 << 10
+	more := g.rules.Post(n, length, q.hushed)
+	if more > 0 || length > long {
+		g.rules.Posted(g.clock())
+	}
+	if more > 0 && !g.rules.Overdue(g.now) {
+		q.machine.Hush(more)
+		q.hushed, g.hushed = true, append(g.hushed, q)
+		return
+	}
+	if l := q.session.link; l != nil && q.watched && len(g.hushed)+len(g.due[qp.Frames].links) == 0 {
+		g.rules.Took(q.machine.TakeSends())
+		g.sendAlone(l)
+	} else {
+		q.take(g)
+		g.flush(qp.Frames)
+	}
 	if g.rules.Posted(g.clock()); g.rules.Overdue(g.now) {
 		g.drive(nil)
 	}
 }
 
-// polled does the I/O that a poll of c calls for, given room for n completions.
-func (g *group) polled(c *CQ, n int) {
-	have := c.queue.Len()
-	if have <= n || !g.rules.Hurried() {
+// takeHushed starts on the requests that were posted with no doorbell.
+func (g *group) takeHushed() {
+	for i, q := range g.hushed {
+		q.hushed, g.hushed[i] = false, nil
+		q.take(g)
+	}
+	g.hushed = g.hushed[:0]
+}
+
+// progress does the I/O that a poll calls for when it finds c empty.
+func (g *group) progress(c *CQ) {
+	// During a lease, a reading that is a few polls old will do, unless an acknowledgement waits.
+	if !g.rules.Leased() || g.passes%4 == 0 || len(g.due[qp.WantedAck].links) > 0 {
 		g.clock()
 	}
-	g.rules.Poll(g.now, have <= n)
-	if have <= n && len(g.due[qp.Frames].links) > 0 {
+	if len(g.hushed)+len(g.due[qp.Frames].links) > 0 {
+		g.takeHushed()
+		g.rules.Poll(g.now)
 		g.flush(qp.Frames)
 		g.rules.Called(g.clock())
-		have = c.queue.Len()
+	} else {
+		g.rules.Poll(g.now)
 	}
-	if have == 0 || g.rules.Overdue(g.now) {
+	if c.queue.Len() == 0 || g.rules.Overdue(g.now) {
 		g.drive(c)
 	}
 }
@@ -60,10 +83,10 @@ func (g *group) drive(c *CQ) {
 	if len(g.due[qp.Frames].links) > 0 {
 		g.flush(qp.Frames)
 	}
-	switch {
-	case !g.rules.Leased(), g.owes(qp.LazyAck) && g.now-g.due[qp.LazyAck].since > pace.LazyAck:
+	switch lazy, wanted := &g.due[qp.LazyAck], &g.due[qp.WantedAck]; {
+	case !g.rules.Leased(), len(lazy.links) > 0 && g.now-lazy.since > pace.LazyAck && g.owes(qp.LazyAck):
 		g.flush(qp.LazyAck)
-	case g.owes(qp.WantedAck) && !g.rules.CallerHolds(g.now, g.due[qp.WantedAck].since, c != nil && c.queue.Len() == 0, g.backlog):
+	case len(wanted.links) > 0 && g.owes(qp.WantedAck) && !g.rules.CallerHolds(g.now, wanted.since, c != nil && c.queue.Len() == 0, g.backlog):
 		g.flush(qp.WantedAck)
 	}
 	if worked {
@@ -97,7 +120,7 @@ func (g *group) wantTick() {
 // serve is the worker's pass. It reports whether there was work, and whether
 // spinning for more could be of use.
 func (g *group) serve(askPoller bool) (worked, spin bool) {
-	if g.rules.Leased() {
+	if g.rules.Leased() || g.poller == nil {
 		return false, false
 	}
 	armed := g.armed
@@ -121,7 +144,7 @@ func (g *group) serve(askPoller bool) (worked, spin bool) {
 // tick is the worker's look at a group that is leased or has something waiting.
 // It clears g.ticking unless it should look again.
 func (g *group) tick() {
-	if g.rules.Absent(g.clock(), g.owes(qp.Frames), g.armed > 0) {
+	if g.rules.Absent(g.clock(), len(g.hushed) > 0 || g.owes(qp.Frames), g.armed > 0) {
 		g.endLease()
 		g.flush(qp.Frames)
 	}

@@ -32,6 +32,7 @@ type QP struct {
 	// The group's lock guards the rest.
 	machine *qp.QP
 	closed  bool
+	hushed  bool // it is in group.hushed
 	watched bool // it is in group.watched
 	timer   *time.Timer
 
@@ -61,9 +62,12 @@ func (d *Device) NewQP(config qp.Config, sendCQ, recvCQ *CQ, owner any) (*QP, er
 	g := merge(sendCQ, recvCQ)
 	defer g.unlock()
 	if sendCQ.queue.Overrun() || recvCQ.queue.Overrun() {
-		return nil, fault.Invalid("the CQ has overrun, and takes no new QP")
+		err = fault.Invalid("the CQ has overrun, and takes no new QP")
+	} else {
+		err = g.join(q)
 	}
-	if err := g.join(q); err != nil {
+	if err != nil {
+		q.machine.Close()
 		return nil, err
 	}
 	d.qps[q.num] = q
@@ -78,71 +82,6 @@ func (q *QP) Num() uint32 { return q.num }
 func (q *QP) With(f func(*qp.QP)) {
 	defer q.lock().unlock()
 	f(q.machine)
-}
-
-// PostSend posts requests up to the first that is refused, and returns how many it took.
-func (q *QP) PostSend(wrs []verbs.SendWR) (int, error) {
-	g := q.lock()
-	n, err := q.postSend(g, wrs)
-	g.unlock()
-	return n, err
-}
-
-// PostSendAll posts all of wrs, or none.
-func (q *QP) PostSendAll(wrs []verbs.SendWR) error {
-	g := q.lock()
-	defer g.unlock()
-	err := q.machine.CheckSends(wrs)
-	if err == nil {
-		_, err = q.postSend(g, wrs)
-	}
-	return err
-}
-
-func (q *QP) postSend(g *group, wrs []verbs.SendWR) (int, error) {
-	if q.closed {
-		return 0, fault.ErrClosed
-	}
-	n, bytes, err := q.machine.PostSend(wrs)
-	if n > 0 {
-		q.kick(g)
-		g.posted(bytes, wrs[n-1].Flags&verbs.SendSignaled != 0)
-	}
-	return n, err
-}
-
-// PostRecv posts receives up to the first that is refused, and returns how many it took.
-func (q *QP) PostRecv(wrs []verbs.RecvWR) (n int, err error) {
-	g := q.lock()
-	if err = fault.ErrClosed; !q.closed {
-		n, err = q.machine.PostRecv(wrs)
-		q.replenished(g)
-	}
-	g.unlock()
-	return n, err
-}
-
-// replenished tells a peer that waits for a receive to try again.
-func (q *QP) replenished(g *group) {
-	if l := q.session.link; l != nil && !l.listed[qp.Frames] && l.stream.Urgency() == qp.Frames {
-		// A program that polls is likely to post more first, which spares a second refusal.
-		if g.note(l); !g.rules.Leased() {
-			g.flush(qp.Frames)
-		}
-	}
-}
-
-// kick lists the QP's output, or dials for it.
-func (q *QP) kick(g *group) {
-	if q.kind == datagram {
-		q.paths.kick(q, g)
-		return
-	}
-	if g.note(q.session.link); q.machine.Outstanding() {
-		if g.watch(q); q.session.link == nil {
-			q.dial()
-		}
-	}
 }
 
 // Modify changes the QP's state and attributes, or on an error nothing.
@@ -269,6 +208,7 @@ func (q *QP) Close() {
 	q.paths.close(q, g)
 	d.totals.add(new(q.counters()))
 	q.machine.Reset()
+	q.machine.Close()
 	if q.closed = true; q.timer != nil {
 		q.timer.Stop()
 	}
@@ -314,16 +254,3 @@ func (q *qpOwner) StartTimer(d time.Duration) {
 }
 
 func (q *qpOwner) Route(dest *verbs.Dest) *qp.Path { return q.paths.route((*QP)(q), dest) }
-
-// PostShared posts receives to a shared queue, and wakes the QPs that went without.
-func PostShared(srq *qp.RecvQueue, wrs []verbs.RecvWR) (int, error) {
-	n, starved, err := srq.Post(wrs)
-	for _, owner := range starved {
-		q := (*QP)(owner.(*qpOwner))
-		g := q.lock()
-		q.machine.Replenished()
-		q.replenished(g)
-		g.unlock()
-	}
-	return n, err
-}

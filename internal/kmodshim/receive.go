@@ -31,46 +31,69 @@ var (
 
 // read is a receive that a batch has queued.
 type read struct {
-	link         *link
-	direct, size int
-	full         bool
+	link            *link
+	direct, size, n int
+	errno           unix.Errno
+	full            bool
 }
 
 // pass reads what has arrived, and lists the output that is due. It stops early
 // once c, if not nil, has a completion: reading ahead of a program only finds it
 // out of receives. It reports whether there was anything to do.
 func (g *group) pass(c *CQ, askPoller bool) (worked bool) {
-	if g.poller == nil {
-		return false
-	}
 	if len(g.stalled) > 0 {
 		worked = g.unstall()
 	}
-	g.reviewSolo()
-	k := g.tools()
-	ready := k.ready[:0]
+	if g.solo != g.hot || g.blocked > 0 || len(g.stalled) > 0 || g.solo != nil && (g.streak < soloAfter || g.solo.zeroCopy.Busy()) {
+		g.reviewSolo()
+	}
 	g.passes++
-	unasked := g.hot != nil && !askPoller && g.blocked == 0 && g.crowded == 0 && (g.passes%askEvery != 0 || len(g.links) == 1) && !g.hot.zeroCopy.Busy()
-	if unasked {
-		ready = append(ready, g.hot)
-	} else if len(g.links) > 0 {
-		g.crowded = max(0, g.crowded-1)
-		for _, event := range g.poller.Ready(k.events[:]) {
-			if l := g.links[event.FD()]; l != nil {
-				worked = true
-				ready = g.sort(l, &event, ready)
-			}
-		}
-		if g.solo != nil {
-			ready = append(ready, g.solo)
+	l, k := g.hot, g.tools()
+	switch {
+	case l == nil || askPoller || g.blocked+g.crowded > 0 || g.passes%askEvery == 0 && len(g.links) > 1 || l.zeroCopy.Busy():
+		ready, heard := g.ask(k)
+		return g.readRounds(c, ready) || heard || worked
+	case l.qp.machine.Bulk() || l.stash != nil:
+		k.ready = append(k.ready[:0], l)
+		return g.readRounds(c, k.ready) || worked
+	}
+	// The last busy link is tried unasked, by a plain call.
+	buffer := k.buffer(0)
+	n, errno := tcpbind.Receive(l.fd, buffer)
+	if g.backlog = n == len(buffer); errno == unix.EAGAIN {
+		return worked
+	}
+	g.received(l, errno, 0, buffer[:n])
+	return n > 0 || worked
+}
+
+// ask returns the links that the poller finds readable, and whether it had anything to say.
+func (g *group) ask(k *kit) (ready []*link, heard bool) {
+	if len(g.links) == 0 {
+		return nil, false
+	}
+	ready, g.crowded = k.ready[:0], max(0, g.crowded-1)
+	for _, event := range g.poller.Ready(k.events[:]) {
+		if l := g.links[event.FD()]; l != nil {
+			heard = true
+			ready = g.sort(l, &event, ready)
 		}
 	}
+	if g.solo != nil {
+		ready = append(ready, g.solo)
+	}
 	k.ready = ready
+	return ready, heard
+}
+
+// readRounds reads the links, and again those that filled their reads. It reports whether any bytes came.
+func (g *group) readRounds(c *CQ, ready []*link) (worked bool) {
+	k := g.tools()
 	for round := 0; len(ready) > 0 && round < maxRounds && (round == 0 || c == nil || c.queue.Len() == 0); round++ {
 		again := ready[:0]
 		for start := 0; start < len(ready); start += tcpbind.BatchSize {
 			links := ready[start:min(len(ready), start+tcpbind.BatchSize)]
-			worked = g.readLinks(links, unasked && round == 0) > 0 || worked
+			worked = g.readLinks(links) > 0 || worked
 			for i := range links {
 				if r := &k.reads[i]; r.full {
 					again = append(again, r.link)
@@ -101,9 +124,8 @@ func (g *group) sort(l *link, event *tcpbind.Event, ready []*link) []*link {
 	return append(ready, l)
 }
 
-// readLinks reads each of a few links once, and returns how many bytes came. Most
-// reads that the poller has not called for find nothing, which takes a ring twice as long.
-func (g *group) readLinks(links []*link, unasked bool) (total int) {
+// readLinks reads each of a few links once, and returns how many bytes came.
+func (g *group) readLinks(links []*link) (total int) {
 	k := g.tools()
 	for i, l := range links {
 		r := &k.reads[i]
@@ -112,34 +134,35 @@ func (g *group) readLinks(links []*link, unasked bool) (total int) {
 			k.batch.Receive(l.fd, k.plan(r, k.buffer(i)))
 		}
 	}
-	if unasked {
-		k.batch.RunPlain()
-	} else {
-		k.batch.Run()
-	}
-	var counts [tcpbind.BatchSize]int
-	var errnos [tcpbind.BatchSize]unix.Errno
+	k.batch.Run()
 	for i, op := 0, 0; i < len(links); i++ {
-		if k.reads[i].link != nil {
-			counts[i], errnos[i] = k.batch.Result(op)
+		if r := &k.reads[i]; r.link != nil {
+			r.n, r.errno = k.batch.Result(op)
 			op++
 		}
 	}
 	for i := range links {
-		switch r, n := &k.reads[i], counts[i]; {
-		case r.link == nil || r.link.closed, errnos[i] == unix.EAGAIN, errnos[i] == unix.EINTR:
-		case errnos[i] == unix.EFAULT && r.link.qp.machine.Faulted(): // the bytes are still in the socket
-		case errnos[i] != 0:
-			g.breakLink(r.link, errnos[i])
-		case n == 0:
-			g.breakLink(r.link, io.EOF)
-		default:
-			total += n
-			r.full = n == r.size
-			g.arrived(r.link, min(n, r.direct), k.buffer(i)[:n-min(n, r.direct)])
+		if r := &k.reads[i]; r.link != nil && !r.link.closed {
+			placed := min(r.n, r.direct)
+			total, r.full = total+r.n, r.n == r.size
+			g.received(r.link, r.errno, placed, k.buffer(i)[:r.n-placed])
 		}
 	}
 	return total
+}
+
+// received acts on the outcome of a read.
+func (g *group) received(l *link, errno unix.Errno, placed int, p []byte) {
+	switch {
+	case placed+len(p) > 0:
+		g.arrived(l, placed, p)
+	case errno == unix.EAGAIN, errno == unix.EINTR:
+	case errno == unix.EFAULT && l.qp.machine.Faulted(): // the bytes are still in the socket
+	case errno != 0:
+		g.breakLink(l, errno)
+	default:
+		g.breakLink(l, io.EOF)
+	}
 }
 
 // plan returns where a read goes: straight into a region, or into buffer.
@@ -172,7 +195,6 @@ func (g *group) arrived(l *link, placed int, p []byte) {
 		l.tls.Feed(p)
 		g.open(l)
 	}
-	machine.OpenTray()
 	g.untimed += callCost + placed + len(p)
 	g.rules.Worked(g.roughClock(), machine.Delivered() != before)
 	g.note(l)

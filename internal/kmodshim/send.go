@@ -58,32 +58,92 @@ func (d *duties) pop(u qp.Urgency) *link {
 
 // flush sends one batch on each link whose output is at least that urgent.
 func (g *group) flush(least qp.Urgency) {
+	if len(g.hushed) > 0 {
+		g.takeHushed()
+	}
 	for u := qp.Frames; u >= least; u-- {
 		for d := &g.due[u]; len(d.links) > 0; {
-			var sending [tcpbind.BatchSize]*link
-			var lending [tcpbind.BatchSize]bool
-			k, n := g.tools(), 0
-			for len(d.links) > 0 && n < len(sending) {
-				if l := d.pop(u); !l.blocked && g.prepare(l) {
-					sending[n], lending[n] = l, l.out.Borrowed() >= zeroCopyFrom && len(l.lent) < maxLent && l.zeroCopy.Usable(l.fd)
-					k.batch.Send(l.fd, l.out.Parts(), lending[n])
-					n++
-				}
-			}
-			k.batch.Run()
-			var failed [tcpbind.BatchSize]unix.Errno
-			for i, l := range sending[:n] {
-				count, errno := k.batch.Result(i)
-				failed[i] = g.sent(l, count, errno, lending[i])
-			}
-			for i, errno := range failed[:n] {
-				if errno != 0 {
-					g.sendFailed(sending[i], errno)
-				}
+			if len(d.links) == 1 {
+				g.sendAlone(d.pop(u))
+			} else {
+				g.sendTogether(d, u)
 			}
 		}
 	}
-	// What rode on those frames is no longer owed.
+}
+
+// sendTogether sends a batch on each of a few links of a list, in one call.
+func (g *group) sendTogether(d *duties, u qp.Urgency) {
+	var sending [tcpbind.BatchSize]*link
+	n := 0
+	for len(d.links) > 0 && n < len(sending) {
+		if l := d.pop(u); !l.blocked && g.prepare(l) {
+			sending[n] = l
+			n++
+		}
+	}
+	g.send(sending[:n])
+}
+
+// sendAlone sends a batch on one link. The usual one is a single piece, which leaves whole.
+func (g *group) sendAlone(l *link) {
+	if l.out != nil || l.tls != nil || l.closed || g.blocked > 0 {
+		if !l.blocked && g.prepare(l) {
+			g.send([]*link{l})
+		}
+		return
+	}
+	k := g.tools()
+	out := k.next()
+	out.SetLimit(batchSize)
+	l.stream.Fill(out)
+	p := out.Flat()
+	if out.Borrowed() > 0 || out.Full() {
+		l.out = k.output(batchSize)
+		g.send([]*link{l})
+	} else if len(p) > 0 {
+		n, errno := tcpbind.Send(l.fd, p)
+		if g.untimed += callCost + n; n == len(p) {
+			out.Clear()
+			l.stream.Sent()
+			g.rode(l)
+			return
+		}
+		l.out = k.output(batchSize)
+		if errno = g.sent(l, n, errno, false); errno != 0 {
+			g.sendFailed(l, errno)
+		}
+	}
+}
+
+// rode forgets l's acknowledgements, which have left with its frames, if that is cheap. Otherwise owes does.
+func (g *group) rode(l *link) {
+	for u := qp.LazyAck; u < qp.Frames; u++ {
+		if d := &g.due[u]; l.listed[u] && d.links[len(d.links)-1] == l {
+			d.pop(u)
+		}
+	}
+}
+
+// send offers the kernel the batches that some links have ready.
+func (g *group) send(links []*link) {
+	var lending [tcpbind.BatchSize]bool
+	var failed [tcpbind.BatchSize]unix.Errno
+	batch := g.tools().batch
+	for i, l := range links {
+		lending[i] = l.out.Borrowed() >= zeroCopyFrom && len(l.lent) < maxLent && l.zeroCopy.Usable(l.fd)
+		batch.Send(l.fd, l.out.Parts(), lending[i])
+	}
+	batch.Run()
+	for i, l := range links {
+		count, errno := batch.Result(i)
+		failed[i] = g.sent(l, count, errno, lending[i])
+	}
+	for i, l := range links {
+		if failed[i] != 0 {
+			g.sendFailed(l, failed[i])
+		}
+	}
 	g.owes(qp.WantedAck)
 	g.owes(qp.LazyAck)
 }
@@ -161,7 +221,7 @@ func (g *group) sendFailed(l *link, errno unix.Errno) {
 	if errno == unix.EFAULT {
 		g.sourceGone(l)
 	}
-	for !l.closed && g.readLinks([]*link{l}, false) > 0 {
+	for !l.closed && g.readLinks([]*link{l}) > 0 {
 	}
 	g.breakLink(l, errno)
 }

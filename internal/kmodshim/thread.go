@@ -3,16 +3,11 @@ package kmodshim
 import (
 	"runtime"
 	"sync/atomic"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/internal/pace"
 )
-
-var epoch = time.Now()
-
-func now() pace.Instant { return time.Since(epoch) }
 
 // ForeignCallers says that calls come from threads that C started, each of which
 // has a P of its own. It is set before any device opens.

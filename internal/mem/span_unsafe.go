@@ -3,6 +3,8 @@ package mem
 import (
 	"sync/atomic"
 	"unsafe"
+
+	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // RangeOf describes a slice.
@@ -26,11 +28,22 @@ func (s Span) Misalignment() uint32 { return uint32(s.addr() % wordSize) }
 // Direct returns the memory itself, for the kernel or Guard to touch. It is nil where the
 // memory must go through Load and Store: behind a window, on demand, or if some has gone.
 func (s Span) Direct() []byte {
-	if g := s.grant; g == nil || g.pages == nil || g.window != nil || !g.pages.whole() {
+	if s.grant == nil || !s.grant.direct() {
 		return nil
 	}
 	return unsafe.Slice((*byte)(pointer(s.addr())), s.length)
 }
+
+// Direct is Resolve and Span.Direct in one, for an element that is not empty.
+func (u *User) Direct(sge verbs.SGE, want verbs.Access) []byte {
+	g := u.Domain.table.lookup(sge.LKey)
+	if g == nil || g.domain != u.Domain || g.access&want != want || !g.covers(sge.Addr, uint64(sge.Length)) || !g.direct() {
+		return nil
+	}
+	return unsafe.Slice((*byte)(pointer(g.Addr+uintptr(sge.Addr-g.IOVA))), sge.Length)
+}
+
+func (g *grant) direct() bool { return g.window == nil && g.pages != nil && g.pages.whole() }
 
 // Load copies the span into p, which is as long. It reads each aligned word in one piece.
 func (s Span) Load(p []byte) bool { return s.transfer(p, false) }

@@ -53,8 +53,8 @@ func (t *Table) slot(key uint32) *atomic.Pointer[grant] {
 }
 
 func (t *Table) lookup(key uint32) *grant {
-	if t.slots.Load() != nil {
-		if g := t.slot(key).Load(); g != nil && g.key == key {
+	if p := t.slots.Load(); p != nil {
+		if g := (*p)[int(key>>tagBits)&(len(*p)-1)].Load(); g != nil && g.key == key {
 			return g
 		}
 	}

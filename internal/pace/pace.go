@@ -29,8 +29,6 @@ const (
 	driveAtLeast = time.Millisecond
 	// The first post after a poll leaves at once, unless the last burst was this long.
 	longBurst = 8
-	// A signalled post leaves at once after this many that were not.
-	longRun = 32
 	// maxDeferred bounds the bytes of posts that wait to leave together.
 	maxDeferred = 1 << 20
 	// idleBeforeYield is how long a poller finds nothing before it offers its core.
@@ -61,11 +59,9 @@ type Rules struct {
 	lastWork                          Instant
 	polls                             int // empty ones, close together
 
-	burst       int // posts since the last poll that left its CQ empty
-	lastBurst   int
-	unsignalled int // posts in a row
-	calls       uint
-	deferred    uint64
+	burst     int // posts since the last poll that found its CQ empty
+	lastBurst int
+	deferred  uint64
 
 	replies  habit // it posts soon after each delivery, so acknowledgements can ride
 	batches  habit // it polls soon after a burst of posts, so those can leave together
@@ -82,14 +78,6 @@ func (r *Rules) Release() { r.leased, r.polls = false, 0 }
 // Called notes that a caller is still here, after work that took a while.
 func (r *Rules) Called(now Instant) { r.lastCall = now }
 
-// Hurried reports whether the last reading of the clock will do for this call. In
-// a run of calls that do no I/O, reading it each time would be a fifth of their cost.
-func (r *Rules) Hurried() bool {
-	const readEvery = 8
-	r.calls++
-	return r.leased && r.batches.on() && r.calls%readEvery != 0
-}
-
 // Posted notes the time of a post.
 func (r *Rules) Posted(now Instant) {
 	if !r.answered && now-r.lastDelivery < T {
@@ -98,37 +86,33 @@ func (r *Rules) Posted(now Instant) {
 	r.lastCall, r.lastWork, r.answered = now, now, true
 }
 
-// Post counts a post, and reports whether it may wait for the next ones.
-func (r *Rules) Post(bytes uint64, signalled bool) (wait bool) {
-	r.burst++
-	r.deferred += bytes
-	// A program that signals rarely is waiting for just this one.
-	awaited := signalled && r.unsignalled >= longRun
-	if r.unsignalled++; signalled {
-		r.unsignalled = 0
+// Post notes a doorbell for n requests, the first of which has this length. It returns how many
+// more may be posted to the queue while they all wait for the next poll, or 0 to send them now.
+// A queue that was already waiting has used that up.
+func (r *Rules) Post(n int, length uint64, waiting bool) (more uint64) {
+	r.deferred += uint64(n) * length
+	if waiting || !r.leased || !r.batches.on() || r.burst+n == 1 && r.lastBurst < longBurst || r.deferred >= maxDeferred {
+		r.deferred = 0
+		return 0
 	}
-	if !awaited && r.leased && r.batches.on() && (r.burst > 1 || r.lastBurst >= longBurst) && r.deferred < maxDeferred {
-		return true
-	}
-	r.deferred = 0
-	return false
+	return (maxDeferred-r.deferred)/(length+1) + 1
 }
 
-// Poll notes a poll. One that leaves its CQ empty ends a burst, and the caller
+// Took counts requests that the engine has started on.
+func (r *Rules) Took(n int) { r.burst += n }
+
+// Poll notes a poll that found its CQ empty. That ends a burst, and the caller
 // then sends whatever waits.
-func (r *Rules) Poll(now Instant, leftEmpty bool) {
+func (r *Rules) Poll(now Instant) {
 	present := now-r.lastCall < T
 	if r.lastCall = now; !present {
 		r.polls = 0
 	}
-	if leftEmpty {
+	if r.burst > 0 {
 		if r.burst > 1 && present {
 			r.batches.confirm()
 		}
-		if r.burst > 0 {
-			r.lastBurst = r.burst
-		}
-		r.burst, r.deferred = 0, 0
+		r.lastBurst, r.burst, r.deferred = r.burst, 0, 0
 	}
 }
 

@@ -18,14 +18,15 @@ type caller struct {
 
 func (c *caller) pollEmpty(after time.Duration, armed bool) (starts bool) {
 	c.now += after
-	c.Poll(c.now, true)
+	c.Poll(c.now)
 	return c.Drive(c.now, armed)
 }
 
 func (c *caller) post(after time.Duration) (waits bool) {
 	c.now += after
 	c.Posted(c.now)
-	return c.Post(64, false)
+	defer c.Took(1)
+	return c.Post(1, 64, false) > 0
 }
 
 func leased(t *testing.T) *caller {
@@ -62,7 +63,7 @@ func TestPostsWaitOnlyForAProgramThatComesBack(t *testing.T) {
 	c := leased(t)
 	assert.Equal(t, none, burst(c))
 	assert.Equal(t, rest, burst(c))
-	assert.False(t, c.Post(1, false) || c.Post(maxDeferred, false))
+	assert.Zero(t, c.Post(1, 1, false)+c.Post(2, maxDeferred, false)+c.Post(2, 1, true))
 
 	require.True(t, c.Absent(c.now+T, true, false))
 	c.pollEmpty(time.Second, false)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -21,42 +22,43 @@ func (q *QP) acknowledge(ack framing.MSN) error {
 	if q.msnAt(q.req.next)-oldest < ack-oldest {
 		return violation("it acknowledges request %d, which has not been sent", ack-1)
 	}
-	for q.sq.Head() != q.req.next && q.sq.Front().msn != ack {
-		if q.sq.Front().class == fetching {
-			return violation("it acknowledges request %d without answering it", q.sq.Front().msn)
+	for q.sq.Head() != q.req.next && q.sq.Front().MSN != ack {
+		if q.sq.Front().Class == fetching {
+			return violation("it acknowledges request %d without answering it", q.sq.Front().MSN)
 		}
 		q.finishSend(verbs.Success)
 	}
-	q.req.refusals = 0
-	q.advance()
+	if q.req.refusals = 0; q.sq.Len() > 0 || q.attr.NotifySQDrained {
+		q.advance()
+	}
 	return nil
 }
 
 // beginResponse checks the header of a frame that answers a read or an atomic.
 func (q *QP) beginResponse(h *framing.Header) error {
-	r, w := &q.req, (*sendWQE)(nil)
+	r, w := &q.req, (*queue.SendWQE)(nil)
 	if r.fetches > 0 {
 		w = q.sq.Front()
 	}
-	if w == nil || w.class != fetching || w.msn != h.MSN || (w.op == verbs.OpRead) == (h.Opcode == framing.OpAtomicAck) {
+	if w == nil || w.Class != fetching || w.MSN != h.MSN || (w.Op == verbs.OpRead) == (h.Opcode == framing.OpAtomicAck) {
 		return violation("nothing awaits its %v for request %d", h.Opcode, h.MSN)
 	}
 	var word [8]byte
 	end := uint64(h.Offset) + uint64(h.Length)
-	if w.op != verbs.OpRead {
+	if w.Op != verbs.OpRead {
 		binary.NativeEndian.PutUint64(word[:], h.Value)
 		end = uint64(len(word))
 	}
-	if h.Offset != r.result.done || end > w.total || h.Opcode.Ends() != (end == w.total) {
-		return violation("its %v of %d bytes at %d does not fit a read of %d", h.Opcode, h.Length, h.Offset, w.total)
+	if h.Offset != r.result.done || end > w.Total || h.Opcode.Ends() != (end == w.Total) {
+		return violation("its %v of %d bytes at %d does not fit a read of %d", h.Opcode, h.Length, h.Offset, w.Total)
 	}
 	if h.Offset == 0 {
-		if err := r.result.open(&q.user, w.list.get(), uint32(w.total), verbs.AccessLocalWrite); err != nil {
+		if err := r.result.open(&q.user, w.List(), uint32(w.Total), verbs.AccessLocalWrite); err != nil {
 			q.FailSend(verbs.LocProtErr, err)
 			return nil
 		}
 	}
-	if q.frame = response; w.op != verbs.OpRead {
+	if q.frame = response; w.Op != verbs.OpRead {
 		q.placeResponse(word[:])
 	}
 	return nil
@@ -87,7 +89,7 @@ var refusals = map[framing.NakCode]struct {
 
 // refused handles a refusal, which the peer sends only of the oldest request.
 func (q *QP) refused(h *framing.Header) error {
-	if !q.InFlight() || q.sq.Front().msn != h.MSN {
+	if !q.InFlight() || q.sq.Front().MSN != h.MSN {
 		return violation("it refuses request %d, which is not the oldest in flight", h.MSN)
 	}
 	if h.Nak == framing.NakRNR {
@@ -96,8 +98,8 @@ func (q *QP) refused(h *framing.Header) error {
 	}
 	refusal, w := refusals[h.Nak], q.sq.Front()
 	why := errors.New(refusal.why)
-	if h.Nak == framing.NakAccess && operations[w.op].completion != verbs.WCSend {
-		why = fmt.Errorf("%w: %d bytes at %#x, rkey %#x", why, w.total, w.addr, w.key)
+	if h.Nak == framing.NakAccess && operations[w.Op].completion != verbs.WCSend {
+		why = fmt.Errorf("%w: %d bytes at %#x, rkey %#x", why, w.Total, w.Addr, w.Key)
 	}
 	q.FailSend(refusal.status, why)
 	return nil
@@ -146,7 +148,7 @@ func rnrWait(code uint8) time.Duration {
 
 // peerReady retries at once, and does not count the refusal.
 func (q *QP) peerReady(msn framing.MSN) {
-	if r := &q.req; r.waiting && q.sq.Front().msn == msn {
+	if r := &q.req; r.waiting && q.sq.Front().MSN == msn {
 		r.waiting = false
 		r.refusals--
 	}

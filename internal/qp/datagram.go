@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -47,36 +48,39 @@ func (q *QP) sendDatagrams() {
 	}
 }
 
-func (q *QP) sendDatagram(w *sendWQE) error {
+func (q *QP) sendDatagram(w *queue.SendWQE) error {
 	const ownQKey = 1 << 31
-	dest := &w.rare.dest
+	dest := w.Dest()
 	p := q.owner.Route(dest)
 	if p == nil || len(p.queue) >= MaxQueuedPerPath || q.queued >= MaxQueuedPerQP && len(p.queue) >= pathReserve {
 		q.stats.Dropped++
 		return nil
 	}
-	h := framing.Header{Opcode: framing.OpDatagram, Length: uint32(w.total), QKey: dest.QKey, SrcQPN: q.config.Num, Imm: w.imm}
-	if h.Ack = framing.MSN(dest.TrafficClass); w.op == verbs.OpSendImm {
+	h := framing.Header{Opcode: framing.OpDatagram, Length: uint32(w.Total), QKey: dest.QKey, SrcQPN: q.config.Num, Imm: w.Imm}
+	if h.Ack = framing.MSN(dest.TrafficClass); w.Op == verbs.OpSendImm {
 		h.Opcode = framing.OpDatagramImm
 	}
-	if w.flags&verbs.SendSolicited != 0 {
+	if w.Has(verbs.SendSolicited) {
 		h.Flags = framing.FlagSolicited
 	}
 	if dest.QKey&ownQKey != 0 {
 		h.QKey = q.attr.QKey
 	}
-	queue := append(h.Append(p.queue), w.inline...)
-	for sge := range slice(w.list.get(), 0, h.Length) {
+	frames := h.Append(p.queue)
+	if w.Count == 0 {
+		frames = append(frames, w.Inline()...)
+	}
+	for sge := range slice(w.List(), 0, h.Length) {
 		span, ok := q.user.Resolve(sge, 0)
 		if ok {
-			queue, ok = load(queue, span, sge.Length)
+			frames, ok = load(frames, span, sge.Length)
 		}
 		if !ok {
 			return q.user.Explain(sge, 0)
 		}
 	}
-	q.queued += len(queue) - len(p.queue)
-	p.queue = queue
+	q.queued += len(frames) - len(p.queue)
+	p.queue = frames
 	p.count++
 	return nil
 }
@@ -91,8 +95,14 @@ func (p *Path) Urgency() Urgency {
 
 // Fill implements Stream.
 func (p *Path) Fill(out *Output) {
-	out.Append(p.queue)
-	p.empty()
+	const worthTrading = 16 << 10
+	if len(out.buf) > 0 || len(p.queue) < worthTrading {
+		out.Append(p.queue)
+		p.empty()
+		return
+	}
+	p.q.queued -= len(p.queue)
+	out.buf, p.queue, p.count = p.queue, out.buf, 0
 }
 
 // Drop discards the datagrams that wait.
@@ -151,11 +161,9 @@ func (q *QP) Deliver(from, to verbs.GID, h *framing.Header, payload []byte) {
 	if !q.admit(h.QKey, len(payload)) {
 		return
 	}
-	wc := verbs.WC{
-		Opcode: verbs.WCRecv, Flags: verbs.WCGRH, ByteLen: verbs.GRHSize + uint32(len(payload)), SrcQPN: h.SrcQPN, SLID: from.LID(),
-	}
+	length := verbs.GRHSize + uint32(len(payload))
 	grh := routeHeader(from, to, h)
-	err := s.sink.open(&q.rq.user, s.held.list.get(), wc.ByteLen, verbs.AccessLocalWrite)
+	err := s.sink.open(&q.rq.user, s.held.list(), length, verbs.AccessLocalWrite)
 	if err == nil {
 		err = s.sink.put(grh[:])
 	}
@@ -164,13 +172,14 @@ func (q *QP) Deliver(from, to verbs.GID, h *framing.Header, payload []byte) {
 	}
 	if err != nil {
 		q.cause = q.report(verbs.LocProtErr, fmt.Errorf("the receive with wr_id %#x: %w", s.held.id, err))
-		q.finishReceive(&verbs.WC{Status: verbs.LocProtErr, Opcode: verbs.WCRecv}, false)
+		q.failReceive(verbs.LocProtErr)
 		q.enterError()
 		return
 	}
-	if h.Opcode.HasImm() {
-		wc.Flags, wc.Imm = wc.Flags|verbs.WCWithImm, h.Imm
+	e := q.finishReceive(verbs.WCRecv, length, h.SrcQPN)
+	if e.Flags, e.SLID = uint32(verbs.WCGRH), from.LID(); h.Opcode.HasImm() {
+		e.SetImm(h.Imm)
 	}
-	q.finishReceive(&wc, h.Flags&framing.FlagSolicited != 0)
-	q.carriedOut(h, uint32(len(payload)))
+	q.config.RecvCQ.Commit(e, h.Flags&framing.FlagSolicited != 0)
+	q.carriedOut(h.Flags, uint32(len(payload)))
 }

@@ -42,7 +42,7 @@ func (q *QP) turnAway(status verbs.Status, why error, tookReceive bool) {
 	}
 	q.drop(cause, func() error { return why })
 	if q.stats.LastError = why.Error(); tookReceive && q.rq.shared {
-		q.finishReceive(&verbs.WC{Status: status, Opcode: verbs.WCRecv}, false)
+		q.failReceive(status)
 	}
 }
 

@@ -111,9 +111,10 @@ func (p *program) issue(code verbs.Opcode, offset, size int, flags verbs.SendFla
 func (p *program) offer() {
 	inbox := make([]byte, len(p.memory))
 	_, sge := p.peer.register(inbox)
-	if id := uint64(len(p.inboxes)); id%4 == 3 || !p.peer.leave(id, sge) {
-		_, err := p.peer.qp.PostRecv([]verbs.RecvWR{{ID: id, SGList: split(sge, 5)}})
-		require.NoError(p.t, err)
+	if id := uint64(len(p.inboxes)); id%4 == 3 {
+		p.peer.receive(id, split(sge, 5)...)
+	} else {
+		p.peer.receive(id, sge)
 	}
 	p.inboxes = append(p.inboxes, inbox)
 }

@@ -154,7 +154,18 @@ func (q *QP) Apply(next verbs.QPAttr) {
 	default:
 		q.attr, q.cause = next, nil
 		q.peer, _ = Destination(q.config.GID, &next.AH) // zero until there is one
+		q.openQueues()
 		q.advance()
+	}
+}
+
+// openQueues tells posters what the QP takes in its present state.
+func (q *QP) openQueues() {
+	if q.attr.State >= verbs.StateRTS {
+		q.sq.Shared.Takes.Store(opcodesOf(q.config.Type))
+	}
+	if q.attr.State != verbs.StateReset && !q.rq.shared {
+		q.rq.ring.Shared.Takes.Store(1)
 	}
 }
 

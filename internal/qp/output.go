@@ -39,6 +39,21 @@ func (o *Output) Reset(limit int) {
 	*o = Output{limit: limit, buf: o.buf[:0], parts: o.parts[:0]}
 }
 
+// Flat returns all of a new batch if that is one piece, and otherwise nil.
+func (o *Output) Flat() []byte {
+	if o.borrowed > 0 {
+		return nil
+	}
+	return o.buf
+}
+
+// Clear empties a batch of which only Flat was asked.
+func (o *Output) Clear() {
+	if o.buf = o.buf[:0]; cap(o.buf) > keepLimit || len(o.parts) > 0 {
+		o.Reset(o.limit)
+	}
+}
+
 // SetLimit changes the limit of an empty batch.
 func (o *Output) SetLimit(limit int) { o.limit = limit }
 
@@ -105,7 +120,8 @@ func (o *Output) MayBorrow(r *mem.Range) bool {
 // payload returns how much of what is left of a message goes in the next frame.
 func (o *Output) payload(left uint32) uint32 { return min(left, uint32(o.limit), framing.MaxPayload) }
 
-func (o *Output) full() bool {
+// Full reports whether the batch has reached its limit, so that its stream may have more.
+func (o *Output) Full() bool {
 	return len(o.buf)+o.borrowed >= o.limit || len(o.buf) >= maxCopied || len(o.parts) >= maxParts
 }
 

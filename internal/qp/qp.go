@@ -9,10 +9,9 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
-	"github.com/tcpverbs/tcpverbs/internal/cq"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/fifo"
 	"github.com/tcpverbs/tcpverbs/internal/mem"
+	"github.com/tcpverbs/tcpverbs/internal/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -47,7 +46,7 @@ type Config struct {
 	Type           verbs.QPType
 	Cap            verbs.QPCap
 	SignalAll      bool
-	SendCQ, RecvCQ *cq.Queue
+	SendCQ, RecvCQ *queue.CQ
 	SRQ            *RecvQueue // or nil
 	Domain         *mem.Domain
 }
@@ -62,14 +61,14 @@ type QP struct {
 	cause  error
 	stats  verbs.QPStats
 
-	sq    fifo.Queue[sendWQE] // posted and not finished
-	freed uint32              // the position in sq up to which the program has seen that
-	rq    *RecvQueue
+	sq queue.Send
+	rq *RecvQueue
 
 	req     requester
 	resp    responder
 	decoder framing.Decoder
 	frame   frameKind // where the payload of the frame being read goes
+	midway  bool      // the decoder is inside a frame
 	bulk    bool      // the last payload was worth placing directly
 	wary    bool      // see Faulted
 
@@ -97,11 +96,31 @@ func New(c Config, owner Owner) (*QP, error) {
 	const leastInline = 64
 	c.Cap.MaxSendSGE, c.Cap.MaxInline = max(c.Cap.MaxSendSGE, 1), max(c.Cap.MaxInline, leastInline)
 	q := &QP{config: c, owner: owner, user: mem.User{Domain: c.Domain}, rq: c.SRQ}
-	if c.SRQ == nil {
-		q.config.Cap.MaxRecvSGE = max(c.Cap.MaxRecvSGE, 1)
-		q.rq = &RecvQueue{user: q.user, attr: verbs.SRQAttr{MaxWR: c.Cap.MaxRecvWR, MaxSGE: q.config.Cap.MaxRecvSGE}}
+	if err := q.sq.Init(c.Cap, c.SendCQ); err != nil || c.SRQ != nil {
+		return q, err
 	}
-	return q, nil
+	q.config.Cap.MaxRecvSGE = max(c.Cap.MaxRecvSGE, 1)
+	q.rq = &RecvQueue{user: q.user}
+	err := q.rq.ring.Init(c.Cap.MaxRecvWR, q.config.Cap.MaxRecvSGE)
+	if err != nil {
+		q.sq.Close()
+	}
+	return q, err
+}
+
+// Close frees the queues of a QP in RESET.
+func (q *QP) Close() {
+	if q.sq.Close(); !q.rq.shared {
+		q.rq.Close()
+	}
+}
+
+// Rings returns what posters share with the QP. The second is nil if it has an SRQ.
+func (q *QP) Rings() (send, recv *queue.WorkRing) {
+	if q.rq.shared {
+		return q.sq.Shared, nil
+	}
+	return q.sq.Shared, q.rq.ring.Shared
 }
 
 // Cap returns the sizes that were granted.
@@ -126,7 +145,7 @@ func (q *QP) Stats() verbs.QPStats {
 	s := q.stats
 	s.QPN, s.Type, s.State, s.Cap = q.config.Num, q.config.Type, q.attr.State, q.config.Cap
 	s.PeerGID, s.PeerQPN = q.Peer()
-	s.SendQueued, s.RecvQueued = q.sq.Len(), q.rq.Len()
+	s.SendQueued, s.RecvQueued = int(q.sq.Posted()-q.sq.Head()), q.rq.Len()
 	return s
 }
 
@@ -153,7 +172,7 @@ func (q *QP) FailSend(status verbs.Status, why error) {
 		return
 	}
 	w := q.sq.Front()
-	q.cause = q.report(status, fmt.Errorf("%v with wr_id %#x: %w", w.op, w.id, why))
+	q.cause = q.report(status, fmt.Errorf("%v with wr_id %#x: %w", w.Op, w.ID, why))
 	q.finishSend(status)
 	if q.config.Type == verbs.RC {
 		q.enterError()
@@ -168,6 +187,7 @@ func (q *QP) enterError() {
 		return
 	}
 	q.attr.State, q.frame = verbs.StateErr, discarded
+	q.openQueues()
 	q.flushSends()
 	q.flushReceives()
 	if q.rq.shared {
@@ -185,7 +205,7 @@ func (q *QP) flushSends() {
 
 func (q *QP) flushReceives() {
 	for q.resp.holding || !q.rq.shared && q.takeReceive() {
-		q.finishReceive(&verbs.WC{Status: verbs.WRFlushErr, Opcode: verbs.WCRecv}, false)
+		q.failReceive(verbs.WRFlushErr)
 	}
 }
 
@@ -195,5 +215,6 @@ func (q *QP) Reset() {
 	q.config.SendCQ.Purge(q.config.Num)
 	q.config.RecvCQ.Purge(q.config.Num)
 	q.rq.leave(q)
-	*q = QP{config: q.config, owner: q.owner, user: q.user, rq: q.rq, stats: q.stats, queued: q.queued, reported: q.reported}
+	*q = QP{sq: q.sq, config: q.config, owner: q.owner, user: q.user, rq: q.rq, stats: q.stats, queued: q.queued, reported: q.reported}
+	q.dropSends()
 }

@@ -40,8 +40,7 @@ func TestReceiverThatIsOnlyJustLateNeedsNoRetries(t *testing.T) {
 		a.post(verbs.SendWR{Opcode: verbs.OpSend, Flags: verbs.SendSignaled})
 		a.run(100, 100)
 		require.Empty(t, drain(a.sends))
-		_, err := b.qp.PostRecv([]verbs.RecvWR{{}})
-		require.NoError(t, err)
+		b.receive(0)
 		a.run(100, 100)
 		assert.Equal(t, verbs.Success, drain(a.sends)[0].Status)
 	}
@@ -50,13 +49,9 @@ func TestReceiverThatIsOnlyJustLateNeedsNoRetries(t *testing.T) {
 func TestReceiveAfterStopWaitingMakesMessagesWaitAgain(t *testing.T) {
 	n := newNode(t, verbs.UC, nil)
 	_, sge := n.register(make([]byte, 8))
-	n.qp.OpenTray()
 	n.qp.StopWaiting()
-	n.qp.OpenTray()
-	require.False(t, n.leave(1, sge), "the QP must hear of this one")
-	_, err := n.qp.PostRecv([]verbs.RecvWR{{ID: 1}})
-	require.NoError(t, err)
-	require.True(t, n.leave(2, sge))
+	require.True(t, n.receive(1), "the QP must hear of this one")
+	require.False(t, n.receive(2, sge))
 
 	send := (&framing.Header{Opcode: framing.OpSendOnly}).Append(nil)
 	taken, err := n.qp.Receive(bytes.Repeat(send, 3))
@@ -108,13 +103,12 @@ func TestPeerThatBreaksTheRules(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			n, memory := newNode(t, verbs.RC, nil), make([]byte, 64)
 			_, sge := n.register(memory)
-			_, err := n.qp.PostRecv([]verbs.RecvWR{{SGList: []verbs.SGE{sge}}})
-			require.NoError(t, err)
+			n.receive(0, sge)
 			sge.Length = 8
 			n.post(verbs.SendWR{Opcode: verbs.OpRead, SGList: []verbs.SGE{sge}})
 			n.transmit(1000, 1000)
 
-			_, err = n.qp.Receive(frames(stream...))
+			_, err := n.qp.Receive(frames(stream...))
 			require.ErrorIs(t, err, framing.ErrMalformed)
 			assert.Equal(t, make([]byte, 64), memory)
 			assert.Zero(t, n.sends.Len()+n.recvs.Len())
@@ -157,8 +151,7 @@ func FuzzReceive(f *testing.F) {
 	f.Fuzz(func(t *testing.T, kind uint8, stream []byte) {
 		n, memory := newNode(t, verbs.RC+verbs.QPType(kind%3), nil), make([]byte, room+2*guard)
 		sge := n.registerAt(memory[guard:][:room], guard)
-		_, err := n.qp.PostRecv([]verbs.RecvWR{{ID: 1, SGList: []verbs.SGE{sge}}})
-		require.NoError(t, err)
+		n.receive(1, sge)
 		var in Stream = n.qp
 		if sge.Length = 8; kind%3 == 0 {
 			n.post(verbs.SendWR{Opcode: verbs.OpRead, SGList: []verbs.SGE{sge}})

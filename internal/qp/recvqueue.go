@@ -7,15 +7,37 @@ import (
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/fifo"
 	"github.com/tcpverbs/tcpverbs/internal/mem"
+	"github.com/tcpverbs/tcpverbs/internal/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-type recvWQE struct {
+// receive is a copy of a receive that a message has taken. The usual list, of one
+// element, needs no memory of its own.
+type receive struct {
 	id   uint64
 	room uint64
-	list sgList
+	one  [1]verbs.SGE
+	many []verbs.SGE
+}
+
+func (h *receive) set(w *queue.RecvWQE) {
+	list := w.List()
+	if h.id = w.ID; len(list) == 1 {
+		h.one[0], h.room, h.many = list[0], uint64(list[0].Length), h.many[:0]
+		return
+	}
+	h.one[0], h.room, h.many = verbs.SGE{}, 0, append(h.many[:0], list...)
+	for _, sge := range list {
+		h.room += uint64(sge.Length)
+	}
+}
+
+func (h *receive) list() []verbs.SGE {
+	if len(h.many) > 0 {
+		return h.many
+	}
+	return h.one[:]
 }
 
 // RecvQueue holds posted receives. A shared one is safe for concurrent use,
@@ -25,13 +47,11 @@ type RecvQueue struct {
 	user    mem.User
 	onLimit func()
 
-	mu      sync.Mutex // taken only if shared, and after any lock of a QP
-	attr    verbs.SRQAttr
-	entries fifo.Queue[recvWQE]
-	starved map[*QP]Owner // found it empty since the last post
-
-	tray    *Tray // or nil; its receives come after those in entries
-	allowed int   // the slots of it that may be filled
+	mu       sync.Mutex // taken only if shared, and after any lock of a QP
+	ring     queue.Recv
+	limit    uint32
+	returned []receive     // by QPs that were reset in the middle of a message
+	starved  map[*QP]Owner // found it empty since the last post
 }
 
 // NewShared returns a shared receive queue. It calls onLimit, with its lock
@@ -41,8 +61,22 @@ func NewShared(d *mem.Domain, attr verbs.SRQAttr, onLimit func()) (*RecvQueue, e
 		return nil, fault.Limit(syscall.EINVAL, "a receive takes at most %d elements, not %d", MaxSGE, attr.MaxSGE)
 	}
 	r := &RecvQueue{shared: true, user: mem.User{Domain: d}, onLimit: onLimit, starved: map[*QP]Owner{}}
-	r.attr.MaxSGE = max(attr.MaxSGE, 1)
+	if err := r.ring.Init(0, max(attr.MaxSGE, 1)); err != nil {
+		return nil, err
+	}
+	r.ring.Shared.Takes.Store(1)
 	return r, r.Modify(&attr.MaxWR, &attr.Limit)
+}
+
+// Ring returns what posters share with the queue.
+func (r *RecvQueue) Ring() *queue.WorkRing { return r.ring.Shared }
+
+// Close frees a queue that no QP uses.
+func (r *RecvQueue) Close() {
+	r.lock()
+	defer r.unlock()
+	r.ring.Clear()
+	r.ring.Close()
 }
 
 func (r *RecvQueue) lock() {
@@ -61,22 +95,27 @@ func (r *RecvQueue) unlock() {
 func (r *RecvQueue) Len() int {
 	r.lock()
 	defer r.unlock()
-	r.closeTray()
-	return r.entries.Len()
+	return r.count()
 }
+
+func (r *RecvQueue) count() int { return r.ring.Len() + len(r.returned) }
 
 // Query returns the queue's attributes.
 func (r *RecvQueue) Query() verbs.SRQAttr {
 	r.lock()
 	defer r.unlock()
-	return r.attr
+	return r.attr()
 }
 
-// Modify sets whichever of the size and the limit is not nil.
+func (r *RecvQueue) attr() verbs.SRQAttr {
+	return verbs.SRQAttr{MaxWR: r.ring.Shared.Depth, MaxSGE: r.ring.Shared.MaxSGE, Limit: r.limit}
+}
+
+// Modify sets whichever of the size and the limit is not nil. Nobody may write to the ring meanwhile.
 func (r *RecvQueue) Modify(maxWR, limit *uint32) error {
 	r.lock()
 	defer r.unlock()
-	next := r.attr
+	next := r.attr()
 	if maxWR != nil {
 		next.MaxWR = *maxWR
 	}
@@ -84,59 +123,47 @@ func (r *RecvQueue) Modify(maxWR, limit *uint32) error {
 		next.Limit = *limit
 	}
 	switch {
+	case r.ring.Shared.Takes.Load() == 0:
+		return fault.ErrClosed
 	case next.MaxWR < 1 || next.MaxWR > MaxWR:
 		return fault.Limit(syscall.EINVAL, "an SRQ takes 1 to %d receives, not %d", MaxWR, next.MaxWR)
-	case int(next.MaxWR) < r.entries.Len():
-		return fault.Invalid("the SRQ holds %d receives, more than the new size of %d", r.entries.Len(), next.MaxWR)
+	case int(next.MaxWR) < r.ring.Len():
+		return fault.Invalid("the SRQ holds %d receives, more than the new size of %d", r.ring.Len(), next.MaxWR)
 	case next.Limit > next.MaxWR:
 		return fault.Invalid("the limit of %d is above the SRQ's size of %d", next.Limit, next.MaxWR)
+	case next.MaxWR != r.ring.Shared.Depth:
+		if err := r.ring.Resize(next.MaxWR); err != nil {
+			return err
+		}
 	}
-	r.attr = next
+	r.limit = next.Limit
 	return nil
 }
 
-// Post is QP.PostRecv for a shared queue. It also returns the owners of the QPs
-// that have gone without, each of which is due a call of Replenished.
-func (r *RecvQueue) Post(wrs []verbs.RecvWR) (n int, starved []Owner, err error) {
+// Starved answers the doorbell of a shared queue. It returns the owners of the
+// QPs that have gone without, each of which is due a call of Replenished.
+func (r *RecvQueue) Starved() []Owner {
 	r.lock()
 	defer r.unlock()
-	if n, err = r.post(wrs); n > 0 && len(r.starved) > 0 {
-		starved = slices.Collect(maps.Values(r.starved))
-		clear(r.starved)
-	}
-	return n, starved, err
+	starved := slices.Collect(maps.Values(r.starved))
+	clear(r.starved)
+	r.ring.Ignore()
+	return starved
 }
 
-func (r *RecvQueue) post(wrs []verbs.RecvWR) (int, error) {
-	r.closeTray()
-	for i := range wrs {
-		switch wr := &wrs[i]; {
-		case len(wr.SGList) > int(r.attr.MaxSGE):
-			return i, fault.Invalid("%d elements are more than the queue's limit of %d", len(wr.SGList), r.attr.MaxSGE)
-		case r.entries.Len() >= int(r.attr.MaxWR):
-			return i, errRecvQueueFull
-		default:
-			r.push(wr.ID, wr.SGList)
-		}
-	}
-	return len(wrs), nil
-}
-
-func (r *RecvQueue) push(id uint64, list []verbs.SGE) {
-	w := r.entries.Push()
-	w.id, w.room = id, w.list.set(list)
-}
-
-// available reports whether there is a receive for q. The caller has locked r.
+// available reports whether there is a receive for q. If not, the next post
+// rings the doorbell. The caller has locked r.
 func (r *RecvQueue) available(q *QP) bool {
-	switch {
-	case r.entries.Len() > 0:
-	case r.shared:
-		r.starved[q] = q.owner
-	default:
-		r.closeTray()
+	if r.count() == 0 {
+		r.await(q)
 	}
-	return r.entries.Len() > 0
+	return r.count() > 0
+}
+
+func (r *RecvQueue) await(q *QP) {
+	if r.ring.Listen(); r.shared {
+		r.starved[q] = q.owner
+	}
 }
 
 // leave forgets a QP that is being reset.
@@ -144,13 +171,13 @@ func (r *RecvQueue) leave(q *QP) {
 	r.lock()
 	defer r.unlock()
 	if !r.shared {
-		r.closeTray()
-		r.entries = fifo.Queue[recvWQE]{}
+		r.ring.Shared.Takes.Store(0)
+		r.ring.Clear()
 		return
 	}
 	delete(r.starved, q)
 	if q.resp.holding {
-		*r.entries.Push() = q.resp.held
+		r.returned = append(r.returned, q.resp.held)
 	}
 }
 
@@ -162,11 +189,15 @@ func (q *QP) takeReceive() bool {
 		return true
 	}
 	r.lock()
-	if s.holding = r.available(q); s.holding {
-		w := r.entries.Pop()
-		s.held, *w = *w, s.held
-		if r.entries.Len() < int(r.attr.Limit) {
-			r.attr.Limit = 0
+	if s.holding = r.ring.Len() > 0 || r.available(q); s.holding {
+		if len(r.returned) == 0 {
+			s.held.set(r.ring.Front())
+			r.ring.Pop()
+		} else {
+			s.held, r.returned = r.returned[0], r.returned[1:]
+		}
+		if r.limit > 0 && r.count() < int(r.limit) {
+			r.limit = 0
 			r.onLimit()
 		}
 	}
@@ -174,16 +205,30 @@ func (q *QP) takeReceive() bool {
 	return s.holding
 }
 
-// finishReceive completes the receive that the responder holds.
-func (q *QP) finishReceive(wc *verbs.WC, solicited bool) {
-	wc.ID, wc.QPN, q.resp.holding = q.resp.held.id, q.config.Num, false
-	q.config.RecvCQ.Push(wc, solicited, nil, 0)
+// finishReceive starts the completion of the receive that the responder holds. The caller commits it.
+func (q *QP) finishReceive(opcode verbs.WCOpcode, length, from uint32) *queue.CQE {
+	e := q.config.RecvCQ.Reserve()
+	e.ID, e.Opcode, e.ByteLen, e.QPN, e.SrcQPN = q.resp.held.id, uint32(opcode), length, q.config.Num, from
+	q.resp.holding = false
+	return e
+}
+
+func (q *QP) failReceive(status verbs.Status) {
+	e := q.finishReceive(verbs.WCRecv, 0, 0)
+	e.Status = uint32(status)
+	q.config.RecvCQ.Commit(e, false)
 }
 
 // Replenished tells the QP that a receive has been posted for it.
 func (q *QP) Replenished() {
+	if !q.rq.shared {
+		q.rq.ring.Ignore()
+	}
 	q.impatient = false
-	if s := &q.resp; s.starved {
+	switch s := &q.resp; {
+	case q.attr.State == verbs.StateErr:
+		q.flushReceives()
+	case s.starved:
 		s.starved, s.ready = false, true
 	}
 }
@@ -203,6 +248,8 @@ func (q *QP) wouldOutrun() bool {
 
 // StopWaiting makes messages that find no receive drop at once, until one is posted.
 func (q *QP) StopWaiting() {
-	q.rq.closeTray()
+	q.rq.lock()
+	defer q.rq.unlock()
+	q.rq.await(q)
 	q.impatient = true
 }

@@ -43,6 +43,9 @@ var readResponse = operation{
 
 func (s *responder) replying() bool { return s.unsent != s.responses.Tail() }
 
+// owes reports whether more than an acknowledgement is due.
+func (s *responder) owes() bool { return s.nak || s.ready || s.refusal != nil || s.replying() }
+
 // ack returns what a frame may acknowledge now.
 func (s *responder) ack() framing.MSN {
 	if s.replying() {

@@ -17,7 +17,7 @@ type responder struct {
 	message  message
 	sink     sink
 	target   [1]verbs.SGE // of a write
-	held     recvWQE
+	held     receive
 	holding  bool
 	skipping bool // frames are discarded until the refused request starts again
 
@@ -113,10 +113,10 @@ func (q *QP) beginSend(h *framing.Header) {
 		q.refuse(framing.NakInvalidRequest, verbs.LocLenErr, tooLong(h.Total, &s.held))
 		return
 	}
-	q.accept(s.sink.open(&q.rq.user, s.held.list.get(), h.Total, verbs.AccessLocalWrite))
+	q.accept(s.sink.open(&q.rq.user, s.held.list(), h.Total, verbs.AccessLocalWrite))
 }
 
-func tooLong(total uint32, w *recvWQE) error {
+func tooLong(total uint32, w *receive) error {
 	return fmt.Errorf("a message of %d bytes does not fit the %d of the receive with wr_id %#x", total, w.room, w.id)
 }
 
@@ -180,31 +180,34 @@ func (q *QP) placeRequest(p []byte) {
 // finishRequest delivers a send or write whose last frame, h, has been placed.
 func (q *QP) finishRequest(h *framing.Header) {
 	s := &q.resp
-	if s.message.takesReceive {
-		wc := verbs.WC{Opcode: verbs.WCRecv, ByteLen: s.sink.total, SrcQPN: q.attr.DestQPN}
-		if s.message.write {
-			wc.Opcode = verbs.WCRecvWriteImm
+	invalidates := h.Opcode == framing.OpSendLastInv || h.Opcode == framing.OpSendOnlyInv
+	if invalidates {
+		if err := q.user.Invalidate(h.Key, true); err != nil {
+			q.refuse(framing.NakAccess, verbs.LocAccessErr, fmt.Errorf("refused the peer's invalidation: %w", err))
+			return
 		}
-		switch {
-		case h.Opcode.HasImm():
-			wc.Flags, wc.Imm = verbs.WCWithImm, h.Imm
-		case h.Opcode == framing.OpSendLastInv, h.Opcode == framing.OpSendOnlyInv:
-			if err := q.user.Invalidate(h.Key, true); err != nil {
-				q.refuse(framing.NakAccess, verbs.LocAccessErr, fmt.Errorf("refused the peer's invalidation: %w", err))
-				return
-			}
-			wc.Flags, wc.InvalidatedRKey = verbs.WCWithInv, h.Key
-		}
-		q.finishReceive(&wc, h.Flags&framing.FlagSolicited != 0)
 	}
-	q.carriedOut(h, s.sink.total)
+	if s.message.takesReceive {
+		opcode := verbs.WCRecv
+		if s.message.write {
+			opcode = verbs.WCRecvWriteImm
+		}
+		e := q.finishReceive(opcode, s.sink.total, q.attr.DestQPN)
+		if invalidates {
+			e.SetInvalidated(h.Key)
+		} else if h.Opcode.HasImm() {
+			e.SetImm(h.Imm)
+		}
+		q.config.RecvCQ.Commit(e, h.Flags&framing.FlagSolicited != 0)
+	}
+	q.carriedOut(h.Flags, s.sink.total)
 }
 
-func (q *QP) carriedOut(h *framing.Header, bytes uint32) {
+func (q *QP) carriedOut(flags framing.Flags, bytes uint32) {
 	s := &q.resp
 	s.expect++
 	s.message = message{}
-	s.ackWanted = s.ackWanted || h.Flags&framing.FlagAckWanted != 0
+	s.ackWanted = s.ackWanted || flags&framing.FlagAckWanted != 0
 	q.stats.ReceivedMessages++
 	q.stats.ReceivedBytes += uint64(bytes)
 }
@@ -225,7 +228,7 @@ func (q *QP) read(h *framing.Header) {
 		q.denied("read", q.user.Explain(source, verbs.AccessRemoteRead))
 		return
 	}
-	q.carriedOut(h, 0)
+	q.carriedOut(h.Flags, 0)
 }
 
 func (q *QP) atomic(h *framing.Header) {
@@ -262,7 +265,7 @@ func (q *QP) atomic(h *framing.Header) {
 	if h.Opcode != framing.OpAtomicWrite {
 		q.resp.queueAtomic(old)
 	}
-	q.carriedOut(h, 0)
+	q.carriedOut(h.Flags, 0)
 }
 
 func (q *QP) denied(what string, why error) {
@@ -293,7 +296,7 @@ func (q *QP) failResponder() {
 	}
 	if s.message.takesReceive {
 		q.cause = q.report(f.status, f.why)
-		q.finishReceive(&verbs.WC{Status: f.status, Opcode: verbs.WCRecv}, false)
+		q.failReceive(f.status)
 	} else {
 		q.cause = q.report(refusals[f.code].status, f.why)
 	}

@@ -38,16 +38,16 @@ func (q *QP) Resume(requests, responses framing.Position) error {
 		s.message.open = s.message.open && s.sink.done > 0
 		s.skipping, s.nak, s.starved, s.ready = false, false, false, false
 	}
-	q.decoder, q.frame = framing.Decoder{}, between
+	q.decoder, q.frame, q.midway = framing.Decoder{}, between, false
 	q.advance()
 	return nil
 }
 
 // findRequest returns the place in the send queue of the request that the peer expects.
-func (q *QP) findRequest(at framing.Position) (pos uint32, ok bool) {
+func (q *QP) findRequest(at framing.Position) (pos uint64, ok bool) {
 	for pos = q.sq.Head(); pos != q.req.begun; pos++ {
-		if w := q.sq.At(pos); w.class != local && w.msn == at.MSN {
-			return pos, at.Offset == 0 || w.class == carrying && uint64(at.Offset) < w.total
+		if w := q.sq.At(pos); w.Class != local && w.MSN == at.MSN {
+			return pos, at.Offset == 0 || w.Class == carrying && uint64(at.Offset) < w.Total
 		}
 	}
 	return pos, at.MSN == q.msnAt(pos) && at.Offset == 0
@@ -78,7 +78,7 @@ func (q *QP) Restart() {
 	q.req.nextMSN = 0
 	for pos := q.sq.Head(); pos != q.sq.Tail(); pos++ {
 		w := q.sq.At(pos)
-		if w.msn = q.req.nextMSN; w.class != local {
+		if w.MSN = q.req.nextMSN; w.Class != local {
 			q.req.nextMSN++
 		}
 	}

@@ -62,11 +62,16 @@ func violation(format string, args ...any) error {
 func (q *QP) Receive(p []byte) (int, error) {
 	done, h := 0, q.decoder.Header()
 	for done < len(p) && q.Receiving() {
+		if q.predictable() && predicted[p[done]] {
+			if done += q.receivePredicted(p[done:]); done == len(p) || !q.Receiving() {
+				break
+			}
+		}
 		if q.config.Type == verbs.UC && q.frame == between && mayTakeReceive(framing.Opcode(p[done])) && q.wouldOutrun() {
 			return done, nil
 		}
 		piece, n, err := q.decoder.Next(p[done:])
-		if done += n; piece.Start {
+		if done, q.midway = done+n, !piece.End; piece.Start {
 			err = q.beginFrame(h)
 		}
 		if err != nil {
@@ -146,6 +151,9 @@ func (q *QP) arriving() *sink {
 	return nil
 }
 
+// Bulk reports whether large payloads are arriving, without which Target has nothing to say.
+func (q *QP) Bulk() bool { return q.bulk }
+
 // Target implements Stream.
 func (q *QP) Target(parts [][]byte) ([][]byte, bool) {
 	s := q.arriving()
@@ -165,7 +173,7 @@ func (q *QP) Placed(n int) {
 	}
 	// A Target never holds a message's tail, so no message ends here.
 	if q.decoder.Skip(n); q.decoder.Remaining() == 0 {
-		q.frame = between
+		q.frame, q.midway = between, false
 	}
 }
 
@@ -182,12 +190,12 @@ func (q *QP) Faulted() bool {
 func (q *QP) Urgency() Urgency {
 	switch s := &q.resp; {
 	case !q.Receiving():
-	case s.nak, s.ready, s.refusal != nil, s.replying(), q.sendable() != nil:
+	case s.owes(), q.req.next != q.sq.Tail() && q.sendable() != nil:
 		return Frames
 	case q.config.Type != verbs.RC:
 	case s.ackWanted:
 		return WantedAck
-	case s.acked != s.ack():
+	case s.acked != framing.MSN(s.expect):
 		return LazyAck
 	}
 	return Nothing
@@ -196,9 +204,15 @@ func (q *QP) Urgency() Urgency {
 // Fill implements Stream. Responses and requests take turns, a frame each.
 func (q *QP) Fill(out *Output) {
 	s := &q.resp
-	for more := true; more && !out.full() && q.Receiving(); {
+	if q.sendPredicted(out); q.req.next == q.sq.Tail() && s.acked == framing.MSN(s.expect) && !s.ackWanted && !s.owes() {
+		return
+	}
+	for more := true; more && !out.Full() && q.Receiving(); {
 		more = s.replying() && q.sendResponse(out)
-		more = q.Receiving() && q.sendRequest(out) || more
+		if q.Receiving() && q.sendRequest(out) {
+			more = true
+			q.sendPredicted(out)
+		}
 	}
 	if s.refusal != nil && !s.replying() && q.Receiving() {
 		q.failResponder()

@@ -8,8 +8,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/tcpverbs/tcpverbs/framing"
-	"github.com/tcpverbs/tcpverbs/internal/cq"
 	"github.com/tcpverbs/tcpverbs/internal/mem"
+	"github.com/tcpverbs/tcpverbs/internal/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -19,10 +19,9 @@ type node struct {
 	qp     *QP
 	peer   *node
 	domain *mem.Domain
-	sends  *cq.Queue
-	recvs  *cq.Queue
+	sends  *queue.CQ
+	recvs  *queue.CQ
 
-	tray   Tray
 	out    Output
 	busy   bool   // out has not all left
 	wire   []byte // has left, and not yet reached the peer
@@ -37,19 +36,22 @@ func (n *node) Failed(error)               {}
 func (n *node) Dropped(error)              {}
 func (n *node) Ended()                     { n.ended = true }
 func (n *node) StartTimer(d time.Duration) { n.waits = append(n.waits, d) }
+func (n *node) Notify()                    {}
+func (n *node) Arrived()                   {}
+func (n *node) Overrun()                   { n.t.FailNow() }
+func (n *node) Withheld()                  {}
 func (n *node) Route(*verbs.Dest) *Path    { return nil }
 
 func newNode(t require.TestingT, kind verbs.QPType, tune func(*verbs.QPAttr)) *node {
 	n := &node{t: t, domain: new(mem.Table).NewDomain(nil)}
-	n.sends, _ = cq.New(cq.Config{Size: 1024}, nil)
-	n.recvs, _ = cq.New(cq.Config{Size: 1024}, nil)
+	n.sends, _ = queue.NewCQ(queue.CQConfig{Size: 1024}, n)
+	n.recvs, _ = queue.NewCQ(queue.CQConfig{Size: 1024}, n)
 	var err error
 	n.qp, err = New(Config{
 		Type: kind, SendCQ: n.sends, RecvCQ: n.recvs, Domain: n.domain,
 		Cap: verbs.QPCap{MaxSendWR: 512, MaxRecvWR: 512, MaxSendSGE: 3, MaxRecvSGE: 3},
 	}, n)
 	require.NoError(t, err)
-	n.qp.SetTray(&n.tray)
 	attr := verbs.QPAttr{
 		Port: 1, Access: verbs.AccessRemote, AH: verbs.AHAttr{Global: true, GID: verbs.GID{15: 1}}, PathMTU: verbs.MTU1024,
 		MaxRdAtomic: framing.MaxReads, RNRRetry: 7, MinRNRTimer: 1, SQPSN: 77, RQPSN: 77,
@@ -98,6 +100,7 @@ func (n *node) registerAt(buf []byte, iova uint64) verbs.SGE {
 func (n *node) post(wr verbs.SendWR) {
 	_, _, err := n.qp.PostSend([]verbs.SendWR{wr})
 	require.NoError(n.t, err)
+	n.qp.TakeSends()
 	n.settle()
 }
 
@@ -153,19 +156,18 @@ func (n *node) deliver(size int, direct bool) {
 		require.NoError(n.t, err)
 		require.Equal(n.t, len(p), taken)
 	}
-	to.qp.OpenTray()
 	to.settle()
 }
 
-// leave posts a receive through the tray, if that allows one.
-func (n *node) leave(id uint64, sge verbs.SGE) bool {
-	counts := n.tray.Counts.Load()
-	filled := uint16(counts)
-	if filled == uint16(counts>>allowedShift) {
-		return false
+// receive posts a receive, and reports whether it had to ring the doorbell.
+func (n *node) receive(id uint64, list ...verbs.SGE) bool {
+	_, ring, err := n.qp.PostRecv([]verbs.RecvWR{{ID: id, SGList: list}})
+	require.NoError(n.t, err)
+	if ring {
+		n.qp.Replenished()
 	}
-	n.tray.Slots[filled].ID, n.tray.Slots[filled].SGE[0] = id, sge
-	return n.tray.Counts.CompareAndSwap(counts, counts+1)
+	n.settle()
+	return ring
 }
 
 // reconnect loses all that is on its way, and resumes.
@@ -197,7 +199,8 @@ func (n *node) run(step, frame int) {
 	}
 }
 
-func drain(q *cq.Queue) []verbs.WC {
+func drain(q *queue.CQ) []verbs.WC {
+	q.Release()
 	wcs := make([]verbs.WC, q.Len())
 	return wcs[:q.Poll(wcs)]
 }

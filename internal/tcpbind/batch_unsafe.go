@@ -69,10 +69,15 @@ func (b *Batch) queue(fd int, parts [][]byte) *operation {
 	return op
 }
 
-// Run carries out the queued operations, and empties the batch.
+// Run carries out the queued operations, and empties the batch. A few cost less as plain calls.
 func (b *Batch) Run() {
+	const ringFrom = 3
+	b.run(b.n >= ringFrom)
+}
+
+func (b *Batch) run(onRing bool) {
 	ops, ran := b.ops[:b.n], 0
-	if b.n = 0; b.ring != nil && len(ops) > 0 {
+	if b.n = 0; b.ring != nil && onRing {
 		for i := range ops {
 			ops[i].describe(b.ring.Queue())
 		}
@@ -80,23 +85,13 @@ func (b *Batch) Run() {
 			b.ring = nil
 		}
 	}
-	b.call(ops, ran)
+	for i := ran; i < len(ops); i++ {
+		b.results[i] = ops[i].call()
+	}
 }
 
 // Lost says why the batch has given up its ring for plain calls, if it has.
 func (b *Batch) Lost() error { return b.lost }
-
-// RunPlain is Run without the ring.
-func (b *Batch) RunPlain() {
-	b.call(b.ops[:b.n], 0)
-	b.n = 0
-}
-
-func (b *Batch) call(ops []operation, from int) {
-	for i := from; i < len(ops); i++ {
-		b.results[i] = ops[i].call()
-	}
-}
 
 // Result returns the outcome of the last Run's operation i.
 func (b *Batch) Result(i int) (n int, errno unix.Errno) {
@@ -138,4 +133,22 @@ func (op *operation) call() int32 {
 		return -int32(errno)
 	}
 	return int32(n)
+}
+
+// Send is one plain send of p, which is not empty. It does not block.
+func Send(fd int, p []byte) (int, unix.Errno) {
+	return plainCall(unix.SYS_SENDTO, fd, p, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
+}
+
+// Receive is one plain receive into p, which is not empty. It does not block.
+func Receive(fd int, p []byte) (int, unix.Errno) {
+	return plainCall(unix.SYS_RECVFROM, fd, p, unix.MSG_DONTWAIT)
+}
+
+func plainCall(trap uintptr, fd int, p []byte, flags uintptr) (int, unix.Errno) {
+	n, _, errno := syscall.RawSyscall6(trap, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)), flags, 0, 0)
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(n), 0
 }

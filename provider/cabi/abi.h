@@ -3,7 +3,10 @@
 #define TV_ABI_H
 
 #include <infiniband/verbs.h>
+#include <stdbool.h>
 #include <stdint.h>
+
+#include "rings.h"
 
 /*
  * Each object starts with the struct that the program sees. The front allocates it and fills in
@@ -36,6 +39,7 @@ struct tv_mw {
 struct tv_ah {
 	struct ibv_ah ibv;
 	void *go;
+	struct tv_destination destination;
 };
 
 struct tv_channel {
@@ -43,10 +47,19 @@ struct tv_channel {
 	void *go;
 };
 
-/* One completion of an extended CQ. */
-struct tv_completion {
-	struct ibv_wc wc;
-	uint64_t timestamp; /* on the device's clock, which counts nanoseconds since 1970 */
+/* The poster's side of a work queue. */
+struct tv_queue {
+	struct tv_work_ring *ring;
+	void *doorbell; /* the argument of the engine's call that rings it */
+	int busy;	/* a poster holds it */
+};
+
+/* The requests since ibv_wr_start. */
+struct tv_batch {
+	uint64_t tail;
+	struct tv_send_wqe *last;
+	int mistake, error;
+	bool lacks_address;
 };
 
 /* The `events` counts are of events handed to the program. The context's mutex guards them. */
@@ -56,24 +69,17 @@ struct tv_cq {
 	void *go;
 	uint32_t comp_events, async_events;
 	pthread_mutex_t polling; /* held from ibv_start_poll to ibv_end_poll */
-	struct tv_completion current;
-	uint64_t turn; /* these two are a cq.Shelf */
-	struct tv_completion offered;
+	bool single_threaded; /* and so needs no such lock */
+	struct tv_cqe current;
+	struct tv_completion_ring *ring;
+	void *driver; /* the argument of progress */
 };
 
 struct tv_srq {
 	struct ibv_srq ibv;
 	void *go;
 	uint32_t events;
-};
-
-/* A qp.Tray. */
-struct tv_tray {
-	uint32_t counts;
-	struct tv_receive {
-		uint64_t wr_id;
-		struct ibv_sge sge;
-	} slots[16];
+	struct tv_queue receives;
 };
 
 struct tv_qp {
@@ -83,9 +89,10 @@ struct tv_qp {
 	struct ibv_qp_cap cap;
 	int signal_all;
 	uint32_t events;
-	struct tv_batch *batch; /* for ibv_wr_*; NULL unless the QP was made for them */
-	char filling;           /* set by the thread that is using the tray */
-	struct tv_tray tray;
+	struct tv_queue sends, receives;	      /* receives has no ring if there is an SRQ */
+	const struct tv_completion_ring *completions; /* of the send CQ */
+	struct tv_batch batch;
+	struct tv_send_wqe nowhere; /* takes the requests of a spoiled batch */
 };
 
 /* A mem.Summary. */
@@ -122,9 +129,13 @@ struct tv_descriptors {
 
 /*
  * X(name, parameters) for each call. The engine exports it as tv_go_NAME. It returns 0 or an
- * errno, but for poll_cq, which returns a count or a negated errno. None blocks on a peer.
+ * errno. None blocks on a peer.
  */
 #define TV_CALLS(X) \
+	X(progress, (void *)) \
+	X(ring_send, (void *)) \
+	X(ring_recv, (void *)) \
+	X(ring_srq, (void *)) \
 	X(attach, (void)) \
 	X(start, (struct tv_mailbox *, struct tv_descriptors *)) \
 	X(refuse, (struct tv_context *, char *verb, int code, char *reason)) \
@@ -145,7 +156,6 @@ struct tv_descriptors {
 	X(dereg_mr, (struct tv_mr *)) \
 	X(advise_mr, (struct tv_pd *, uint32_t advice, uint32_t flags, struct ibv_sge *, uint32_t count)) \
 	X(alloc_mw, (struct tv_pd *, struct tv_mw *)) \
-	X(bind_mw, (struct tv_qp *, struct tv_mw *, struct ibv_mw_bind *)) \
 	X(dealloc_mw, (struct tv_mw *)) \
 	X(create_ah, (struct tv_pd *, struct tv_ah *, struct ibv_ah_attr *)) \
 	X(destroy_ah, (struct tv_ah *)) \
@@ -158,13 +168,10 @@ struct tv_descriptors {
 	X(modify_cq, (struct tv_cq *, struct ibv_modify_cq_attr *)) \
 	X(destroy_cq, (struct tv_cq *)) \
 	X(arm_cq, (struct tv_cq *, int solicited_only)) \
-	X(poll_cq, (struct tv_cq *, int count, struct ibv_wc *)) \
-	X(poll_cq_ex, (struct tv_cq *)) \
 	X(create_srq, (struct tv_pd *, struct tv_srq *, struct ibv_srq_attr *)) \
 	X(modify_srq, (struct tv_srq *, struct ibv_srq_attr *, int mask)) \
 	X(query_srq, (struct tv_srq *, struct ibv_srq_attr *)) \
 	X(destroy_srq, (struct tv_srq *)) \
-	X(post_srq_recv, (struct tv_srq *, struct ibv_recv_wr *, struct ibv_recv_wr **bad)) \
 	X(create_qp, (struct tv_context *, struct tv_qp *, struct ibv_qp_init_attr_ex *)) \
 	X(modify_qp, (struct tv_qp *, struct ibv_qp_attr *, int mask)) \
 	X(limit_rate, (struct tv_qp *, struct ibv_qp_rate_limit_attr *)) \
@@ -172,9 +179,6 @@ struct tv_descriptors {
 	X(destroy_qp, (struct tv_qp *)) \
 	X(attach_mcast, (struct tv_qp *, union ibv_gid *)) \
 	X(detach_mcast, (struct tv_qp *, union ibv_gid *)) \
-	X(post_send, (struct tv_qp *, struct ibv_send_wr *, struct ibv_send_wr **bad)) \
-	X(post_batch, (struct tv_qp *, struct ibv_send_wr *)) \
-	X(post_recv, (struct tv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **bad)) \
 	X(cm_open, (int *fd)) \
 	X(cm_write, (int fd, void *command, size_t size)) \
 	X(cm_close, (int fd)) \

@@ -4,14 +4,11 @@ package main
 import "C"
 
 import (
-	"encoding/binary"
 	"time"
-	"unsafe"
 
 	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/provider"
-	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 //export tv_go_create_channel
@@ -97,7 +94,8 @@ func tv_go_create_cq(context *C.struct_tv_context, c *C.struct_tv_cq, init *C.st
 		return d.errno(verb, err)
 	}
 	setStruct(cq, c)
-	shareShelf(cq, c)
+	share(&c.driver, bridge.CQ(cq))
+	share(&c.ring, bridge.CQ(cq).Ring())
 	c.ibv.handle, c.ibv.cqe = hold(d, cq, &c._go), C.int(cq.Size())
 	return 0
 }
@@ -128,48 +126,4 @@ func tv_go_destroy_cq(c *C.struct_tv_cq) C.int { return cqOf(c).destroy("ibv_des
 func tv_go_arm_cq(c *C.struct_tv_cq, solicitedOnly C.int) C.int {
 	cq := cqOf(c)
 	return cq.dev.errno("ibv_req_notify_cq", cq.obj.ReqNotify(solicitedOnly != 0))
-}
-
-// Completions are polled straight into the program's array and rewritten where
-// they lie, so ours must be no larger than C's. This does not compile otherwise.
-const _ = unsafe.Sizeof(C.struct_ibv_wc{}) - unsafe.Sizeof(verbs.WC{})
-
-//export tv_go_poll_cq
-func tv_go_poll_cq(c *C.struct_tv_cq, room C.int, out *C.struct_ibv_wc) C.int {
-	cq := cqOf(c)
-	if room < 0 || room > 0 && out == nil {
-		return -cq.dev.errno("ibv_poll_cq", fault.Invalid("num_entries is negative, or the array is NULL"))
-	}
-	ours, theirs := unsafe.Slice(cast[verbs.WC](out), room), unsafe.Slice(out, room)
-	n := cq.obj.Poll(ours)
-	for i := n - 1; i >= 0; i-- {
-		putWC(&theirs[i], &ours[i])
-	}
-	return C.int(n)
-}
-
-//export tv_go_poll_cq_ex
-func tv_go_poll_cq_ex(c *C.struct_tv_cq) C.int {
-	current := &c.current
-	ours := unsafe.Slice(cast[verbs.WC](&current.wc), 1)
-	if cqOf(c).obj.Poll(ours) == 0 {
-		return C.ENOENT
-	}
-	current.timestamp = C.uint64_t(ours[0].Timestamp)
-	putWC(&current.wc, &ours[0])
-	return 0
-}
-
-// putWC reads all of wc before it writes to c, since the two may overlap.
-func putWC(c *C.struct_ibv_wc, wc *verbs.WC) {
-	id, status, opcode, length, flags := wc.ID, wc.Status, wc.Opcode, wc.ByteLen, wc.Flags
-	qpn, source, lid, imm, key := wc.QPN, wc.SrcQPN, wc.SLID, wc.Imm, wc.InvalidatedRKey
-	*c = C.struct_ibv_wc{}
-	c.wr_id, c.status, c.opcode, c.byte_len = C.uint64_t(id), uint32(status), uint32(opcode), C.uint32_t(length)
-	c.qp_num, c.src_qp, c.wc_flags, c.slid = C.uint32_t(qpn), C.uint32_t(source), C.uint(flags), C.uint16_t(lid)
-	if flags&verbs.WCWithInv != 0 {
-		binary.NativeEndian.PutUint32(c.anon0[:], key)
-	} else {
-		binary.BigEndian.PutUint32(c.anon0[:], imm)
-	}
 }

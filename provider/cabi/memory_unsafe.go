@@ -112,34 +112,3 @@ func tv_go_alloc_mw(cpd *C.struct_tv_pd, c *C.struct_tv_mw) C.int {
 
 //export tv_go_dealloc_mw
 func tv_go_dealloc_mw(c *C.struct_tv_mw) C.int { return mwOf(c).destroy("ibv_dealloc_mw") }
-
-// keyTag is the part of a window's key that changes with each binding.
-const keyTag = 0xFF
-
-// bindingOf describes a binding of mw whose key ends like tag.
-func bindingOf(mw *C.struct_tv_mw, tag C.uint32_t, info *C.struct_ibv_mw_bind_info) verbs.Bind {
-	key := mwOf(mw).obj.RKey()
-	bind := verbs.Bind{
-		WindowKey: key, NewKey: key&^keyTag | uint32(tag)&keyTag,
-		Addr: uint64(info.addr), Length: uint64(info.length), Access: verbs.Access(info.mw_access_flags),
-	}
-	if info.mr != nil {
-		bind.RegionKey = uint32(info.mr.lkey)
-	}
-	return bind
-}
-
-// tv_go_bind_mw binds a window of type 1, as the header has checked.
-//
-//export tv_go_bind_mw
-func tv_go_bind_mw(cqp *C.struct_tv_qp, mw *C.struct_tv_mw, c *C.struct_ibv_mw_bind) C.int {
-	qp := qpOf(cqp)
-	bind := bindingOf(mw, mw.ibv.rkey+1, &c.bind_info)
-	err := qp.obj.PostSend(verbs.SendWR{
-		ID: uint64(c.wr_id), Opcode: verbs.OpBindMW, Flags: verbs.SendFlags(c.send_flags), Bind: &bind,
-	})
-	if err == nil {
-		mw.ibv.rkey = C.uint32_t(bind.NewKey)
-	}
-	return qp.dev.errno("ibv_bind_mw", err)
-}

@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/provider"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -78,7 +79,7 @@ func tv_go_create_qp(context *C.struct_tv_context, c *C.struct_tv_qp, init *C.st
 		return d.errno(verb, err)
 	}
 	setStruct(qp, c)
-	shareTray(qp, c)
+	shareQueues(bridge.QP(qp), c, init)
 	c.ibv.qp_base.handle, c.ibv.qp_base.qp_num = hold(d, qp, &c._go), C.uint32_t(qp.Num())
 	c.cap, c.signal_all = cCap(qp.Cap()), init.sq_sig_all
 	init.cap = c.cap

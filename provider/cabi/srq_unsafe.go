@@ -18,6 +18,8 @@ func tv_go_create_srq(cpd *C.struct_tv_pd, c *C.struct_tv_srq, attr *C.struct_ib
 		return pd.dev.errno("ibv_create_srq", err)
 	}
 	setStruct(srq, c)
+	share(&c.receives.ring, bridge.SRQ(srq).Ring())
+	share(&c.receives.doorbell, bridge.SRQ(srq))
 	c.ibv.handle = hold(pd.dev, srq, &c._go)
 	granted := srq.Query()
 	attr.max_wr, attr.max_sge = C.uint32_t(granted.MaxWR), C.uint32_t(granted.MaxSGE)

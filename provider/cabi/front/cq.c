@@ -1,41 +1,60 @@
 /* Completion queues, plain and extended. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "context.h"
-#include "shortcut.h"
+
+/* Copies up to `room` completions out, by the rule of queue.CompletionRing. Each takes `size` bytes of `out`. */
+static inline __attribute__((always_inline)) int take(struct tv_completion_ring *ring, void *out, size_t size, uint64_t room)
+{
+	for (uint64_t head = __atomic_load_n(&ring->head, __ATOMIC_ACQUIRE);;) {
+		uint64_t first = head / TV_HEAD_STEP;
+		int64_t count = __atomic_load_n(&ring->tail, __ATOMIC_ACQUIRE) - first;
+
+		if (count <= 0 || head % TV_HEAD_STEP)
+			return 0;
+		uintptr_t word = __atomic_load_n(&ring->entries, __ATOMIC_ACQUIRE), log = word % sizeof(struct tv_cqe);
+		const struct tv_cqe *entries = (const struct tv_cqe *)(word - log);
+		if ((uint64_t)count > room)
+			count = room;
+		for (int64_t i = 0; i < count; i++)
+			memcpy((char *)out + i * size, &entries[(first + i) & ((1ull << log) - 1)], size);
+		if (__atomic_compare_exchange_n(&ring->head, &head, head + count * TV_HEAD_STEP, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+			return count;
+	}
+}
+
+/* Only an empty CQ calls the engine, which serves the sockets. Returns a count, or a negated errno. */
+static inline __attribute__((always_inline)) int poll_into(struct tv_cq *cq, void *out, size_t size, int room)
+{
+	if (TV_UNLIKELY(tv_inherited(cq->ibv.context)))
+		return -EIO;
+	return take(cq->ring, out, size, room) ?: -TV_CALL(cq->ibv.context, progress, cq->driver) ?: take(cq->ring, out, size, room);
+}
 
 static int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)
 {
-	struct tv_completion taken;
-
-	if (count > 0 && wc && tv_take_offer((struct tv_cq *)cq, &taken)) {
-		*wc = taken.wc;
-		return 1;
-	}
-	int rc = -tv_enter(tv_context(cq->context)->generation);
-
-	if (!rc) {
-		rc = tv_engine.poll_cq((struct tv_cq *)cq, count, wc);
-		tv_leave();
-	}
-	return rc;
+	if (TV_UNLIKELY(count < 0 || (!wc && count)))
+		return -tv_refuse(cq->context, "ibv_poll_cq", EINVAL, "num_entries is negative, or the array is NULL");
+	return poll_into((struct tv_cq *)cq, wc, sizeof *wc, count);
 }
 
 static int next_poll(struct ibv_cq_ex *ex)
 {
 	struct tv_cq *cq = (struct tv_cq *)ex;
-	int rc = tv_take_offer(cq, &cq->current) ? 0 : TV_CALL(ex->context, poll_cq_ex, cq);
+	int count = poll_into(cq, &cq->current, sizeof cq->current, 1);
 
-	if (!rc) {
-		ex->status = cq->current.wc.status;
-		ex->wr_id = cq->current.wc.wr_id;
-	}
-	return rc;
+	if (count <= 0)
+		return -count ?: ENOENT;
+	ex->status = cq->current.wc.status;
+	ex->wr_id = cq->current.wc.wr_id;
+	return 0;
 }
 
 static void end_poll(struct ibv_cq_ex *ex)
 {
-	pthread_mutex_unlock(&((struct tv_cq *)ex)->polling);
+	if (!((struct tv_cq *)ex)->single_threaded)
+		pthread_mutex_unlock(&((struct tv_cq *)ex)->polling);
 }
 
 static int start_poll(struct ibv_cq_ex *ex, struct ibv_poll_cq_attr *attr)
@@ -44,7 +63,8 @@ static int start_poll(struct ibv_cq_ex *ex, struct ibv_poll_cq_attr *attr)
 		return tv_refuse(ex->context, "ibv_start_poll", EINVAL, "unknown comp_mask");
 	if (tv_inherited(ex->context))
 		return EIO;
-	pthread_mutex_lock(&((struct tv_cq *)ex)->polling);
+	if (!((struct tv_cq *)ex)->single_threaded)
+		pthread_mutex_lock(&((struct tv_cq *)ex)->polling);
 	int rc = next_poll(ex);
 	if (rc)
 		end_poll(ex);
@@ -91,6 +111,7 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq
 		READERS(SET_READER)
 	};
 	pthread_mutex_init(&cq->polling, NULL);
+	cq->single_threaded = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS && attr->flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED;
 	int rc = tv_may_create(context) ?: attr->channel && tv_inherited(attr->channel->context) ? EIO : 0;
 	return tv_created(cq, rc ?: TV_CALL(context, create_cq, tv_context(context), cq, attr));
 }

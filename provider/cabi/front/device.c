@@ -65,7 +65,7 @@ void tv_init_context(struct tv_context *context, unsigned generation)
 	tv_set_memory_ops(verbs);
 	tv_set_cq_ops(verbs);
 	tv_set_qp_ops(verbs);
-	tv_set_srq_ops(verbs);
+	tv_set_post_ops(verbs);
 	context->generation = generation;
 }
 

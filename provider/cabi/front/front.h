@@ -11,6 +11,8 @@
 /* Everything else is hidden. symbols.txt gives an exported name its version, if it has one. */
 #define TV_EXPORT __attribute__((visibility("default")))
 
+#define TV_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+
 /* The definition of a libc function that ours hides. */
 #define TV_REAL(name) \
 	({ \
@@ -144,11 +146,9 @@ void tv_set_query_ops(struct verbs_context *verbs);
 void tv_set_memory_ops(struct verbs_context *verbs);
 void tv_set_cq_ops(struct verbs_context *verbs);
 void tv_set_qp_ops(struct verbs_context *verbs);
-void tv_set_srq_ops(struct verbs_context *verbs);
+void tv_set_post_ops(struct verbs_context *verbs);
 
 /* batch.c: ibv_wr_*. */
-struct tv_batch *tv_new_batch(void);
-void tv_use_batch(struct tv_qp *qp);
-void tv_free_batch(struct tv_batch *batch);
+void tv_set_batch_ops(struct ibv_qp_ex *qp);
 
 #endif

@@ -93,13 +93,6 @@ static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 	return tv_created(mw, tv_may_create(pd->context) ?: TV_CALL(pd->context, alloc_mw, (struct tv_pd *)pd, mw));
 }
 
-static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
-{
-	if (tv_inherited(mw->context) || (bind->bind_info.mr && tv_inherited(bind->bind_info.mr->context)))
-		return tv_result(EIO);
-	return TV_CALL(qp->context, bind_mw, (struct tv_qp *)qp, (struct tv_mw *)mw, bind);
-}
-
 static int dealloc_mw(struct ibv_mw *mw)
 {
 	return tv_destroyed(mw, TV_CALL(mw->context, dealloc_mw, (struct tv_mw *)mw));
@@ -109,7 +102,6 @@ void tv_set_memory_ops(struct verbs_context *verbs)
 {
 	verbs->alloc_parent_domain = alloc_parent_domain;
 	verbs->context.ops.alloc_mw = alloc_mw;
-	verbs->context.ops.bind_mw = bind_mw;
 	verbs->context.ops.dealloc_mw = dealloc_mw;
 	verbs->advise_mr = advise_mr;
 }

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "context.h"
-#include "shortcut.h"
 
 /* The queues that a QP is given may have stayed with the parent of a fork. */
 static int check_parts(const struct ibv_qp *qp)
@@ -18,8 +17,8 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
 
 	if (!qp)
 		return NULL;
-	if (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS && !(qp->batch = tv_new_batch()))
-		return tv_created(qp, ENOMEM);
+	if (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)
+		tv_set_batch_ops(&qp->ibv);
 	qp->ibv.qp_base = (struct ibv_qp){
 		.context = context,
 		.qp_context = attr->qp_context,
@@ -33,10 +32,6 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
 		.cond = PTHREAD_COND_INITIALIZER,
 	};
 	int rc = tv_may_create(context) ?: check_parts(&qp->ibv.qp_base) ?: TV_CALL(context, create_qp, tv_context(context), qp, attr);
-	if (rc)
-		tv_free_batch(qp->batch);
-	else if (qp->batch)
-		tv_use_batch(qp);
 	return tv_created(qp, rc);
 }
 
@@ -57,7 +52,7 @@ TV_EXPORT struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *ibv)
 {
 	struct tv_qp *qp = (struct tv_qp *)ibv;
 
-	return qp->batch ? &qp->ibv : NULL;
+	return qp->ibv.wr_start ? &qp->ibv : NULL;
 }
 
 TV_EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
@@ -111,10 +106,8 @@ TV_EXPORT int ibv_destroy_qp(struct ibv_qp *ibv)
 	struct tv_qp *qp = (struct tv_qp *)ibv;
 	int rc = TV_CALL(ibv->context, destroy_qp, qp);
 
-	if (!rc) {
+	if (!rc)
 		tv_await_acks(ibv->context, &ibv->mutex, &ibv->cond, &qp->events, &ibv->events_completed);
-		tv_free_batch(qp->batch);
-	}
 	return tv_destroyed(qp, rc);
 }
 
@@ -131,32 +124,8 @@ TV_EXPORT int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint
 	return TV_CALL(qp->context, detach_mcast, (struct tv_qp *)qp, (union ibv_gid *)gid);
 }
 
-static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
-{
-	struct ibv_send_wr *first_bad = wr;
-	int rc = TV_CALL(qp->context, post_send, (struct tv_qp *)qp, wr, &first_bad);
-
-	if (rc && bad)
-		*bad = first_bad;
-	return rc;
-}
-
-static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
-{
-	if (tv_leave_receive((struct tv_qp *)qp, wr))
-		return 0;
-	struct ibv_recv_wr *first_bad = wr;
-	int rc = TV_CALL(qp->context, post_recv, (struct tv_qp *)qp, wr, &first_bad);
-
-	if (rc && bad)
-		*bad = first_bad;
-	return rc;
-}
-
 void tv_set_qp_ops(struct verbs_context *verbs)
 {
-	verbs->context.ops.post_send = post_send;
-	verbs->context.ops.post_recv = post_recv;
 	verbs->create_qp_ex = create_qp_ex;
 	verbs->modify_qp_rate_limit = modify_qp_rate_limit;
 }

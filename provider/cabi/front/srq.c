@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "context.h"
+#include "post.h"
 
 TV_EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *attr)
 {
@@ -21,7 +22,15 @@ TV_EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_
 
 TV_EXPORT int ibv_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr, int mask)
 {
-	return TV_CALL(srq->context, modify_srq, (struct tv_srq *)srq, attr, mask);
+	struct tv_queue *queue = &((struct tv_srq *)srq)->receives;
+	int rc = tv_result(tv_may_post(srq->context));
+
+	if (rc)
+		return rc;
+	tv_lock_queue(queue); /* a new size is a new ring */
+	rc = TV_CALL(srq->context, modify_srq, (struct tv_srq *)srq, attr, mask);
+	tv_unlock_queue(queue);
+	return rc;
 }
 
 TV_EXPORT int ibv_query_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr)
@@ -37,19 +46,4 @@ TV_EXPORT int ibv_destroy_srq(struct ibv_srq *ibv)
 	if (!rc)
 		tv_await_acks(ibv->context, &ibv->mutex, &ibv->cond, &srq->events, &ibv->events_completed);
 	return tv_destroyed(srq, rc);
-}
-
-static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
-{
-	struct ibv_recv_wr *first_bad = wr;
-	int rc = TV_CALL(srq->context, post_srq_recv, (struct tv_srq *)srq, wr, &first_bad);
-
-	if (rc && bad)
-		*bad = first_bad;
-	return rc;
-}
-
-void tv_set_srq_ops(struct verbs_context *verbs)
-{
-	verbs->context.ops.post_srq_recv = post_srq_recv;
 }

@@ -1,6 +1,6 @@
 /*
- * shortcut CASE: polls and receives that the C front answers by itself must behave like any other.
- * The cases look inside the objects only to be sure that the shortcut is open.
+ * queues CASE: the queues that the C front shares with the engine. The cases look inside a CQ only
+ * to wait for a completion without taking it.
  */
 #include <pthread.h>
 #include <stdbool.h>
@@ -76,21 +76,24 @@ static void expect(uint64_t id, uint64_t value)
 
 static bool empty(struct ibv_cq *cq) { return ibv_poll_cq(cq, 1, &(struct ibv_wc){ 0 }) == 0; }
 
-static int in_tray(void) { return __atomic_load_n(&((struct tv_qp *)receiver)->tray.counts, __ATOMIC_RELAXED) & 0xffff; }
-
-static bool on_offer(struct ibv_cq *cq) { return __atomic_load_n(&((struct tv_cq *)cq)->turn, __ATOMIC_RELAXED) % 2; }
-
-static void await_offer(struct ibv_cq *cq, struct ibv_cq *other)
+static bool has_entry(struct ibv_cq *cq)
 {
-	while (!on_offer(cq))
+	struct tv_completion_ring *ring = ((struct tv_cq *)cq)->ring;
+
+	return __atomic_load_n(&ring->tail, __ATOMIC_RELAXED) > __atomic_load_n(&ring->head, __ATOMIC_RELAXED) / TV_HEAD_STEP;
+}
+
+static void await_entry(struct ibv_cq *cq, struct ibv_cq *other)
+{
+	while (!has_entry(cq))
 		MUST(empty(other));
 }
 
-static void offer_arrival(uint64_t id)
+static void leave_arrival(uint64_t id)
 {
 	MUST(!receive(id, 1));
 	deliver(id);
-	await_offer(receiver->recv_cq, receiver->send_cq);
+	await_entry(receiver->recv_cq, receiver->send_cq);
 }
 
 static void move(enum ibv_qp_state state)
@@ -100,8 +103,6 @@ static void move(enum ibv_qp_state state)
 
 static void order_and_depth(void)
 {
-	int shortcuts = 0;
-
 	set_up(DEPTH);
 	for (int i = 0; i < 1000; i++) {
 		if (i >= DEPTH) {
@@ -110,9 +111,7 @@ static void order_and_depth(void)
 			expect(i - DEPTH, i);
 		}
 		MUST(!receive(i, i % 7 ? 1 : 2));
-		shortcuts += in_tray() > 0;
 	}
-	MUST(shortcuts > 500);
 }
 
 static void states(void)
@@ -120,7 +119,6 @@ static void states(void)
 	set_up(DEPTH);
 	for (int i = 0; i < 5; i++)
 		MUST(!receive(i, 1));
-	MUST(in_tray() == 4);
 	move(IBV_QPS_ERR);
 	for (uint64_t i = 0; i < 8; i++) {
 		MUST(i < 5 || !receive(i, 1));
@@ -130,7 +128,7 @@ static void states(void)
 
 	move(IBV_QPS_RESET);
 	aim(receiver, address_of(&p, 0));
-	MUST(!receive(8, 1) && !receive(9, 1) && in_tray() == 1);
+	MUST(!receive(8, 1) && !receive(9, 1));
 	move(IBV_QPS_RESET);
 	MUST(receive(10, 1) == EINVAL);
 	aim(receiver, address_of(&p, 0));
@@ -143,12 +141,12 @@ static void short_polls(void)
 	struct ibv_wc wc[3];
 
 	set_up(DEPTH);
-	offer_arrival(1);
+	leave_arrival(1);
 	MUST(ibv_poll_cq(receiver->recv_cq, 0, wc) == 0 && ibv_poll_cq(receiver->recv_cq, 1, NULL) < 0);
 	expect(1, 1);
 	MUST(empty(receiver->recv_cq));
 
-	offer_arrival(2);
+	leave_arrival(2);
 	MUST(!receive(3, 1));
 	deliver(3);
 	MUST(ibv_poll_cq(receiver->recv_cq, 3, wc) == 2 && wc[0].wr_id == 2 && wc[1].wr_id == 3);
@@ -159,7 +157,7 @@ static void extended(void)
 	set_up(DEPTH);
 	time_t before = time(NULL);
 
-	offer_arrival(7);
+	leave_arrival(7);
 	MUST(!ibv_start_poll(arrivals, &(struct ibv_poll_cq_attr){ 0 }) && arrivals->wr_id == 7 && !arrivals->status);
 	MUST(ibv_wc_read_imm_data(arrivals) == 7 && (time_t)(ibv_wc_read_completion_ts(arrivals) / 1000000000) >= before - 1);
 	MUST(ibv_next_poll(arrivals) == ENOENT);
@@ -174,12 +172,12 @@ static void slots(void)
 	set_up(1);
 	for (int i = 1; i < 4; i++) {
 		MUST(!receive(i, 1) && !start_send(i));
-		await_offer(sender->send_cq, sender->recv_cq);
-		await_offer(receiver->recv_cq, receiver->send_cq);
+		await_entry(sender->send_cq, sender->recv_cq);
+		await_entry(receiver->recv_cq, receiver->send_cq);
 		MUST(start_send(0) == ENOMEM && next(sender->send_cq).wr_id == (uint64_t)i);
 		expect(i, i);
 	}
-	offer_arrival(4);
+	leave_arrival(4);
 	MUST(!receive(5, 1) && !start_send(5));
 	MUST(!ibv_get_async_event(p.context, &event) && event.event_type == IBV_EVENT_CQ_ERR);
 }
@@ -187,8 +185,8 @@ static void slots(void)
 static void destroyed(void)
 {
 	set_up(DEPTH);
-	offer_arrival(1);
-	MUST(!receive(2, 1) && in_tray() && !ibv_destroy_qp(receiver));
+	leave_arrival(1);
+	MUST(!receive(2, 1) && !ibv_destroy_qp(receiver));
 	MUST(empty(ibv_cq_ex_to_cq(arrivals)) && !ibv_destroy_cq(ibv_cq_ex_to_cq(arrivals)));
 }
 
@@ -197,7 +195,7 @@ static void forked(void)
 	int status;
 
 	set_up(DEPTH);
-	offer_arrival(1);
+	leave_arrival(1);
 	if (!fork())
 		_exit(receive(2, 1) != EIO || ibv_poll_cq(receiver->recv_cq, 1, &(struct ibv_wc){ 0 }) != -EIO);
 	MUST(wait(&status) > 0 && status == 0);
@@ -205,7 +203,7 @@ static void forked(void)
 }
 
 enum { THREADS = 4, MESSAGES = 20000 };
-static unsigned posted, arrived, offers;
+static unsigned posted, arrived;
 static char seen_id[MESSAGES], seen_value[MESSAGES];
 
 static void *post_and_poll(void *unused)
@@ -219,7 +217,6 @@ static void *post_and_poll(void *unused)
 		if (!rc)
 			id = __atomic_fetch_add(&posted, 1, __ATOMIC_RELAXED);
 		MUST((!rc || rc == ENOMEM) && empty(receiver->send_cq));
-		__atomic_fetch_add(&offers, on_offer(receiver->recv_cq), __ATOMIC_RELAXED);
 		if (ibv_poll_cq(receiver->recv_cq, 1, &wc)) {
 			MUST(wc.status == IBV_WC_SUCCESS && *word(wc.wr_id) == wc.imm_data);
 			MUST(!seen_id[wc.wr_id]++ && !seen_value[wc.imm_data]++);
@@ -240,7 +237,7 @@ static void threads(void)
 		deliver(i);
 	for (int i = 0; i < THREADS; i++)
 		MUST(!pthread_join(all[i], NULL));
-	MUST(offers > 0 && empty(receiver->recv_cq));
+	MUST(empty(receiver->recv_cq));
 }
 
 static void *fill_queue(void *tag)
@@ -285,11 +282,119 @@ static void racing_posts(void)
 	}
 }
 
+/* The CQ's ring grows, and loses another QP's entries, with completions in it. */
+static void growth(void)
+{
+	struct ibv_recv_wr *bad, nothing = { 0 };
+
+	set_up(4096);
+	struct ibv_qp_init_attr init = { .send_cq = receiver->recv_cq, .recv_cq = receiver->recv_cq, .qp_type = IBV_QPT_RC, .cap = { 1, 1, 1, 1, 0 } };
+	struct ibv_qp *other = ibv_create_qp(p.pd, &init);
+
+	MUST(other && !ibv_modify_qp(other, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE));
+	for (int i = 0; i < 1000; i++) {
+		MUST(!receive(i, 1) && (i < 5 || !ibv_post_recv(other, &nothing, &bad)));
+		deliver(i);
+		if (i < 5)
+			expect(i, i);
+	}
+	MUST(!ibv_destroy_qp(other));
+	for (int i = 5; i < 1000; i++)
+		expect(i, i);
+	MUST(empty(receiver->recv_cq));
+}
+
+static void add_writes(struct ibv_qp_ex *qp, uint64_t first, int count)
+{
+	ibv_wr_start(qp);
+	for (uint64_t id = first; id < first + count; id++) {
+		qp->wr_id = id;
+		qp->wr_flags = IBV_SEND_SIGNALED;
+		ibv_wr_rdma_write(qp, p.mr->rkey, (uintptr_t)word(id));
+		ibv_wr_set_inline_data(qp, &id, sizeof id);
+	}
+}
+
+/* A batch that is aborted or refused posts nothing, and takes no room. */
+static void batches(void)
+{
+	p = open_pair(1 << 20);
+	struct ibv_qp_init_attr_ex init = {
+		.send_cq = p.cq, .recv_cq = p.cq, .qp_type = IBV_QPT_RC, .cap = { 4, 0, 1, 1, 8 }, .pd = p.pd,
+		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS, .send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE,
+	};
+	MUST((p.qp[0] = ibv_create_qp_ex(p.context, &init)));
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(p.qp[0]);
+
+	add_writes(qp, 1000, 1);
+	MUST(ibv_wr_complete(qp) == EINVAL);
+	aim(p.qp[0], address_of(&p, 1));
+	aim(p.qp[1], address_of(&p, 0));
+	for (uint64_t id = 1; id < 100;) {
+		add_writes(qp, 1000, 3);
+		ibv_wr_abort(qp);
+		add_writes(qp, 1000, 5);
+		MUST(ibv_wr_complete(qp) == ENOMEM);
+		add_writes(qp, 1000, 2);
+		ibv_wr_set_inline_data(qp, p.memory, 513);
+		MUST(ibv_wr_complete(qp) == EINVAL);
+		add_writes(qp, id, 4);
+		MUST(!ibv_wr_complete(qp));
+		for (int i = 0; i < 4; i++, id++)
+			MUST(next(p.cq).wr_id == id && *word(id) == id);
+	}
+	MUST(!*word(1000) && empty(p.cq));
+}
+
+static void resized_srq(void)
+{
+	p = open_pair(1 << 20);
+	struct ibv_srq *srq = ibv_create_srq(p.pd, &(struct ibv_srq_init_attr){ .attr = { 2, 1, 0 } });
+	struct ibv_qp_init_attr init = { .send_cq = p.cq, .recv_cq = ibv_create_cq(p.context, 8, NULL, NULL, 0), .srq = srq, .qp_type = IBV_QPT_RC };
+	struct ibv_sge sge = { 0, 8, p.mr->lkey };
+	struct ibv_recv_wr *bad, wr = { .sg_list = &sge, .num_sge = 1 };
+
+	MUST((receiver = p.qp[1] = ibv_create_qp(p.pd, &init)) && receive(0, 1) == EINVAL);
+	aim(sender = p.qp[0], address_of(&p, 1));
+	aim(receiver, address_of(&p, 0));
+	MUST(ibv_post_send(receiver, &(struct ibv_send_wr){ 0 }, &(struct ibv_send_wr *){ 0 }) == ENOMEM);
+	for (uint32_t size = 2, done = 0; size < 5000; size *= 3) {
+		MUST(!ibv_modify_srq(srq, &(struct ibv_srq_attr){ .max_wr = size }, IBV_SRQ_MAX_WR));
+		while (sge.addr = (uintptr_t)word(wr.wr_id), !ibv_post_srq_recv(srq, &wr, &bad))
+			wr.wr_id++;
+		MUST(wr.wr_id - done == size);
+		for (; wr.wr_id - done > size / 2; done++) {
+			deliver(done);
+			expect(done, done);
+		}
+	}
+}
+
+/* The request before a refused one is posted, and the one after it is not. */
+static void refusals(void)
+{
+	p = connected_pair(1024);
+	struct ibv_sge list[3] = { { (uintptr_t)p.memory, 65, p.mr->lkey } };
+	struct ibv_send_wr wrong[] = {
+		{ .opcode = IBV_WR_TSO }, { .opcode = 1000 }, { .send_flags = IBV_SEND_IP_CSUM }, { .num_sge = -1 }, { .num_sge = 1 },
+		{ .sg_list = list, .num_sge = 3 }, { .sg_list = list, .num_sge = 1, .send_flags = IBV_SEND_INLINE },
+		{ .opcode = IBV_WR_BIND_MW }, { .opcode = IBV_WR_ATOMIC_WRITE },
+	};
+
+	for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++) {
+		struct ibv_send_wr *bad, after = { .wr_id = 99, .send_flags = IBV_SEND_SIGNALED }, before = after;
+
+		before.wr_id = i, before.next = &wrong[i], wrong[i].next = &after;
+		MUST(ibv_post_send(p.qp[0], &before, &bad) == EINVAL && bad == &wrong[i] && next(p.cq).wr_id == i);
+	}
+}
+
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = {
 		CASE(order_and_depth), CASE(states), CASE(short_polls), CASE(extended),
 		CASE(slots), CASE(destroyed), CASE(forked), CASE(threads), CASE(racing_posts),
+		CASE(growth), CASE(batches), CASE(resized_srq), CASE(refusals),
 		{ 0 },
 	};
 

@@ -1,0 +1,17 @@
+package kmodshim
+
+import (
+	_ "unsafe" // for go:linkname
+
+	"github.com/tcpverbs/tcpverbs/internal/pace"
+)
+
+// nanotime is the monotonic clock, at half the cost of time.Since. The runtime keeps
+// the name for such use (go.dev/issue/67401).
+//
+//go:linkname nanotime runtime.nanotime
+func nanotime() int64
+
+var epoch = nanotime()
+
+func now() pace.Instant { return pace.Instant(nanotime() - epoch) }

@@ -1,0 +1,211 @@
+package queue
+
+import (
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// MaxCQE bounds a CQ. Memory is taken only as it fills.
+const MaxCQE = 1 << 22
+
+// CQOwner hears from a CQ, during the call that causes it.
+type CQOwner interface {
+	// Notify delivers the event that Arm asked for.
+	Notify()
+	// Arrived reports the completion that Watch asked about.
+	Arrived()
+	// Overrun says, once, that a completion found the queue full.
+	Overrun()
+	// Withheld says that a failed completion, and those after it, wait for Release. The
+	// memory of a flushed request must be let go of before its program can see that.
+	Withheld()
+	// StartTimer asks for a call of CQ.Timer after d.
+	StartTimer(d time.Duration)
+}
+
+// CQConfig is what a CQ is made with.
+type CQConfig struct {
+	Size          int
+	Clock         func() time.Duration // stamps completions, if not nil
+	IgnoreOverrun bool                 // a full queue drops its oldest entry
+}
+
+type arming uint8
+
+const (
+	unarmed arming = iota
+	forSolicited
+	forAny
+)
+
+// CQ holds completions until they are polled.
+type CQ struct {
+	Shared *CompletionRing
+
+	config   CQConfig
+	owner    CQOwner
+	entries  []CQE // a power of two long
+	outgrown [][]CQE
+	tail     uint64
+	lost     CQE // stands in for the entry that an overrun has no room for
+
+	overrun, watched, withheld bool
+
+	armed  arming
+	count  int           // moderation: an event waits for this many completions,
+	period time.Duration // or this long after the first
+	seen   int
+}
+
+// NewCQ returns an empty queue.
+func NewCQ(c CQConfig, owner CQOwner) (*CQ, error) {
+	q := &CQ{Shared: new(CompletionRing), config: c, owner: owner}
+	q.grow()
+	return q, q.Resize(c.Size)
+}
+
+// Size returns how many entries the queue can hold.
+func (q *CQ) Size() int { return q.config.Size }
+
+// Len returns how many it holds.
+func (q *CQ) Len() int { return int(q.tail - q.head()) }
+
+func (q *CQ) head() uint64 { return q.Shared.Head.Load() / headStep }
+
+func (q *CQ) at(pos uint64) *CQE { return &q.entries[pos&uint64(len(q.entries)-1)] }
+
+// Resize changes the size, and keeps the entries.
+func (q *CQ) Resize(size int) error {
+	switch {
+	case size < 1 || size > MaxCQE:
+		return fault.Invalid("a CQ takes 1 to %d entries, not %d", MaxCQE, size)
+	case size < q.Len():
+		return fault.Invalid("the CQ holds %d entries, more than the new size of %d", q.Len(), size)
+	}
+	q.config.Size = size
+	return nil
+}
+
+// Reserve returns the next entry, zeroed. The caller fills it in, and calls Commit.
+func (q *CQ) Reserve() *CQE {
+	if n := q.Len(); (n >= len(q.entries) || n >= q.config.Size || q.overrun) && !q.makeRoom() {
+		return &q.lost
+	}
+	e := q.at(q.tail)
+	*e = CQE{}
+	return e
+}
+
+func (q *CQ) makeRoom() bool {
+	for !q.overrun {
+		head := q.Shared.Head.Load()
+		switch n := int(q.tail - head/headStep); {
+		case n < min(q.config.Size, len(q.entries)):
+			return true
+		case n < q.config.Size:
+			q.grow()
+		case q.config.IgnoreOverrun:
+			q.Shared.Head.CompareAndSwap(head, head+headStep)
+		default:
+			q.overrun = true
+			q.owner.Overrun()
+		}
+	}
+	return false
+}
+
+// Commit adds the entry that Reserve returned.
+func (q *CQ) Commit(e *CQE, solicited bool) {
+	if q.overrun {
+		return
+	}
+	if q.config.Clock != nil {
+		e.Timestamp = q.config.Clock()
+	}
+	q.tail++
+	failed := e.Status != uint32(verbs.Success)
+	switch {
+	case q.withheld:
+	case failed:
+		q.withheld = true
+		q.owner.Withheld()
+	default:
+		publish(&q.Shared.Tail, q.tail)
+	}
+	if q.watched || q.armed != unarmed {
+		q.announce(solicited || failed)
+	}
+}
+
+// Release shows pollers the completions that were withheld.
+func (q *CQ) Release() {
+	q.withheld = false
+	publish(&q.Shared.Tail, q.tail)
+}
+
+func (q *CQ) announce(solicited bool) {
+	if q.watched {
+		q.watched = false
+		q.owner.Arrived()
+	}
+	if q.armed == forAny || q.armed == forSolicited && solicited {
+		if q.seen++; q.seen >= q.count || q.period == 0 {
+			q.fire()
+		} else if q.seen == 1 {
+			q.owner.StartTimer(q.period)
+		}
+	}
+}
+
+// Purge drops the completions of one QP. The others close up towards the tail, so no
+// entry moves to an earlier position, and no slot of a send queue is freed late.
+func (q *CQ) Purge(qpn uint32) {
+	head, kept := q.Shared.Head.Or(1)/headStep, q.tail
+	for pos := q.tail; pos != head; pos-- {
+		if e := q.at(pos - 1); e.QPN != qpn {
+			if kept--; kept != pos-1 {
+				*q.at(kept) = *e
+			}
+		}
+	}
+	q.Shared.Head.Store(kept * headStep)
+}
+
+// Overrun reports whether the queue has overrun. It then takes nothing more.
+func (q *CQ) Overrun() bool { return q.overrun }
+
+// Arm asks for one event, on the next completion or the next solicited or failed one.
+func (q *CQ) Arm(solicitedOnly bool) {
+	if solicitedOnly {
+		q.armed = max(q.armed, forSolicited)
+	} else {
+		q.armed = forAny
+	}
+}
+
+// Watch asks to hear of the next completion, whatever the arming.
+func (q *CQ) Watch() { q.watched = true }
+
+// Armed reports whether an event has been asked for and not yet given.
+func (q *CQ) Armed() bool { return q.armed != unarmed }
+
+// Moderate holds each event until count completions have come or period has
+// passed. With either at zero, events are not held.
+func (q *CQ) Moderate(count int, period time.Duration) {
+	q.count, q.period = count, period
+	q.Timer()
+}
+
+// Timer gives an event that moderation holds.
+func (q *CQ) Timer() {
+	if q.seen > 0 {
+		q.fire()
+	}
+}
+
+func (q *CQ) fire() {
+	q.armed, q.seen = unarmed, 0
+	q.owner.Notify()
+}

@@ -1,0 +1,68 @@
+package main
+
+// #include "abi.h"
+import "C"
+
+import (
+	"unsafe"
+
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/internal/queue"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// This file has all that the data path asks of Go: the doorbells, and progress.
+
+// These compile only if rings.h and package queue agree.
+var (
+	_ [unsafe.Sizeof(queue.WorkRing{})]byte         = [C.sizeof_struct_tv_work_ring]byte{}
+	_ [unsafe.Offsetof(queue.WorkRing{}.Takes)]byte = [unsafe.Offsetof(C.struct_tv_work_ring{}.takes)]byte{}
+	_ [unsafe.Sizeof(queue.CompletionRing{})]byte   = [C.sizeof_struct_tv_completion_ring]byte{}
+	_ [unsafe.Sizeof(queue.SendWQE{})]byte          = [C.sizeof_struct_tv_send_wqe]byte{}
+	_ [unsafe.Offsetof(queue.SendWQE{}.Count)]byte  = [unsafe.Offsetof(C.struct_tv_send_wqe{}.count)]byte{}
+	_ [unsafe.Sizeof(queue.RecvWQE{})]byte          = [C.sizeof_struct_tv_recv_wqe]byte{}
+	_ [unsafe.Sizeof(queue.CQE{})]byte              = [C.sizeof_struct_tv_cqe]byte{}
+	_ [unsafe.Offsetof(queue.CQE{}.SLID)]byte       = [unsafe.Offsetof(C.struct_ibv_wc{}.slid)]byte{}
+	_ [unsafe.Offsetof(queue.CQE{}.Timestamp)]byte  = [unsafe.Offsetof(C.struct_tv_cqe{}.timestamp)]byte{}
+	_ [unsafe.Sizeof(verbs.Dest{})]byte             = [C.sizeof_struct_tv_destination]byte{}
+	_ [unsafe.Sizeof(verbs.Bind{})]byte             = [C.sizeof_struct_tv_binding]byte{}
+)
+
+// share gives C the address of something that an object's handle keeps alive. The heap never moves.
+func share[Field, T any](field *Field, p *T) { *cast[uintptr](field) = uintptr(unsafe.Pointer(p)) }
+
+func shareQueues(q *kmodshim.QP, c *C.struct_tv_qp, init *C.struct_ibv_qp_init_attr_ex) {
+	q.With(func(m *qp.QP) {
+		sends, receives := m.Rings()
+		share(&c.sends.ring, sends)
+		share(&c.receives.ring, receives)
+	})
+	share(&c.sends.doorbell, q)
+	share(&c.receives.doorbell, q)
+	share(&c.completions, cast[C.struct_tv_cq](init.send_cq).ring)
+}
+
+//export tv_go_ring_send
+func tv_go_ring_send(q unsafe.Pointer) C.int {
+	(*kmodshim.QP)(q).RingSend()
+	return 0
+}
+
+//export tv_go_ring_recv
+func tv_go_ring_recv(q unsafe.Pointer) C.int {
+	(*kmodshim.QP)(q).RingRecv()
+	return 0
+}
+
+//export tv_go_ring_srq
+func tv_go_ring_srq(srq unsafe.Pointer) C.int {
+	kmodshim.RingShared((*qp.RecvQueue)(srq))
+	return 0
+}
+
+//export tv_go_progress
+func tv_go_progress(cq unsafe.Pointer) C.int {
+	(*kmodshim.CQ)(cq).Progress()
+	return 0
+}
