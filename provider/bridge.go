@@ -3,6 +3,7 @@ package provider
 import (
 	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/internal/mem"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -10,8 +11,8 @@ import (
 
 func init() {
 	bridge.Device = func(d any) *kmodshim.Device { return d.(*Device).shim }
-	bridge.Channel = func(ch any) *kmodshim.Channel { return &ch.(*CompChannel).shim }
-	bridge.CQ = func(c any) *kmodshim.CQ { return c.(*CQ).shim }
+	bridge.Channel = func(ch any) *progress.Channel { return &ch.(*CompChannel).shim }
+	bridge.CQ = func(c any) *progress.CQ { return c.(*CQ).shim }
 	bridge.QP = func(q any) *kmodshim.QP { return q.(*QP).shim }
 	bridge.SRQ = func(s any) *qp.RecvQueue { return s.(*SRQ).queue }
 	bridge.ParentDomain = func(pd any) (any, error) {

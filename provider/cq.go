@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/internal/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -14,7 +14,7 @@ import (
 type CQ struct {
 	object
 	tag
-	shim *kmodshim.CQ
+	shim *progress.CQ
 }
 
 // CQInitAttr describes a CQ to create.
@@ -34,14 +34,17 @@ func (d *Device) CreateCQEx(attr CQInitAttr) (*CQ, error) {
 	if attr.Timestamps {
 		config.Clock = d.Clock
 	}
-	var channel *kmodshim.Channel
+	var channel *progress.Channel
 	var uses []*object
 	if attr.Channel != nil {
 		channel, uses = &attr.Channel.shim, []*object{&attr.Channel.object}
 	}
 	err := d.create(&c.object, kindCQ, uses, func() (_ func() error, err error) {
 		c.shim, err = d.shim.NewCQ(config, channel, c)
-		return always(func() { c.shim.Close() }), err
+		return always(func() {
+			c.shim.Close()
+			d.shim.Withdraw(c)
+		}), err
 	})
 	return made(c, err)
 }
@@ -105,7 +108,7 @@ func (c *CQ) Close() error { return c.close() }
 // CompChannel gathers the events of many CQs. For one, CQ.Wait is simpler.
 type CompChannel struct {
 	object
-	shim kmodshim.Channel
+	shim progress.Channel
 }
 
 // CreateCompChannel returns a completion channel.

@@ -58,7 +58,7 @@ func Open(opts ...Option) (*Device, error) {
 	for k := range d.objects {
 		d.objects[k] = map[*object]struct{}{}
 	}
-	d.manager = cm.New(h, func(qpn uint32, peerLeaves bool) { kmodshim.Settle(d.GID(), qpn, peerLeaves) })
+	d.manager = cm.New(h, func(qpn uint32, peerLeaves bool) { kmodshim.SyncAcks(d.GID(), qpn, peerLeaves) })
 	d.unregister = stat.Register(statSource{d})
 	return d, nil
 }

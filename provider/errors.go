@@ -5,7 +5,7 @@ import (
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
 )
 
 // Errors to test for with errors.Is. A refused call also matches the errno that
@@ -22,7 +22,7 @@ var (
 	// ErrClosed marks the use of a closed object.
 	ErrClosed = fault.ErrClosed
 	// ErrOverrun marks a CQ that was full when a completion came, and its QPs.
-	ErrOverrun = kmodshim.ErrOverrun
+	ErrOverrun = progress.ErrOverrun
 )
 
 // PostError says which request a post refused. Those before it were posted, and

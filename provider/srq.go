@@ -2,6 +2,7 @@ package provider
 
 import (
 	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -27,7 +28,7 @@ func (pd *PD) CreateSRQ(attr verbs.SRQAttr) (*SRQ, error) {
 
 // PostRecv posts receives. An error is a *PostError.
 func (s *SRQ) PostRecv(wrs ...verbs.RecvWR) error {
-	return posted(kmodshim.PostShared(s.queue, wrs))
+	return posted(progress.PostShared(s.queue, wrs))
 }
 
 // Query returns the queue's attributes.

@@ -5,6 +5,7 @@ package bridge
 
 import (
 	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/internal/mem"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -13,8 +14,8 @@ import (
 // The objects behind the provider's.
 var (
 	Device  func(device any) *kmodshim.Device
-	Channel func(channel any) *kmodshim.Channel
-	CQ      func(cq any) *kmodshim.CQ
+	Channel func(channel any) *progress.Channel
+	CQ      func(cq any) *progress.CQ
 	QP      func(qp any) *kmodshim.QP
 	SRQ     func(srq any) *qp.RecvQueue
 )

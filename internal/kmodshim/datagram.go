@@ -6,6 +6,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/greet"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/internal/kmodshim/session"
 	"github.com/tcpverbs/tcpverbs/internal/pace"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
@@ -89,11 +90,11 @@ func (p *datagrams) route(q *QP, dest *verbs.Dest) *qp.Path {
 	to, r := address{dest.GID, dest.QPN}, p.last
 	if r == nil || r.address != to {
 		if r = p.routes[to]; r == nil {
-			r = p.add(&route{address: to, path: q.machine.NewPath(dest.GID)})
+			r = p.add(&route{address: to, path: q.Machine.NewPath(dest.GID)})
 		}
 		p.last = r
 	}
-	if r.shunned != 0 && now() < r.shunned {
+	if r.shunned != 0 && progress.Now() < r.shunned {
 		return nil
 	}
 	if r.class != dest.TrafficClass || r.level != dest.SL {
@@ -108,19 +109,19 @@ func (p *datagrams) route(q *QP, dest *verbs.Dest) *qp.Path {
 }
 
 // kick starts the datagrams that were just queued on their way.
-func (p *datagrams) kick(q *QP, g *group) {
+func (p *datagrams) kick(q *QP, g *progress.Group) {
 	for _, r := range p.touched {
 		if r.touched, r.used = false, true; !r.awaited {
-			r.awaited, r.lastHeard, p.waiting[r] = true, now(), struct{}{}
-			g.watch(q)
+			r.awaited, r.lastHeard, p.waiting[r] = true, progress.Now(), struct{}{}
+			g.Watch(&q.QP)
 		}
 		switch {
 		case r.link != nil:
-			g.note(r.link)
+			g.Note(&r.link.Conn)
 		case r.gid.IsMulticast():
 			q.sendMulticast(g, r)
 		case r.dial == nil:
-			r.dial, r.lastHeard = q.dev.newDial(session.Address{GID: r.gid, QPN: r.qpn}, r.options(q.currentOptions())), now()
+			r.dial, r.lastHeard = q.dev.newDial(session.Address{GID: r.gid, QPN: r.qpn}, r.options(q.currentOptions())), progress.Now()
 			q.dev.dialling.Add(1)
 			go q.dialRoute(r, r.dial)
 		}
@@ -131,25 +132,25 @@ func (p *datagrams) kick(q *QP, g *group) {
 
 // check gives up on silent destinations, whose datagrams are better lost than late,
 // and forgets those that are out of use. It reports whether any is still awaited.
-func (p *datagrams) check(q *QP, g *group, late time.Duration) bool {
+func (p *datagrams) check(q *QP, g *progress.Group, now pace.Instant, late time.Duration) bool {
 	for r := range p.waiting {
 		used := r.used
-		r.used, r.lastHeard = false, min(r.lastHeard+late, g.now)
+		r.used, r.lastHeard = false, min(r.lastHeard+late, now)
 		switch limit := q.dev.host.Settings.Timeout; {
 		case r.link != nil:
 			h := readHealth(r.link.fd)
-			if r.lastHeard = max(r.lastHeard, r.link.heard, h.AliveAt(g.now)); h.Stuck() || g.now-r.lastHeard > limit {
-				g.breakLink(r.link, session.ErrSilent)
-			} else if !used && !r.link.blocked && h.Delivered() {
+			if r.lastHeard = max(r.lastHeard, r.link.Heard(), h.AliveAt(now)); h.Stuck() || now-r.lastHeard > limit {
+				g.Break(&r.link.Conn, session.ErrSilent)
+			} else if !used && !r.link.Blocked() && h.Delivered() {
 				r.awaited = false
 				delete(p.waiting, r)
 			}
 		case r.dial != nil:
 			r.lastHeard = max(r.lastHeard, r.dial.Port.Alive())
-			if r.dial.Port.MissedSince(r.lastHeard) || g.now-r.lastHeard > limit {
+			if r.dial.Port.MissedSince(r.lastHeard) || now-r.lastHeard > limit {
 				r.dial.Cancel()
 			}
-		case !used && g.now >= r.shunned:
+		case !used && now >= r.shunned:
 			p.forget(r)
 		}
 	}
@@ -162,7 +163,7 @@ func (q *QP) dialRoute(r *route, d *dial) {
 	defer q.dev.dialling.Add(-1)
 	defer d.end()
 	var l *link
-	err, began := session.ErrSilent, now()
+	err, began := session.ErrSilent, progress.Now()
 	for d.pause() {
 		l, _, err = d.attempt(func() framing.Greeting {
 			return framing.Greeting{Kind: datagram, SrcQPN: q.num, DstQPN: r.qpn}
@@ -171,8 +172,8 @@ func (q *QP) dialRoute(r *route, d *dial) {
 			break
 		}
 	}
-	g := q.lockAsleep()
-	defer g.unlock()
+	g := q.LockAsleep()
+	defer g.Unlock()
 	r.dial = nil
 	switch {
 	case err != nil:
@@ -181,13 +182,11 @@ func (q *QP) dialRoute(r *route, d *dial) {
 		}
 		q.dev.log.Infof("%v: dropped datagrams for %v QP %#x: %v", q, r.gid, r.qpn, err)
 		r.path.Drop()
-		if session.Absent(err) || now()-began < shunTime { // or else the dial itself was pause enough
-			r.shunned = now() + shunTime
+		if session.Absent(err) || progress.Now()-began < shunTime { // or else the dial itself was pause enough
+			r.shunned = progress.Now() + shunTime
 		}
-	case q.closed:
-		last := g.tools().output(batchSize)
-		r.path.Fill(last)
-		q.dev.linger(l.fd, l.tls, nil, last.Parts())
+	case q.Closed:
+		g.Linger(&l.Conn, r.path.Fill)
 	default:
 		q.bindRoute(g, r, l, nil)
 	}
@@ -196,10 +195,10 @@ func (q *QP) dialRoute(r *route, d *dial) {
 // acceptDatagrams takes a connection from another UD queue pair. Replies use it
 // too, unless it crossed one of ours: a peer that dials again has lost the old one.
 func (q *QP) acceptDatagrams(conn *greet.Conn, theirs framing.Greeting) framing.Verdict {
-	g := q.lockAsleep()
-	defer g.unlock()
+	g := q.LockAsleep()
+	defer g.Unlock()
 	p := &q.paths
-	if q.closed || len(p.links) >= maxDatagramLinks {
+	if q.Closed || len(p.links) >= maxDatagramLinks {
 		return framing.Gone
 	}
 	from := address{verbs.GIDOf(conn.Peer().Addr()), theirs.SrcQPN}
@@ -208,26 +207,23 @@ func (q *QP) acceptDatagrams(conn *greet.Conn, theirs framing.Greeting) framing.
 		q.dev.log.Warnf("%v: cannot take a connection: %v", q, err)
 		return framing.Accepted
 	}
-	r := &route{address: from, path: q.machine.NewPath(from.gid)}
-	if old := p.routes[from]; old == nil || old.link == nil && old.dial == nil || old.link != nil && now()-old.bound > session.Stall {
+	r := &route{address: from, path: q.Machine.NewPath(from.gid)}
+	if old := p.routes[from]; old == nil || old.link == nil && old.dial == nil || old.link != nil && progress.Now()-old.bound > session.Stall {
 		p.last = nil
 		p.add(r)
 	}
 	_ = tcpbind.Tune(fd, q.currentOptions())
 	answer := framing.Greeting{Kind: datagram, Verdict: framing.Accepted, SrcQPN: q.num, DstQPN: from.qpn}
-	q.bindRoute(g, r, &link{fd: fd, tls: tls}, answer.Append(nil))
+	q.bindRoute(g, r, newLink(fd, tls), answer.Append(nil))
 	return framing.Accepted
 }
 
-func (q *QP) bindRoute(g *group, r *route, l *link, greeting []byte) {
-	l.qp, l.stream, l.route, r.link, r.bound = q, r.path, r, l, now()
+func (q *QP) bindRoute(g *progress.Group, r *route, l *link, greeting []byte) {
+	l.QP, l.Stream, l.route, r.link, r.bound = &q.QP, r.path, r, l, progress.Now()
+	l.Broken = func(why error) { q.pathBroken(l, why) }
 	tcpbind.CloseWhenDead(l.fd)
 	q.paths.links[l] = struct{}{}
-	if err := g.attach(l, greeting); err != nil {
-		q.pathBroken(l, err)
-		return
-	}
-	g.start(l)
+	g.Attach(&l.Conn, greeting)
 }
 
 // pathBroken forgets a route, whose next datagram will dial again.
@@ -242,11 +238,9 @@ func (q *QP) pathBroken(l *link, why error) {
 }
 
 // close ends every connection, after the datagrams that wait for it.
-func (p *datagrams) close(q *QP, g *group) {
+func (p *datagrams) close(q *QP, g *progress.Group) {
 	for l := range p.links {
-		last := g.tools().output(batchSize)
-		l.stream.Fill(last)
-		g.hangUp(l, last)
+		g.HangUp(&l.Conn, l.Stream.Fill)
 	}
 	for r := range p.waiting {
 		if r.dial != nil {

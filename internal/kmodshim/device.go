@@ -1,3 +1,9 @@
+// Package kmodshim plays the part of a device's kernel driver. It numbers the QPs, finds each its
+// connections, and judges their peers. Package progress, below it, moves their bytes.
+//
+// The lock order is Device.mu, and then that of package progress.
+//
+// It is no promised API, and may change in any release.
 package kmodshim
 
 import (
@@ -17,6 +23,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/greet"
 	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/internal/kmodshim/session"
 	"github.com/tcpverbs/tcpverbs/internal/notify"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
@@ -38,27 +45,22 @@ type Event struct {
 
 // Device is one open device: a port of the range, and the QPs behind it.
 type Device struct {
+	*progress.Engine
 	GID    verbs.GID
 	Events notify.Queue[Event]
 
 	host *host.Host
 	log  *diag.Logger
-	kits atomic.Pointer[kits]
 
-	exiting  atomic.Bool  // nothing may be held back any more
 	dialling atomic.Int32 // dials that carry completed datagrams
-	closing  atomic.Int32 // connections whose last bytes have not been delivered
 
 	remotes remotePorts
-
-	inUse inUse
 
 	mu         sync.Mutex
 	listener   *greet.Listener // from the first QP on
 	slot       int
 	index      uint32 // of the last QP number
 	qps        map[uint32]*QP
-	groups     map[*group]struct{}
 	totals     totals // of closed QPs
 	summarized bool
 }
@@ -67,20 +69,24 @@ type Device struct {
 func Open(h *host.Host) (*Device, error) {
 	d := &Device{
 		GID: verbs.GIDOf(h.Addr), host: h, log: h.Log,
-		qps: map[uint32]*QP{}, groups: map[*group]struct{}{},
+		qps:   map[uint32]*QP{},
 		index: rand.Uint32N(indexes), // a later process will have the same slot
 	}
-	d.kits.Store(plainKits)
+	config := progress.Config{
+		Log: h.Log, CheckEvery: session.CheckInterval(h.Settings.Timeout),
+		Overran: func(cq any) { d.Events.Push(Event{verbs.EventCQErr, cq}) },
+	}
 	if h.Settings.IO != settings.IOEpoll {
 		switch err := tcpbind.CheckUring(); {
 		case err == nil:
-			d.kits.Store(uringKits)
+			config.Uring = true
 		case h.Settings.IO == settings.IOUring:
 			return nil, fmt.Errorf("TCPVERBS_IO is uring, which cannot be used here: %w", err)
 		default:
 			d.log.Infof("using epoll, since io_uring cannot be used here: %v", err)
 		}
 	}
+	d.Engine = progress.New(config)
 	opened.add(d)
 	return d, nil
 }
@@ -90,7 +96,7 @@ func (d *Device) Host() *host.Host { return d.host }
 
 // IO names the I/O engine in use.
 func (d *Device) IO() settings.IO {
-	if d.kits.Load().uring {
+	if d.Uring() {
 		return settings.IOUring
 	}
 	return settings.IOEpoll
@@ -152,7 +158,7 @@ func (d *Device) find(qpn uint32) *QP {
 func (d *Device) answer(conn *greet.Conn, theirs framing.Greeting) {
 	defer conn.Close()
 	// A dialler waits for a slow answer without limit, but soon gives up on being cut off.
-	for start := now(); !conn.Detachable() && now()-start < 2*session.Stall; {
+	for start := progress.Now(); !conn.Detachable() && progress.Now()-start < 2*session.Stall; {
 		time.Sleep(50 * time.Millisecond)
 	}
 	reply := framing.Greeting{Kind: theirs.Kind, SrcQPN: theirs.DstQPN, DstQPN: theirs.SrcQPN}
@@ -175,17 +181,6 @@ func (d *Device) answer(conn *greet.Conn, theirs framing.Greeting) {
 
 // Withdraw drops the events of an object that has closed.
 func (d *Device) Withdraw(owner any) { d.Events.Remove(func(e Event) bool { return e.Owner == owner }) }
-
-// eachGroup calls f under the lock of every group in turn.
-func (d *Device) eachGroup(f func(*group)) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	for g := range d.groups {
-		g.lock()
-		f(g)
-		g.unlock()
-	}
-}
 
 // Stats returns a snapshot of every QP, in the order of their numbers.
 func (d *Device) Stats() []verbs.QPStats {

@@ -10,7 +10,9 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/greet"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/internal/kmodshim/session"
+	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
 )
 
@@ -81,12 +83,12 @@ func (d *dial) end() {
 
 // pause waits before an attempt, and reports whether to make it.
 func (d *dial) pause() bool {
-	if began, wait := now(), d.Pause(); wait > 0 {
+	if began, wait := progress.Now(), d.Pause(); wait > 0 {
 		select {
 		case <-time.After(wait):
 		case <-d.ctx.Done():
 		}
-		d.Paused(began, now())
+		d.Paused(began, progress.Now())
 	}
 	return d.ctx.Err() == nil
 }
@@ -107,9 +109,9 @@ func (d *dial) attempt(offer func() framing.Greeting) (l *link, answer framing.G
 	if err != nil {
 		return nil, answer, err
 	}
-	began := now()
+	began := progress.Now()
 	if l, answer, err = d.greet(conn, offer); err != nil && !d.shortage(err) {
-		d.Refused(began, now())
+		d.Refused(began, progress.Now())
 	}
 	if errors.Is(err, greet.ErrKey) || errors.Is(err, greet.ErrForeign) {
 		err = session.MarkAbsent(err)
@@ -119,23 +121,24 @@ func (d *dial) attempt(offer func() framing.Greeting) (l *link, answer framing.G
 
 // loopBack is attempt for a QP that is aimed at itself. It hears its own frames, so its offer is the answer.
 func (d *dial) loopBack(offer func() framing.Greeting) (l *link, answer framing.Greeting, err error) {
-	l = &link{looped: true}
-	l.fd, err = tcpbind.SelfConnect(d.dev.loopback(), d.options)
+	fd, err := tcpbind.SelfConnect(d.dev.loopback(), d.options)
+	l = newLink(fd, nil)
+	l.Looped = true
 	d.shortage(err)
 	return l, offer(), err
 }
 
 func (d *dial) connect() (*greet.Conn, error) {
-	began := now()
+	began := progress.Now()
 	ctx, cancel := context.WithTimeout(d.ctx, d.ConnectLimit())
 	defer cancel()
 	conn, err := greet.Connect(ctx, d.dev.host, d.to.addr, d.options)
 	switch {
 	case err == nil:
-		d.Connected(began, now())
+		d.Connected(began, progress.Now())
 	case d.ctx.Err() != nil, d.shortage(err):
 	default:
-		if d.ConnectFailed(began, now(), err); errors.Is(err, context.DeadlineExceeded) {
+		if d.ConnectFailed(began, progress.Now(), err); errors.Is(err, context.DeadlineExceeded) {
 			err = fmt.Errorf("%v did not answer; is a firewall closing the ports of TCPVERBS_PORTS?", d.to.addr)
 		}
 	}
@@ -148,7 +151,7 @@ func (d *dial) shortage(err error) bool {
 	if !short {
 		return false
 	}
-	if d.Shortage(now()); !d.warned {
+	if d.Shortage(progress.Now()); !d.warned {
 		d.warned = true
 		d.dev.log.Warnf("waiting to open a connection: %v; %s", err, cure)
 	}
@@ -178,12 +181,44 @@ func (d *dial) greet(conn *greet.Conn, offer func() framing.Greeting) (*link, fr
 	if err == nil {
 		err = session.CheckAnswer(&ours, &answer)
 	}
-	l := new(link)
+	var fd int
+	var tls *secure.Stream
 	if err == nil {
-		l.fd, l.tls, err = conn.Detach()
+		fd, tls, err = conn.Detach()
 	}
 	if err != nil {
 		return nil, answer, fmt.Errorf("at %v: %w", d.to.addr, err)
 	}
-	return l, answer, nil
+	return newLink(fd, tls), answer, nil
+}
+
+// watch checks on a connection that awaits its answer, and aborts it if the dial says so.
+// Stop reports whether that was because the kernel would not probe it.
+func (d *dial) watch(conn *greet.Conn) (stop func() (blind bool)) {
+	stopped, outcome := make(chan struct{}), make(chan bool)
+	began, every := progress.Now(), session.CheckInterval(d.dev.host.Settings.Timeout)
+	timer := time.AfterFunc(every, func() {
+		var probes keepalive
+		var abort, blind bool
+		check := func(fd int) { abort, blind = d.Awaiting(began, progress.Now(), readHealth(fd), probes.set(fd, true)) }
+		for waiting := true; waiting; {
+			if _ = conn.Control(check); abort {
+				conn.Abort()
+			}
+			select {
+			case <-time.After(every):
+			case <-stopped:
+				waiting = false
+			}
+		}
+		_ = conn.Control(func(fd int) { probes.set(fd, false) })
+		outcome <- blind
+	})
+	return func() bool {
+		if timer.Stop() {
+			return false
+		}
+		close(stopped)
+		return <-outcome
+	}
 }

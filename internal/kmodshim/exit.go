@@ -7,18 +7,14 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tcpverbs/tcpverbs/internal/qp"
-	"github.com/tcpverbs/tcpverbs/internal/secure"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/internal/mem"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-const (
-	// lingerTime bounds how long a closed connection goes on sending its last bytes.
-	lingerTime = 10 * time.Second
-	// leaveTime bounds how long closing a device, or exiting, waits for that.
-	leaveTime = time.Second
-)
+// leaveTime bounds how long closing a device, or exiting, waits for its last bytes to be delivered.
+const leaveTime = time.Second
 
 // opened is the process's devices.
 var opened devices
@@ -49,25 +45,10 @@ func (s *devices) list() []*Device {
 	return slices.Collect(maps.Keys(s.all))
 }
 
-// linger closes a socket in the background, after rest and then last, which is plain text.
-func (d *Device) linger(fd int, tls *secure.Stream, rest []byte, last [][]byte) {
-	if tls == nil {
-		rest = append(rest, slices.Concat(last...)...)
-	} else {
-		rest, _ = tls.Seal(rest, last) // a stream that has failed has nothing more to say
-	}
-	delivered := tcpbind.Linger(fd, rest, lingerTime)
-	d.closing.Add(1)
-	go func() {
-		<-delivered
-		d.closing.Add(-1)
-	}()
-}
-
-func (d *Device) delivered() bool { return d.closing.Load() == 0 && d.dialling.Load() == 0 }
+func (d *Device) delivered() bool { return !d.Closing() && d.dialling.Load() == 0 }
 
 func (d *Device) await(done func() bool) {
-	for start, pause := now(), 50*time.Microsecond; !done() && now()-start < leaveTime; pause = min(2*pause, 10*time.Millisecond) {
+	for start, pause := progress.Now(), 50*time.Microsecond; !done() && progress.Now()-start < leaveTime; pause = min(2*pause, 10*time.Millisecond) {
 		time.Sleep(pause)
 	}
 }
@@ -76,7 +57,7 @@ func (d *Device) await(done func() bool) {
 // QPs go on working, since exit handlers may still use them.
 func Exit() {
 	for _, d := range opened.list() {
-		d.exiting.Store(true)
+		d.StopHolding()
 		d.await(func() bool { return d.drained() && d.delivered() })
 		d.summarize()
 	}
@@ -92,35 +73,33 @@ func Flush() {
 // drained flushes, and reports whether the peers have all that they must. Once
 // the process has gone, unread input makes the kernel reset rather than send.
 func (d *Device) drained() bool {
-	drained := true
-	d.eachGroup(func(g *group) {
-		g.release()
-		for _, l := range g.links {
-			if l.qp.kind == reliable && l.qp.machine.Outstanding() && l.blocked {
-				continue // the program has walked away from those requests
-			}
-			info, err := tcpbind.ReadInfo(l.fd)
-			drained = drained && !l.blocked && (err != nil || info.Unsent == 0 && (info.Unacked == 0 || d.host.IsLocal(l.peer())))
+	return d.Drain(func(l *progress.Conn) bool {
+		if l.Blocked() { // the program has walked away from reliable requests that are outstanding
+			return l.QP.Machine.Type() == verbs.RC && l.QP.Machine.Outstanding()
 		}
+		info, err := tcpbind.ReadInfo(l.Link.FD())
+		return err != nil || info.Unsent == 0 && (info.Unacked == 0 || d.host.IsLocal(tcpbind.PeerAddr(l.Link.FD()).Addr()))
 	})
-	return drained
 }
 
-// Settle sends the acknowledgements that a QP of this process holds, and reads
+// LetGo returns once no device will touch r through a key that was removed before the call.
+func LetGo(r *mem.Range) {
+	for _, d := range opened.list() {
+		d.LetGo(r)
+	}
+}
+
+// SyncAcks sends the acknowledgements that a QP of this process holds, and reads
 // those that have come for it. If the peer is leaving it waits, for up to
 // leaveTime, for those still on their way: its goodbye is behind the last.
-func Settle(gid verbs.GID, qpn uint32, peerLeaves bool) {
+func SyncAcks(gid verbs.GID, qpn uint32, peerLeaves bool) {
 	for _, d := range opened.list() {
 		if q := d.find(qpn); q != nil && d.GID == gid {
 			d.await(func() bool {
-				g := q.lock()
-				defer g.unlock()
-				g.clock()
-				if g.poller != nil {
-					g.pass(nil, true)
-				}
-				g.flush(qp.LazyAck)
-				return !peerLeaves || q.session.link == nil || !q.machine.InFlight()
+				g := q.Lock()
+				defer g.Unlock()
+				g.Sync()
+				return !peerLeaves || q.session.link == nil || !q.Machine.InFlight()
 			})
 		}
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -60,9 +61,9 @@ func (q *QP) openGroup(gid verbs.GID, join bool) (*membership, error) {
 
 // Attach joins a multicast group, and reports whether the QP was not yet in it.
 func (q *QP) Attach(gid verbs.GID) (bool, error) {
-	defer q.lock().unlock()
+	defer q.Lock().Unlock()
 	switch m := q.paths.groups[gid]; {
-	case q.closed:
+	case q.Closed:
 		return false, fault.ErrClosed
 	case q.kind != datagram:
 		return false, fault.Invalid("only a UD QP can join a multicast group")
@@ -80,7 +81,7 @@ func (q *QP) Attach(gid verbs.GID) (bool, error) {
 
 // Detach leaves a multicast group.
 func (q *QP) Detach(gid verbs.GID) error {
-	defer q.lock().unlock()
+	defer q.Lock().Unlock()
 	m := q.paths.groups[gid]
 	if m == nil || !m.joined {
 		return fault.Invalid("the QP is not attached to %v", gid)
@@ -98,11 +99,11 @@ func (q *QP) listen(gid verbs.GID, m *membership) {
 			return
 		}
 		if h, payload, ok := parsePacket(packet[:n], gid); ok && q.dev.host.Admit(from.Addr()) {
-			g := q.lockAsleep()
+			g := q.LockAsleep()
 			if q.paths.groups[gid] == m {
-				q.machine.Deliver(verbs.GIDOf(from.Addr()), gid, &h, payload)
+				q.Machine.Deliver(verbs.GIDOf(from.Addr()), gid, &h, payload)
 			}
-			g.unlock()
+			g.Unlock()
 		}
 	}
 }
@@ -123,7 +124,7 @@ func parsePacket(packet []byte, gid verbs.GID) (h framing.Header, payload []byte
 }
 
 // sendMulticast sends each datagram that waits for a group in a packet of its own.
-func (q *QP) sendMulticast(g *group, r *route) {
+func (q *QP) sendMulticast(g *progress.Group, r *route) {
 	m := q.paths.groups[r.gid]
 	if m == nil {
 		var err error
@@ -133,17 +134,11 @@ func (q *QP) sendMulticast(g *group, r *route) {
 			return
 		}
 	}
-	k := g.tools()
-	out := k.output(batchSize)
-	defer k.recycle(out)
-	r.path.Fill(out)
-	prefix := append(framing.Preamble{}.Append(k.buffer(0)[:0]), r.gid[:]...)
+	prefix := append(framing.Preamble{}.Append(make([]byte, 0, maxPacket)), r.gid[:]...)
 	var decoder framing.Decoder
-	for _, frames := range out.Parts() {
-		for len(frames) > 0 {
-			_, n, _ := decoder.Next(frames) // our own, and whole
-			_ = m.socket.Send(append(prefix, frames[:n]...))
-			frames = frames[n:]
-		}
+	for frames := g.Collect(r.path.Fill); len(frames) > 0; {
+		_, n, _ := decoder.Next(frames) // our own, and whole
+		_ = m.socket.Send(append(prefix, frames[:n]...))
+		frames = frames[n:]
 	}
 }

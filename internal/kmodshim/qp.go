@@ -7,6 +7,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -22,52 +23,38 @@ var kinds = map[verbs.QPType]framing.Kind{verbs.RC: reliable, verbs.UC: unreliab
 
 // QP is a queue pair and its connections.
 type QP struct {
-	member
-	owner          any // named in its events
-	dev            *Device
-	num            uint32
-	kind           framing.Kind
-	sendCQ, recvCQ *CQ
+	progress.QP
+	owner any // named in its events
+	dev   *Device
+	num   uint32
+	kind  framing.Kind
 
 	// The group's lock guards the rest.
-	machine *qp.QP
-	closed  bool
-	hushed  bool // it is in group.hushed
-	watched bool // it is in group.watched
-	timer   *time.Timer
+	timer *time.Timer
 
 	options      tcpbind.Options // the device's, with what was set for this QP
 	trafficClass *uint8          // in place of the address vector's
 
 	session connected // of RC and UC
 	paths   datagrams // of UD
-
-	zeroCopySends uint64
 }
 
 // NewQP returns a QP in RESET. It fills in the number, the GID and the CQs of config.
-func (d *Device) NewQP(config qp.Config, sendCQ, recvCQ *CQ, owner any) (*QP, error) {
-	q := &QP{owner: owner, dev: d, kind: kinds[config.Type], sendCQ: sendCQ, recvCQ: recvCQ, options: d.host.Options()}
+func (d *Device) NewQP(config qp.Config, sendCQ, recvCQ *progress.CQ, owner any) (*QP, error) {
+	q := &QP{owner: owner, dev: d, kind: kinds[config.Type], options: d.host.Options()}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	var err error
 	if q.num, err = d.nextQPN(); err != nil {
 		return nil, err
 	}
-	config.Num, config.GID, config.SendCQ, config.RecvCQ = q.num, d.GID, sendCQ.queue, recvCQ.queue
-	if q.machine, err = qp.New(config, (*qpOwner)(q)); err != nil {
+	config.Num, config.GID, config.SendCQ, config.RecvCQ = q.num, d.GID, sendCQ.Queue(), recvCQ.Queue()
+	if q.Machine, err = qp.New(config, (*qpOwner)(q)); err != nil {
 		return nil, err
 	}
 	q.initSession()
-	g := merge(sendCQ, recvCQ)
-	defer g.unlock()
-	if sendCQ.queue.Overrun() || recvCQ.queue.Overrun() {
-		err = fault.Invalid("the CQ has overrun, and takes no new QP")
-	} else {
-		err = g.join(q)
-	}
-	if err != nil {
-		q.machine.Close()
+	if err := d.Add(&q.QP, (*progressOwner)(q), sendCQ, recvCQ); err != nil {
+		q.Machine.Close()
 		return nil, err
 	}
 	d.qps[q.num] = q
@@ -80,22 +67,22 @@ func (q *QP) Num() uint32 { return q.num }
 
 // With calls f with the state machine, for what needs no I/O.
 func (q *QP) With(f func(*qp.QP)) {
-	defer q.lock().unlock()
-	f(q.machine)
+	defer q.Lock().Unlock()
+	f(q.Machine)
 }
 
 // Modify changes the QP's state and attributes, or on an error nothing.
 func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
-	g := q.lock()
-	defer g.unlock()
-	if q.closed {
+	g := q.Lock()
+	defer g.Unlock()
+	if q.Closed {
 		return fault.ErrClosed
 	}
 	// What was posted before the change goes before it, and may fail the QP.
-	g.clock()
-	g.flush(qp.Frames)
-	g.settle()
-	next, err := q.machine.Check(attr, mask)
+	g.Clock()
+	g.Flush(qp.Frames)
+	g.Finish()
+	next, err := q.Machine.Check(attr, mask)
 	if err != nil {
 		return err
 	}
@@ -104,15 +91,15 @@ func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 			return err
 		}
 	}
-	switch from := q.machine.State(); {
+	switch from := q.Machine.State(); {
 	case next.State == verbs.StateReset:
 		q.endSession(g)
 	case next.State == verbs.StateRTR && from == verbs.StateInit:
 		defer q.beginSession()
 	}
-	q.machine.Apply(next)
+	q.Machine.Apply(next)
 	q.kick(g)
-	g.flush(qp.Frames)
+	g.Flush(qp.Frames)
 	return nil
 }
 
@@ -129,7 +116,7 @@ func (q *QP) socketOptions(attr *verbs.QPAttr) tcpbind.Options {
 	return o
 }
 
-func (q *QP) currentOptions() tcpbind.Options { return q.socketOptions(new(q.machine.Query())) }
+func (q *QP) currentOptions() tcpbind.Options { return q.socketOptions(new(q.Machine.Query())) }
 
 func (q *QP) tune(attr *verbs.QPAttr) (err error) {
 	o := q.socketOptions(attr)
@@ -160,11 +147,11 @@ func (q *QP) Tune(change func(o *tcpbind.Options)) error {
 func (q *QP) SetTrafficClass(class uint8) error { return q.retune(func() { q.trafficClass = &class }) }
 
 func (q *QP) retune(change func()) error {
-	defer q.lock().unlock()
-	if q.closed {
+	defer q.Lock().Unlock()
+	if q.Closed {
 		return fault.ErrClosed
 	}
-	options, class, attr := q.options, q.trafficClass, q.machine.Query()
+	options, class, attr := q.options, q.trafficClass, q.Machine.Query()
 	change()
 	err := q.tune(&attr)
 	if err != nil {
@@ -176,7 +163,7 @@ func (q *QP) retune(change func()) error {
 
 // Stats returns a snapshot of the QP and one of its connections.
 func (q *QP) Stats() verbs.QPStats {
-	defer q.lock().unlock()
+	defer q.Lock().Unlock()
 	s := q.counters()
 	for l := range q.links {
 		if s.Connections++; s.Connections > 1 {
@@ -192,8 +179,8 @@ func (q *QP) Stats() verbs.QPStats {
 }
 
 func (q *QP) counters() verbs.QPStats {
-	s := q.machine.Stats()
-	s.Reconnects, s.ZeroCopySends = q.session.Resumes(), q.zeroCopySends
+	s := q.Machine.Stats()
+	s.Reconnects, s.ZeroCopySends = q.session.Resumes(), q.ZeroCopySends
 	return s
 }
 
@@ -202,55 +189,27 @@ func (q *QP) counters() verbs.QPStats {
 func (q *QP) Close() {
 	d := q.dev
 	d.mu.Lock()
-	g := q.lock()
-	g.flush(qp.Frames)
+	g := q.Lock()
+	g.Flush(qp.Frames)
 	q.endSession(g)
 	q.paths.close(q, g)
 	d.totals.add(new(q.counters()))
-	q.machine.Reset()
-	q.machine.Close()
-	if q.closed = true; q.timer != nil {
+	q.Machine.Reset()
+	q.Machine.Close()
+	if q.Closed = true; q.timer != nil {
 		q.timer.Stop()
 	}
-	g.settle()
-	g.leave(q)
-	g.unlock()
+	g.Finish()
+	g.Leave(&q.QP)
+	g.Unlock()
 	delete(d.qps, q.num)
 	d.mu.Unlock()
 	d.Withdraw(q.owner)
 }
 
 func (q *QP) String() string {
-	if gid, qpn := q.machine.Peer(); gid != (verbs.GID{}) {
+	if gid, qpn := q.Machine.Peer(); gid != (verbs.GID{}) {
 		return fmt.Sprintf("%v QP %#x to %v QP %#x", q.kind, q.num, gid, qpn)
 	}
 	return fmt.Sprintf("%v QP %#x", q.kind, q.num)
 }
-
-// qpOwner has the methods that the state machine calls, under the group's lock.
-type qpOwner QP
-
-func (q *qpOwner) Raise(t verbs.EventType) { q.dev.Events.Push(Event{t, q.owner}) }
-
-func (q *qpOwner) Failed(err error) { q.dev.log.Errorf("%v: %v", (*QP)(q), err) }
-
-func (q *qpOwner) Dropped(why error) {
-	q.dev.log.Warnf("%v: dropped a message: %v; more such are only counted", (*QP)(q), why)
-}
-
-func (q *qpOwner) Ended() {
-	g := q.group.Load()
-	g.ended, g.unsettled = append(g.ended, (*QP)(q)), true
-}
-
-func (q *qpOwner) StartTimer(d time.Duration) {
-	restart(&q.timer, d, func() {
-		g := q.lockAsleep()
-		defer g.unlock()
-		q.machine.Timer()
-		g.note(q.session.link)
-		g.flush(qp.Frames)
-	})
-}
-
-func (q *qpOwner) Route(dest *verbs.Dest) *qp.Path { return q.paths.route((*QP)(q), dest) }

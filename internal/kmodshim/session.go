@@ -7,6 +7,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/greet"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/internal/kmodshim/session"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
@@ -23,7 +24,7 @@ type connected struct {
 
 func (q *QP) initSession() {
 	q.session.Session = session.New(session.Config{
-		QP: q.machine, Kind: q.kind, Self: q.address(), Timeout: q.dev.host.Settings.Timeout, Log: q.dev.log,
+		QP: q.Machine, Kind: q.kind, Self: q.address(), Timeout: q.dev.host.Settings.Timeout, Log: q.dev.log,
 	}, (*sessionOwner)(q))
 }
 
@@ -31,58 +32,50 @@ func (q *QP) address() session.Address { return session.Address{GID: q.dev.GID, 
 
 func (q *QP) beginSession() {
 	s := &q.session
-	if s.Begin(now()); s.ready != nil {
+	if s.Begin(progress.Now()); s.ready != nil {
 		close(s.ready)
 		s.ready = nil
 	}
 }
 
 // endSession says goodbye, and forgets the peer.
-func (q *QP) endSession(g *group) {
+func (q *QP) endSession(g *progress.Group) {
 	if l := q.session.link; l != nil {
-		last := g.tools().output(batchSize)
-		q.machine.Farewell(last)
-		g.hangUp(l, last)
-		g.kit.recycle(last)
+		g.HangUp(&l.Conn, q.Machine.Farewell)
 	}
-	q.session.link = nil
+	q.session.link, q.Conn = nil, nil
 	q.session.End()
 }
 
-// dial starts connecting the session, unless that is under way or of no use.
-func (q *QP) dial() { q.session.Connect() }
-
-func (q *QP) linkBroken(why error) { q.session.LinkFailed(now(), why) }
-
 // accept puts an offer to the session. If the verdict is Accepted it has taken the connection.
 func (q *QP) accept(conn *greet.Conn, offer framing.Greeting) (verdict framing.Verdict, epoch uint32) {
-	g, s := q.lockAsleep(), &q.session
-	defer func() { g.unlock() }()
-	if s.Early(&offer) && !q.closed && s.ready == nil {
+	g, s := q.LockAsleep(), &q.session
+	defer func() { g.Unlock() }()
+	if s.Early(&offer) && !q.Closed && s.ready == nil {
 		ready := make(chan struct{})
 		s.ready = ready
-		g.unlock()
+		g.Unlock()
 		select {
 		case <-ready:
 		case <-time.After(session.EarlyWait):
 		}
-		if g = q.lockAsleep(); s.ready == ready {
+		if g = q.LockAsleep(); s.ready == ready {
 			s.ready = nil
 		}
 	}
-	if q.closed {
+	if q.Closed {
 		return framing.Gone, 0
 	}
-	if verdict, epoch = s.Judge(g.clock(), verbs.GIDOf(conn.Peer().Addr()), &offer); verdict != framing.Accepted {
-		g.note(s.link)
-		g.flush(qp.WantedAck) // a probe
+	if verdict, epoch = s.Judge(g.Clock(), verbs.GIDOf(conn.Peer().Addr()), &offer); verdict != framing.Accepted {
+		g.Note(q.Conn)
+		g.Flush(qp.WantedAck) // a probe
 		return verdict, epoch
 	}
 	fd, tls, err := conn.Detach()
 	if err != nil {
 		q.dev.log.Warnf("%v: cannot take a connection: %v", q, err)
-	} else if answer, ok := s.Accept(g.now, offer); ok {
-		q.bind(g, &link{fd: fd, tls: tls}, answer.Append(nil))
+	} else if answer, ok := s.Accept(progress.Now(), offer); ok {
+		q.bind(g, newLink(fd, tls), answer.Append(nil))
 	} else {
 		tcpbind.Abort(fd)
 	}
@@ -93,7 +86,7 @@ func (q *QP) accept(conn *greet.Conn, offer framing.Greeting) (verdict framing.V
 func (q *QP) keepDialling(d *dial, looped bool) {
 	defer d.end()
 	offer := func() framing.Greeting {
-		defer q.lockAsleep().unlock()
+		defer q.LockAsleep().Unlock()
 		return q.session.Offer(&d.Dial)
 	}
 	attempt := d.attempt
@@ -102,28 +95,26 @@ func (q *QP) keepDialling(d *dial, looped bool) {
 	}
 	for next := session.Retry; next == session.Retry && d.pause(); {
 		l, answer, err := attempt(offer)
-		g := q.lockAsleep()
-		if next = q.session.Dialled(now(), &d.Dial, &answer, err); next == session.Bound {
+		g := q.LockAsleep()
+		if next = q.session.Dialled(progress.Now(), &d.Dial, &answer, err); next == session.Bound {
 			q.bind(g, l, nil)
 		} else if err == nil {
 			tcpbind.Abort(l.fd)
 		}
-		g.unlock()
+		g.Unlock()
 	}
 }
 
 // bind starts driving the connection that the session has chosen, with the answer to its offer if one is due.
-func (q *QP) bind(g *group, l *link, answer []byte) {
+func (q *QP) bind(g *progress.Group, l *link, answer []byte) {
 	if err := tcpbind.Tune(l.fd, q.currentOptions()); err != nil {
 		q.dev.log.Warnf("%v: %v", q, err)
 	}
-	l.qp, l.stream, q.session.link = q, q.machine, l
-	if err := g.attach(l, answer); err != nil {
-		l.closed = true
-		q.linkBroken(err)
-		return
-	}
-	g.start(l)
+	peer, _ := q.Machine.Peer()
+	l.QP, l.Stream, l.ZeroCopy = &q.QP, q.Machine, q.kind == reliable && !q.dev.host.IsLocal(peer.Addr())
+	l.Broken = func(why error) { q.session.LinkFailed(progress.Now(), why) }
+	q.session.link, q.Conn = l, &l.Conn
+	g.Attach(&l.Conn, answer)
 }
 
 // sessionOwner has the methods that the session calls, under the group's lock.
@@ -138,9 +129,9 @@ func (q *sessionOwner) Random() uint64 {
 }
 
 func (q *sessionOwner) StartTimer(d time.Duration) {
-	restart(&q.session.timer, d, func() {
-		defer q.lockAsleep().unlock()
-		q.session.Timer(now())
+	progress.Restart(&q.session.timer, d, func() {
+		defer q.LockAsleep().Unlock()
+		q.session.Timer(progress.Now())
 	})
 }
 
@@ -151,7 +142,7 @@ func (q *sessionOwner) StartDial(to session.Address, resuming bool) *session.Dia
 	return &d.Dial
 }
 
-func (q *sessionOwner) Heard() session.Instant { return q.session.link.heard }
+func (q *sessionOwner) Heard() session.Instant { return q.session.link.Heard() }
 
 func (q *sessionOwner) Health() session.Health { return readHealth(q.session.link.fd) }
 
@@ -161,6 +152,6 @@ func (q *sessionOwner) Keepalive(on bool) bool {
 }
 
 func (q *sessionOwner) DropLink() {
-	q.group.Load().abort(q.session.link)
-	q.session.link = nil
+	q.Group().Abort(q.Conn)
+	q.session.link, q.Conn = nil, nil
 }

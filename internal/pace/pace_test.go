@@ -114,7 +114,7 @@ func TestSpinningFollowsTheWork(t *testing.T) {
 		assert.LessOrEqual(t, s.Worked(at)-at, maxSpin)
 	}
 
-	var m Manners
+	var m Yielding
 	m.Yielded(at, at+2*slowYield)
 	assert.True(t, m.Allowed(at+2*slowYield))
 	m.Yielded(at+3*slowYield, at+5*slowYield)

@@ -33,16 +33,16 @@ func (l *Lease) Next() (sleep time.Duration, slack bool) {
 	return l.length, false
 }
 
-// Manners says when spinning threads should offer their core. Against a thread
+// Yielding says when spinning threads should offer their core. Against a thread
 // that only computes, each offer costs a whole time slice, so two slow ones
 // close together ban them for a while. It is safe for concurrent use.
-type Manners struct{ bannedUntil, waryUntil atomic.Int64 }
+type Yielding struct{ bannedUntil, waryUntil atomic.Int64 }
 
 // Allowed reports whether yielding is worth trying.
-func (m *Manners) Allowed(now Instant) bool { return int64(now) >= m.bannedUntil.Load() }
+func (m *Yielding) Allowed(now Instant) bool { return int64(now) >= m.bannedUntil.Load() }
 
 // Yielded notes how long an offer took.
-func (m *Manners) Yielded(from, to Instant) {
+func (m *Yielding) Yielded(from, to Instant) {
 	if to-from < slowYield {
 		return
 	}

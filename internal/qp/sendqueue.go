@@ -17,8 +17,11 @@ func (q *QP) Fresh() (n int, length uint64) {
 // Unfinished returns how many requests have been taken and not yet finished.
 func (q *QP) Unfinished() int { return q.sq.Len() }
 
-// Hush lets n more requests be posted with no doorbell. The owner then owes a call of TakeSends.
-func (q *QP) Hush(n uint64) { q.sq.Hush(n) }
+// Type returns the QP's transport service.
+func (q *QP) Type() verbs.QPType { return q.config.Type }
+
+// Defer lets n more requests be posted with no doorbell. The owner then owes a call of TakeSends.
+func (q *QP) Defer(n uint64) { q.sq.Defer(n) }
 
 // TakeSends starts on the requests that have been posted, and returns how many they are.
 func (q *QP) TakeSends() int {

@@ -163,6 +163,6 @@ func TestDoorbells(t *testing.T) {
 	assert.False(t, r.Post(1))
 	r.Listen()
 	assert.True(t, r.Post(1))
-	r.Hush(2)
+	r.Defer(2)
 	assert.Equal(t, []bool{false, false, true}, []bool{r.Post(1), r.Post(1), r.Post(1)})
 }

@@ -101,8 +101,8 @@ func (r *ring) Post(n int) (doorbell bool) {
 	return tail > r.Shared.Quiet.Load()
 }
 
-// Hush lets n more entries be posted with no doorbell.
-func (r *ring) Hush(n uint64) { publish(&r.Shared.Quiet, r.Posted()+n) }
+// Defer lets n more entries be posted with no doorbell.
+func (r *ring) Defer(n uint64) { publish(&r.Shared.Quiet, r.Posted()+n) }
 
 // Listen asks for a doorbell at the next post. Call Posted after it, for those that did not ring.
 func (r *ring) Listen() {

@@ -25,9 +25,11 @@ type operation struct {
 type Batch struct {
 	ring    *ring.Ring // or nil
 	lost    error      // why it has a ring no longer
-	n       int
+	n       int        // operations on sockets
+	taken   int        // on any link
 	ops     [BatchSize]operation
-	results [BatchSize]int32
+	results [2 * BatchSize]int32 // the sockets', and then the others'
+	places  [BatchSize]uint8     // in results
 }
 
 // NewBatch returns a batch on io_uring, or on plain system calls. The former is
@@ -39,25 +41,43 @@ func NewBatch(uring bool) (b *Batch, err error) {
 	return b, err
 }
 
-// Send queues a send of up to 1024 parts, none empty. With zeroCopy they are in
-// use until ZeroCopy.Reap says otherwise.
-func (b *Batch) Send(fd int, parts [][]byte, zeroCopy bool) {
-	op := b.queue(fd, parts)
+// Send queues a send of up to 1024 parts, none empty. With zeroCopy, which is for
+// a Socket, they are in use until ZeroCopy.Reap says otherwise.
+func (b *Batch) Send(l Link, parts [][]byte, zeroCopy bool) {
+	s, ok := l.(Socket)
+	if !ok {
+		b.record(inTurn(l.Send, parts))
+		return
+	}
+	op := b.queue(s, parts)
 	if op.send, op.flags = true, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL; zeroCopy {
 		op.flags |= unix.MSG_ZEROCOPY
 	}
 }
 
 // Receive queues a receive into parts, none empty.
-func (b *Batch) Receive(fd int, parts [][]byte) {
-	op := b.queue(fd, parts)
+func (b *Batch) Receive(l Link, parts [][]byte) {
+	s, ok := l.(Socket)
+	if !ok {
+		b.record(inTurn(l.Receive, parts))
+		return
+	}
+	op := b.queue(s, parts)
 	op.send, op.flags = false, unix.MSG_DONTWAIT
 }
 
-func (b *Batch) queue(fd int, parts [][]byte) *operation {
+// record notes the result of an operation that needs no system call of the batch's.
+func (b *Batch) record(result int32) {
+	b.places[b.taken], b.results[BatchSize+b.taken] = uint8(BatchSize+b.taken), result
+	b.taken++
+}
+
+func (b *Batch) queue(s Socket, parts [][]byte) *operation {
 	op := &b.ops[b.n]
+	b.places[b.taken] = uint8(b.n)
 	b.n++
-	op.fd, op.parts = fd, op.parts[:0]
+	b.taken++
+	op.fd, op.parts = int(s), op.parts[:0]
 	for _, p := range parts {
 		op.parts = append(op.parts, unix.Iovec{Base: &p[0]})
 		op.parts[len(op.parts)-1].SetLen(len(p))
@@ -77,11 +97,11 @@ func (b *Batch) Run() {
 
 func (b *Batch) run(onRing bool) {
 	ops, ran := b.ops[:b.n], 0
-	if b.n = 0; b.ring != nil && onRing {
+	if b.n, b.taken = 0, 0; b.ring != nil && onRing {
 		for i := range ops {
 			ops[i].describe(b.ring.Queue())
 		}
-		if ran, b.lost = b.ring.Run(b.results[:]); b.lost != nil { // a seccomp filter came later, say
+		if ran, b.lost = b.ring.Run(b.results[:BatchSize]); b.lost != nil { // a seccomp filter came later, say
 			b.ring = nil
 		}
 	}
@@ -95,10 +115,11 @@ func (b *Batch) Lost() error { return b.lost }
 
 // Result returns the outcome of the last Run's operation i.
 func (b *Batch) Result(i int) (n int, errno unix.Errno) {
-	if r := b.results[i]; r < 0 {
+	r := b.results[b.places[i]]
+	if r < 0 {
 		return 0, unix.Errno(-r)
 	}
-	return int(b.results[i]), 0
+	return int(r), 0
 }
 
 func (op *operation) describe(r *ring.Request) {
@@ -133,16 +154,6 @@ func (op *operation) call() int32 {
 		return -int32(errno)
 	}
 	return int32(n)
-}
-
-// Send is one plain send of p, which is not empty. It does not block.
-func Send(fd int, p []byte) (int, unix.Errno) {
-	return plainCall(unix.SYS_SENDTO, fd, p, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
-}
-
-// Receive is one plain receive into p, which is not empty. It does not block.
-func Receive(fd int, p []byte) (int, unix.Errno) {
-	return plainCall(unix.SYS_RECVFROM, fd, p, unix.MSG_DONTWAIT)
 }
 
 func plainCall(trap uintptr, fd int, p []byte, flags uintptr) (int, unix.Errno) {

@@ -30,7 +30,7 @@ func CheckUring() error {
 	defer unix.Close(pair[0])
 	defer unix.Close(pair[1])
 	// Kernels before 5.6 have rings, but no such requests.
-	b.Send(pair[0], [][]byte{{1}}, false)
+	b.Send(Socket(pair[0]), [][]byte{{1}}, false)
 	b.run(true)
 	if _, errno := b.Result(0); errno != 0 {
 		return fmt.Errorf("a send on io_uring: %w", errno)

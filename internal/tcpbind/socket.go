@@ -230,3 +230,9 @@ func addrPort(sa unix.Sockaddr) netip.AddrPort {
 	}
 	return netip.AddrPort{}
 }
+
+// PeerAddr returns the address that a socket is connected to, or the zero value.
+func PeerAddr(fd int) netip.AddrPort {
+	sa, _ := unix.Getpeername(fd)
+	return addrPort(sa)
+}

@@ -34,7 +34,7 @@ func startCM() (*ucma.Server, error) {
 		}
 		defer dev.Close()
 		h, gid := bridge.Device(dev).Host(), dev.GID()
-		manager := cm.New(h, func(qpn uint32, peerLeaves bool) { kmodshim.Settle(gid, qpn, peerLeaves) })
+		manager := cm.New(h, func(qpn uint32, peerLeaves bool) { kmodshim.SyncAcks(gid, qpn, peerLeaves) })
 		cmServer.Store(ucma.New(manager, ucma.Device{GUID: dev.Attr().GUID, GID: gid}, ownMemory{}, h.Log))
 	}
 	return cmServer.Load(), nil

@@ -19,7 +19,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/provider"
 )
@@ -31,7 +31,7 @@ func tv_go_attach() C.int {
 	// A thread that has returned to C, or a worker that sleeps, keeps its P until the
 	// runtime's monitor takes it, which can be milliseconds. So each gets its own.
 	const spare, step = 2, 8
-	want := min(int(callers.Add(1))+kmodshim.MaxWorkers+spare, 2*runtime.NumCPU()+3*step)
+	want := min(int(callers.Add(1))+progress.MaxWorkers+spare, 2*runtime.NumCPU()+3*step)
 	if want > runtime.GOMAXPROCS(0) {
 		runtime.GOMAXPROCS((want + step - 1) / step * step)
 	}
@@ -43,7 +43,7 @@ var callers atomic.Int32
 
 //export tv_go_start
 func tv_go_start(mailbox *C.struct_tv_mailbox, descriptors *C.struct_tv_descriptors) C.int {
-	kmodshim.ForeignCallers = true
+	progress.ForeignCallers = true
 	bits, count := fds.Table()
 	descriptors.bits, descriptors.count = (*C.uchar)(bits), C.size_t(count)
 	openMailbox(mailbox)

@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
+	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/internal/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -57,12 +58,12 @@ func tv_go_ring_recv(q unsafe.Pointer) C.int {
 
 //export tv_go_ring_srq
 func tv_go_ring_srq(srq unsafe.Pointer) C.int {
-	kmodshim.RingShared((*qp.RecvQueue)(srq))
+	progress.RingShared((*qp.RecvQueue)(srq))
 	return 0
 }
 
 //export tv_go_progress
 func tv_go_progress(cq unsafe.Pointer) C.int {
-	(*kmodshim.CQ)(cq).Progress()
+	(*progress.CQ)(cq).Progress()
 	return 0
 }

@@ -1,4 +1,4 @@
-package kmodshim
+package progress
 
 import (
 	"os"
@@ -23,22 +23,22 @@ type worker struct {
 	bell   int
 
 	mu     sync.Mutex
-	groups map[int]*group // by their pollers' descriptors
-	fresh  []*group       // want ticks, and are not yet in ticks
+	groups map[int]*Group // by their pollers' descriptors
+	fresh  []*Group       // want ticks, and are not yet in ticks
 	asleep bool
 
 	// The rest is the thread's own.
 	ticks     []tick
 	slack     bool
-	spinning  *group
+	spinning  *Group
 	spinUntil pace.Instant
 	streak    pace.Streak
 	lastYield pace.Instant
-	manners   pace.Manners
+	yielding  pace.Yielding
 }
 
 type tick struct {
-	group *group
+	group *Group
 	at    pace.Instant
 	slack bool
 	lease pace.Lease
@@ -51,7 +51,7 @@ var workers struct {
 }
 
 // assignWorker gives g to the least busy worker, or to a new one while there are cores for it.
-func assignWorker(g *group) (*worker, error) {
+func assignWorker(g *Group) (*worker, error) {
 	workers.Lock()
 	defer workers.Unlock()
 	var w *worker
@@ -89,7 +89,7 @@ func startWorker() (*worker, error) {
 		poller.Close()
 		return nil, os.NewSyscallError("eventfd", err)
 	}
-	w := &worker{poller: poller, bell: bell, groups: map[int]*group{}}
+	w := &worker{poller: poller, bell: bell, groups: map[int]*Group{}}
 	if err := poller.Add(w.bell, tcpbind.Readable); err != nil {
 		poller.Close()
 		_ = fds.Close(w.bell)
@@ -99,9 +99,9 @@ func startWorker() (*worker, error) {
 	return w, nil
 }
 
-func (w *worker) watch(g *group) { w.poller.Change(g.poller.FD(), tcpbind.Readable) }
+func (w *worker) watch(g *Group) { w.poller.Change(g.poller.FD(), tcpbind.Readable) }
 
-func (w *worker) drop(g *group) {
+func (w *worker) drop(g *Group) {
 	w.poller.Remove(g.poller.FD())
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -109,7 +109,7 @@ func (w *worker) drop(g *group) {
 }
 
 // schedule has g ticked until it clears its ticking.
-func (w *worker) schedule(g *group) {
+func (w *worker) schedule(g *Group) {
 	w.mu.Lock()
 	w.fresh = append(w.fresh, g)
 	wake := w.asleep
@@ -133,9 +133,9 @@ func (w *worker) run() {
 	w.setSlack(false)
 	var events [64]tcpbind.Event
 	for turn := 0; ; turn++ {
-		at := now()
+		at := Now()
 		w.runTicks(at)
-		if w.spinning != nil && (at > w.spinUntil || !w.manners.Allowed(at)) {
+		if w.spinning != nil && (at > w.spinUntil || !w.yielding.Allowed(at)) {
 			w.spinning = nil
 		}
 		switch {
@@ -154,8 +154,8 @@ func (w *worker) yield(at pace.Instant) {
 	const every = 10 * time.Microsecond
 	if at-w.lastYield > every {
 		_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-		w.lastYield = now()
-		w.manners.Yielded(at, w.lastYield)
+		w.lastYield = Now()
+		w.yielding.Yielded(at, w.lastYield)
 	}
 }
 
@@ -178,7 +178,7 @@ func (w *worker) sleep(events []tcpbind.Event) []tcpbind.Event {
 			first, slack = min(first, t.at), slack && t.slack
 		}
 		w.setSlack(slack)
-		timeout = max(0, first-now())
+		timeout = max(0, first-Now())
 	}
 	w.mu.Lock()
 	w.asleep = len(w.fresh) == 0
@@ -206,19 +206,19 @@ func (w *worker) dispatch(events []tcpbind.Event) {
 
 // serve gives g a pass, and reports whether it had work. When work comes thick
 // and fast the thread then spins on it, since sleeping would triple the latency.
-func (w *worker) serve(g *group, askPoller bool) bool {
+func (w *worker) serve(g *Group, askPoller bool) bool {
 	if askPoller {
-		g.lock()
+		g.Lock()
 	} else if !g.tryLock() {
 		return false
 	}
 	worked, spin := g.serve(askPoller)
-	g.unlock()
+	g.Unlock()
 	if !spin && w.spinning == g {
 		w.spinning = nil
 	}
 	if worked {
-		if w.spinUntil, w.lastYield = w.streak.Worked(now()), 0; spin {
+		if w.spinUntil, w.lastYield = w.streak.Worked(Now()), 0; spin {
 			w.spinning = g
 		}
 	}
@@ -248,7 +248,7 @@ func (w *worker) runTicks(at pace.Instant) {
 			} else if !g.rules.Leased() {
 				t.lease = pace.Lease{}
 			}
-			g.unlock()
+			g.Unlock()
 		}
 		var sleep time.Duration
 		sleep, t.slack = t.lease.Next()

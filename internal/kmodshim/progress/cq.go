@@ -1,4 +1,4 @@
-package kmodshim
+package progress
 
 import (
 	"context"
@@ -19,7 +19,7 @@ var ErrOverrun = fault.New(syscall.EOVERFLOW, "the CQ overran")
 type CQ struct {
 	member
 	Owner   any // named in its events
-	dev     *Device
+	engine  *Engine
 	channel *Channel // or nil
 	waits   pace.Waits
 
@@ -31,17 +31,17 @@ type CQ struct {
 }
 
 // NewCQ returns a CQ whose events go to channel, if that is not nil.
-func (d *Device) NewCQ(config queue.CQConfig, channel *Channel, owner any) (*CQ, error) {
-	c := &CQ{Owner: owner, dev: d, channel: channel}
+func (e *Engine) NewCQ(config queue.CQConfig, channel *Channel, owner any) (*CQ, error) {
+	c := &CQ{Owner: owner, engine: e, channel: channel}
 	var err error
 	if c.queue, err = queue.NewCQ(config, (*cqOwner)(c)); err != nil {
 		return nil, err
 	}
-	g := &group{dev: d, cqs: map[*CQ]struct{}{c: {}}, qps: map[*QP]struct{}{}, links: map[int]*link{}}
+	g := &Group{engine: e, cqs: map[*CQ]struct{}{c: {}}, qps: map[*QP]struct{}{}, conns: map[int]*Conn{}}
 	c.group.Store(g)
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.groups[g] = struct{}{}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.groups[g] = struct{}{}
 	if channel != nil {
 		channel.setMember(c, true)
 	}
@@ -67,12 +67,15 @@ func (c *CQ) Progress() {
 }
 
 func (c *CQ) progress() (idle bool, at pace.Instant) {
-	g := c.lock()
+	g := c.Lock()
 	g.progress(c)
 	idle, at = g.passes%4 == 0 && g.rules.Idle(g.now) && c.queue.Len() == 0, g.now
-	g.unlock()
+	g.Unlock()
 	return idle, at
 }
+
+// Queue returns the queue itself, for a new QP.
+func (c *CQ) Queue() *queue.CQ { return c.queue }
 
 // Ring returns what pollers share with the CQ.
 func (c *CQ) Ring() *queue.CompletionRing { return c.queue.Shared }
@@ -82,13 +85,13 @@ func (c *CQ) Wait(ctx context.Context, dst []verbs.WC) (int, error) {
 	if n := c.Poll(dst); n > 0 || len(dst) == 0 {
 		return n, nil
 	}
-	until := c.waits.Begin(now())
-	defer func() { c.waits.End(now()) }()
+	until := c.waits.Begin(Now())
+	defer func() { c.waits.End(Now()) }()
 	for {
 		if n := c.Poll(dst); n > 0 {
 			return n, nil
 		}
-		if now() < until {
+		if Now() < until {
 			continue
 		}
 		if err := c.sleep(ctx); err != nil {
@@ -99,16 +102,16 @@ func (c *CQ) Wait(ctx context.Context, dst []verbs.WC) (int, error) {
 
 // sleep leaves the sockets to the worker until c has a completion.
 func (c *CQ) sleep(ctx context.Context) error {
-	g := c.lock()
+	g := c.Lock()
 	switch {
 	case c.queue.Len() > 0:
-		g.unlock()
+		g.Unlock()
 		return nil
 	case c.closed:
-		g.unlock()
+		g.Unlock()
 		return fault.ErrClosed
 	case c.queue.Overrun():
-		g.unlock()
+		g.Unlock()
 		return ErrOverrun
 	}
 	if c.wake == nil {
@@ -118,7 +121,7 @@ func (c *CQ) sleep(ctx context.Context) error {
 	wake := c.wake
 	g.armed++
 	g.release()
-	g.unlock()
+	g.Unlock()
 
 	var err error
 	select {
@@ -126,16 +129,16 @@ func (c *CQ) sleep(ctx context.Context) error {
 	case <-ctx.Done():
 		err = ctx.Err()
 	}
-	g = c.lock()
+	g = c.Lock()
 	g.armed--
-	g.unlock()
+	g.Unlock()
 	return err
 }
 
 // Arm asks for one event on the CQ's channel.
 func (c *CQ) Arm(solicitedOnly bool) error {
-	g := c.lock()
-	defer g.unlock()
+	g := c.Lock()
+	defer g.Unlock()
 	switch {
 	case c.closed:
 		return fault.ErrClosed
@@ -152,17 +155,17 @@ func (c *CQ) Arm(solicitedOnly bool) error {
 
 // With calls f with the queue, for what needs no I/O.
 func (c *CQ) With(f func(*queue.CQ) error) error {
-	defer c.lock().unlock()
+	defer c.Lock().Unlock()
 	if c.closed {
 		return fault.ErrClosed
 	}
 	return f(c.queue)
 }
 
-// Close closes a CQ that no QP uses, and withdraws its events.
+// Close closes a CQ that no QP uses, and withdraws its events from its channel.
 func (c *CQ) Close() {
-	c.dev.mu.Lock()
-	g := c.lock()
+	c.engine.mu.Lock()
+	g := c.Lock()
 	if c.queue.Armed() {
 		g.armed--
 	}
@@ -171,9 +174,8 @@ func (c *CQ) Close() {
 	if delete(g.cqs, c); len(g.cqs) == 0 {
 		g.end()
 	}
-	g.unlock()
-	c.dev.mu.Unlock()
-	c.dev.Withdraw(c.Owner)
+	g.Unlock()
+	c.engine.mu.Unlock()
 	if c.channel != nil {
 		c.channel.setMember(c, false)
 		c.channel.events.Remove(func(other *CQ) bool { return other == c })
@@ -181,13 +183,13 @@ func (c *CQ) Close() {
 }
 
 // failQPs ends the QPs of a CQ that has overrun.
-func (c *CQ) failQPs(g *group) {
-	c.dev.log.Errorf("a CQ of %d entries overran, so its QPs enter ERR; poll it sooner or make it larger", c.queue.Size())
-	c.dev.Events.Push(Event{verbs.EventCQErr, c.Owner})
+func (c *CQ) failQPs(g *Group) {
+	c.engine.log.Errorf("a CQ of %d entries overran, so its QPs enter ERR; poll it sooner or make it larger", c.queue.Size())
+	c.engine.config.Overran(c.Owner)
 	(*cqOwner)(c).Arrived()
 	for q := range g.qps {
 		if q.sendCQ == c || q.recvCQ == c {
-			q.machine.Abort(fmt.Errorf("%w at %d entries", ErrOverrun, c.queue.Size()))
+			q.Machine.Abort(fmt.Errorf("%w at %d entries", ErrOverrun, c.queue.Size()))
 		}
 	}
 }
@@ -199,7 +201,7 @@ func (c *cqOwner) Notify() {
 	g := c.group.Load()
 	g.armed--
 	c.channel.events.Add((*CQ)(c))
-	g.signals, g.unsettled = append(g.signals, c.channel), true
+	g.signals, g.unfinished = append(g.signals, c.channel), true
 }
 
 func (c *cqOwner) Arrived() {
@@ -211,16 +213,16 @@ func (c *cqOwner) Arrived() {
 
 func (c *cqOwner) Overrun() {
 	g := c.group.Load()
-	g.overrun, g.unsettled = append(g.overrun, (*CQ)(c)), true
+	g.overrun, g.unfinished = append(g.overrun, (*CQ)(c)), true
 }
 
 func (c *cqOwner) Withheld() {
 	g := c.group.Load()
-	g.withheld, g.unsettled = append(g.withheld, (*CQ)(c)), true
+	g.withheld, g.unfinished = append(g.withheld, (*CQ)(c)), true
 }
 
 func (c *cqOwner) StartTimer(d time.Duration) {
-	restart(&c.timer, d, func() {
+	Restart(&c.timer, d, func() {
 		_ = (*CQ)(c).With(func(q *queue.CQ) error {
 			q.Timer()
 			return nil
@@ -228,8 +230,8 @@ func (c *cqOwner) StartTimer(d time.Duration) {
 	})
 }
 
-// restart sets a timer, which it makes with f if there is none.
-func restart(timer **time.Timer, d time.Duration, f func()) {
+// Restart sets a timer, which it makes with f if there is none.
+func Restart(timer **time.Timer, d time.Duration, f func()) {
 	if *timer == nil {
 		*timer = time.AfterFunc(d, f)
 	} else {

@@ -1,4 +1,4 @@
-package kmodshim
+package progress
 
 import (
 	"github.com/tcpverbs/tcpverbs/internal/fault"
@@ -10,40 +10,40 @@ import (
 
 // PostSend posts requests up to the first that is refused, and returns how many it took.
 func (q *QP) PostSend(wrs []verbs.SendWR) (n int, err error) {
-	g, ring := q.lock(), false
-	if err = fault.ErrClosed; !q.closed {
-		if n, ring, err = q.machine.PostSend(wrs); ring {
+	g, ring := q.Lock(), false
+	if err = fault.ErrClosed; !q.Closed {
+		if n, ring, err = q.Machine.PostSend(wrs); ring {
 			g.posted(q)
 		}
 	}
-	g.unlock()
+	g.Unlock()
 	return n, err
 }
 
 // RingSend is the send queue's doorbell.
 func (q *QP) RingSend() {
-	g := q.lock()
+	g := q.Lock()
 	g.posted(q)
-	g.unlock()
+	g.Unlock()
 }
 
 // PostRecv posts receives up to the first that is refused, and returns how many it took.
 func (q *QP) PostRecv(wrs []verbs.RecvWR) (n int, err error) {
-	g, ring := q.lock(), false
-	if err = fault.ErrClosed; !q.closed {
-		if n, ring, err = q.machine.PostRecv(wrs); ring {
+	g, ring := q.Lock(), false
+	if err = fault.ErrClosed; !q.Closed {
+		if n, ring, err = q.Machine.PostRecv(wrs); ring {
 			q.replenished(g)
 		}
 	}
-	g.unlock()
+	g.Unlock()
 	return n, err
 }
 
 // RingRecv is the receive queue's doorbell.
 func (q *QP) RingRecv() {
-	g := q.lock()
+	g := q.Lock()
 	q.replenished(g)
-	g.unlock()
+	g.Unlock()
 }
 
 // PostShared is PostRecv for a shared queue.
@@ -55,41 +55,29 @@ func PostShared(srq *qp.RecvQueue, wrs []verbs.RecvWR) (int, error) {
 	return n, err
 }
 
-// RingShared is a shared queue's doorbell. It wakes the QPs that went without.
+// RingShared is a shared queue's doorbell. It wakes the QPs that went without, each
+// of whose qp.Owner must embed its QP.
 func RingShared(srq *qp.RecvQueue) {
 	for _, owner := range srq.Starved() {
-		(*QP)(owner.(*qpOwner)).RingRecv()
+		owner.(interface{ RingRecv() }).RingRecv()
 	}
 }
 
 // take starts on the requests that have been posted.
-func (q *QP) take(g *group) {
-	if n := q.machine.TakeSends(); n > 0 {
+func (q *QP) take(g *Group) {
+	if n := q.Machine.TakeSends(); n > 0 {
 		g.rules.Took(n)
-		q.kick(g)
+		q.owner.Posted(g)
 	}
 }
 
 // replenished tells a peer that waits for a receive to try again.
-func (q *QP) replenished(g *group) {
-	q.machine.Replenished()
-	if l := q.session.link; l != nil && !l.listed[qp.Frames] && l.stream.Urgency() == qp.Frames {
+func (q *QP) replenished(g *Group) {
+	q.Machine.Replenished()
+	if l := q.Conn; l != nil && !l.listed[qp.Frames] && l.Stream.Urgency() == qp.Frames {
 		// A program that polls is likely to post more first, which spares a second refusal.
-		if g.note(l); !g.rules.Leased() {
-			g.flush(qp.Frames)
-		}
-	}
-}
-
-// kick lists the QP's output, or dials for it.
-func (q *QP) kick(g *group) {
-	if q.kind == datagram {
-		q.paths.kick(q, g)
-		return
-	}
-	if g.note(q.session.link); q.machine.Outstanding() {
-		if g.watch(q); q.session.link == nil {
-			q.dial()
+		if g.Note(l); !g.rules.Leased() {
+			g.Flush(qp.Frames)
 		}
 	}
 }

@@ -1,4 +1,4 @@
-package kmodshim
+package progress
 
 import (
 	_ "unsafe" // for go:linkname
@@ -7,11 +7,12 @@ import (
 )
 
 // nanotime is the monotonic clock, at half the cost of time.Since. The runtime keeps
-// the name for such use (go.dev/issue/67401).
+// the name for such use (go.engine/issue/67401).
 //
 //go:linkname nanotime runtime.nanotime
 func nanotime() int64
 
 var epoch = nanotime()
 
-func now() pace.Instant { return pace.Instant(nanotime() - epoch) }
+// Now reads the clock of every pace.Instant in the process.
+func Now() pace.Instant { return pace.Instant(nanotime() - epoch) }

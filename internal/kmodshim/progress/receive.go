@@ -1,4 +1,4 @@
-package kmodshim
+package progress
 
 import (
 	"errors"
@@ -31,7 +31,7 @@ var (
 
 // read is a receive that a batch has queued.
 type read struct {
-	link            *link
+	link            *Conn
 	direct, size, n int
 	errno           unix.Errno
 	full            bool
@@ -40,26 +40,26 @@ type read struct {
 // pass reads what has arrived, and lists the output that is due. It stops early
 // once c, if not nil, has a completion: reading ahead of a program only finds it
 // out of receives. It reports whether there was anything to do.
-func (g *group) pass(c *CQ, askPoller bool) (worked bool) {
+func (g *Group) pass(c *CQ, askPoller bool) (worked bool) {
 	if len(g.stalled) > 0 {
 		worked = g.unstall()
 	}
-	if g.solo != g.hot || g.blocked > 0 || len(g.stalled) > 0 || g.solo != nil && (g.streak < soloAfter || g.solo.zeroCopy.Busy()) {
-		g.reviewSolo()
+	if g.polled != g.hot || g.blocked > 0 || len(g.stalled) > 0 || g.polled != nil && (g.streak < busyPollAfter || g.polled.zeroCopy.Busy()) {
+		g.reviewBusyPoll()
 	}
 	g.passes++
-	l, k := g.hot, g.tools()
+	l, k := g.hot, g.work()
 	switch {
-	case l == nil || askPoller || g.blocked+g.crowded > 0 || g.passes%askEvery == 0 && len(g.links) > 1 || l.zeroCopy.Busy():
+	case l == nil || askPoller || g.blocked+g.crowded > 0 || g.passes%askEvery == 0 && len(g.conns) > 1 || l.zeroCopy.Busy():
 		ready, heard := g.ask(k)
 		return g.readRounds(c, ready) || heard || worked
-	case l.qp.machine.Bulk() || l.stash != nil:
+	case l.QP.Machine.Bulk() || l.stash != nil:
 		k.ready = append(k.ready[:0], l)
 		return g.readRounds(c, k.ready) || worked
 	}
 	// The last busy link is tried unasked, by a plain call.
 	buffer := k.buffer(0)
-	n, errno := tcpbind.Receive(l.fd, buffer)
+	n, errno := l.Link.Receive(buffer)
 	if g.backlog = n == len(buffer); errno == unix.EAGAIN {
 		return worked
 	}
@@ -68,27 +68,27 @@ func (g *group) pass(c *CQ, askPoller bool) (worked bool) {
 }
 
 // ask returns the links that the poller finds readable, and whether it had anything to say.
-func (g *group) ask(k *kit) (ready []*link, heard bool) {
-	if len(g.links) == 0 {
+func (g *Group) ask(k *workspace) (ready []*Conn, heard bool) {
+	if len(g.conns) == 0 {
 		return nil, false
 	}
 	ready, g.crowded = k.ready[:0], max(0, g.crowded-1)
 	for _, event := range g.poller.Ready(k.events[:]) {
-		if l := g.links[event.FD()]; l != nil {
+		if l := g.conns[event.FD()]; l != nil {
 			heard = true
 			ready = g.sort(l, &event, ready)
 		}
 	}
-	if g.solo != nil {
-		ready = append(ready, g.solo)
+	if g.polled != nil {
+		ready = append(ready, g.polled)
 	}
 	k.ready = ready
 	return ready, heard
 }
 
 // readRounds reads the links, and again those that filled their reads. It reports whether any bytes came.
-func (g *group) readRounds(c *CQ, ready []*link) (worked bool) {
-	k := g.tools()
+func (g *Group) readRounds(c *CQ, ready []*Conn) (worked bool) {
+	k := g.work()
 	for round := 0; len(ready) > 0 && round < maxRounds && (round == 0 || c == nil || c.queue.Len() == 0); round++ {
 		again := ready[:0]
 		for start := 0; start < len(ready); start += tcpbind.BatchSize {
@@ -107,7 +107,7 @@ func (g *group) readRounds(c *CQ, ready []*link) (worked bool) {
 }
 
 // sort acts on the poller's word about l, and adds l to ready if it has input.
-func (g *group) sort(l *link, event *tcpbind.Event, ready []*link) []*link {
+func (g *Group) sort(l *Conn, event *tcpbind.Event, ready []*Conn) []*Conn {
 	if l.zeroCopy.Busy() && event.Has(tcpbind.Trouble) {
 		g.reap(l)
 	}
@@ -125,13 +125,13 @@ func (g *group) sort(l *link, event *tcpbind.Event, ready []*link) []*link {
 }
 
 // readLinks reads each of a few links once, and returns how many bytes came.
-func (g *group) readLinks(links []*link) (total int) {
-	k := g.tools()
+func (g *Group) readLinks(links []*Conn) (total int) {
+	k := g.work()
 	for i, l := range links {
 		r := &k.reads[i]
 		if *r = (read{}); !l.closed && l.stash == nil {
 			r.link = l
-			k.batch.Receive(l.fd, k.plan(r, k.buffer(i)))
+			k.batch.Receive(l.Link, k.plan(r, k.buffer(i)))
 		}
 	}
 	k.batch.Run()
@@ -152,24 +152,24 @@ func (g *group) readLinks(links []*link) (total int) {
 }
 
 // received acts on the outcome of a read.
-func (g *group) received(l *link, errno unix.Errno, placed int, p []byte) {
+func (g *Group) received(l *Conn, errno unix.Errno, placed int, p []byte) {
 	switch {
 	case placed+len(p) > 0:
 		g.arrived(l, placed, p)
 	case errno == unix.EAGAIN, errno == unix.EINTR:
-	case errno == unix.EFAULT && l.qp.machine.Faulted(): // the bytes are still in the socket
+	case errno == unix.EFAULT && l.QP.Machine.Faulted(): // the bytes are still in the socket
 	case errno != 0:
-		g.breakLink(l, errno)
+		g.Break(l, errno)
 	default:
-		g.breakLink(l, io.EOF)
+		g.Break(l, io.EOF)
 	}
 }
 
 // plan returns where a read goes: straight into a region, or into buffer.
-func (k *kit) plan(r *read, buffer []byte) [][]byte {
+func (k *workspace) plan(r *read, buffer []byte) [][]byte {
 	parts, bulk := k.parts[:0], false
-	if r.link.tls == nil {
-		parts, bulk = r.link.stream.Target(parts)
+	if r.link.TLS == nil {
+		parts, bulk = r.link.Stream.Target(parts)
 	}
 	for _, p := range parts {
 		r.direct += len(p)
@@ -182,34 +182,34 @@ func (k *kit) plan(r *read, buffer []byte) [][]byte {
 }
 
 // arrived hands a read to l's stream: placed bytes are already where they belong.
-func (g *group) arrived(l *link, placed int, p []byte) {
-	machine := l.qp.machine
+func (g *Group) arrived(l *Conn, placed int, p []byte) {
+	machine := l.QP.Machine
 	before := machine.Delivered()
 	g.heardFrom(l)
 	if placed > 0 {
-		l.stream.Placed(placed)
+		l.Stream.Placed(placed)
 	}
-	if l.tls == nil {
+	if l.TLS == nil {
 		g.consume(l, p)
 	} else {
-		l.tls.Feed(p)
+		l.TLS.Feed(p)
 		g.open(l)
 	}
 	g.untimed += callCost + placed + len(p)
 	g.rules.Worked(g.roughClock(), machine.Delivered() != before)
-	g.note(l)
+	g.Note(l)
 }
 
 // open decrypts all that l's TLS stream has been fed.
-func (g *group) open(l *link) {
-	k := g.tools()
+func (g *Group) open(l *Conn) {
+	k := g.work()
 	if k.plain == nil {
 		k.plain = make([]byte, readSize)
 	}
 	for !l.closed {
-		n, err := l.tls.Open(k.plain)
+		n, err := l.TLS.Open(k.plain)
 		if err != nil {
-			g.breakLink(l, err)
+			g.Break(l, err)
 		}
 		if n == 0 {
 			return
@@ -218,16 +218,16 @@ func (g *group) open(l *link) {
 	}
 }
 
-func (g *group) consume(l *link, p []byte) {
+func (g *Group) consume(l *Conn, p []byte) {
 	if l.stash != nil {
 		l.stash = append(l.stash, p...)
 		return
 	}
-	n, err := l.stream.Receive(p)
+	n, err := l.Stream.Receive(p)
 	if err != nil {
-		g.breakLink(l, err)
+		g.Break(l, err)
 	} else if n < len(p) {
-		l.stash, l.stashAt = slices.Clone(p[n:]), g.clock()
+		l.stash, l.stashAt = slices.Clone(p[n:]), g.Clock()
 		g.poller.Change(l.fd, l.interest())
 		g.stalled = append(g.stalled, l)
 		g.wantTick()
@@ -235,20 +235,20 @@ func (g *group) consume(l *link, p []byte) {
 }
 
 // unstall offers stashed input again, and reports whether any was taken.
-func (g *group) unstall() (worked bool) {
-	g.stalled = slices.DeleteFunc(g.stalled, func(l *link) bool {
+func (g *Group) unstall() (worked bool) {
+	g.stalled = slices.DeleteFunc(g.stalled, func(l *Conn) bool {
 		if l.closed {
 			return true
 		}
 		if g.now-l.stashAt > maxStall {
-			l.qp.machine.StopWaiting()
+			l.QP.Machine.StopWaiting()
 		}
-		n, err := l.stream.Receive(l.stash)
+		n, err := l.Stream.Receive(l.stash)
 		if n > 0 {
 			worked, l.stashAt = true, g.now
 		}
 		if l.stash = l.stash[n:]; err != nil {
-			g.breakLink(l, err)
+			g.Break(l, err)
 		} else if len(l.stash) == 0 {
 			l.stash = nil
 			g.poller.Change(l.fd, l.interest())

@@ -1,4 +1,4 @@
-package kmodshim
+package progress
 
 import (
 	"context"
@@ -71,19 +71,19 @@ func (ch *Channel) FD() (int, error) { return ch.events.FD() }
 func (ch *Channel) Spin() bool {
 	cqs, spin := ch.concerned()
 	spun := false
-	until := ch.waits.Begin(now())
+	until := ch.waits.Begin(Now())
 	got := ch.events.Spin(func() bool {
-		if !spin || now() >= until {
+		if !spin || Now() >= until {
 			return false
 		}
 		spun = true
-		eachGroup(cqs, func(g *group, c *CQ) {
+		eachGroup(cqs, func(g *Group, c *CQ) {
 			g.progress(c)
 		})
 		return true
 	})
 	if spun || !got {
-		eachGroup(cqs, func(g *group, _ *CQ) {
+		eachGroup(cqs, func(g *Group, _ *CQ) {
 			if g.rules.Waited(got); !got {
 				g.release()
 			}
@@ -93,20 +93,20 @@ func (ch *Channel) Spin() bool {
 }
 
 // eachGroup calls f under the lock of each CQ's group, passing over neighbours that share one.
-func eachGroup(cqs []*CQ, f func(*group, *CQ)) {
-	var last *group
+func eachGroup(cqs []*CQ, f func(*Group, *CQ)) {
+	var last *Group
 	for _, c := range cqs {
 		if c.group.Load() != last {
-			last = c.lock()
+			last = c.Lock()
 			f(last, c)
-			last.unlock()
+			last.Unlock()
 		}
 	}
 }
 
 // Take returns the CQ of the oldest event, unless that CQ has been closed meanwhile.
 func (ch *Channel) Take() (*CQ, bool) {
-	ch.waits.End(now())
+	ch.waits.End(Now())
 	return ch.events.Take()
 }
 
@@ -117,7 +117,7 @@ func (ch *Channel) Wait(ctx context.Context) (*CQ, error) {
 			return c, nil
 		}
 	}
-	defer func() { ch.waits.End(now()) }()
+	defer func() { ch.waits.End(Now()) }()
 	return ch.events.Wait(ctx)
 }
 

@@ -1,4 +1,4 @@
-package kmodshim
+package progress
 
 import (
 	"runtime"
@@ -14,7 +14,7 @@ import (
 var ForeignCallers bool
 
 var (
-	manners     pace.Manners
+	yielding    pace.Yielding
 	lastGosched atomic.Int64
 )
 
@@ -28,11 +28,11 @@ func offerCore(at pace.Instant) bool {
 		lastGosched.Store(int64(at))
 		runtime.Gosched()
 	}
-	if !manners.Allowed(at) {
+	if !yielding.Allowed(at) {
 		return false
 	}
 	yield()
-	back := now()
-	manners.Yielded(at, back)
+	back := Now()
+	yielding.Yielded(at, back)
 	return back-at > pace.T
 }

@@ -1,4 +1,4 @@
-package kmodshim
+package progress
 
 import (
 	"golang.org/x/sys/unix"
@@ -6,6 +6,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/mem"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
 	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
+	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 const (
@@ -18,14 +19,14 @@ const (
 	maxLent      = 64
 )
 
-// note puts l on the list that its output calls for.
-func (g *group) note(l *link) {
+// Note puts l on the list that its output calls for.
+func (g *Group) Note(l *Conn) {
 	if l != nil && !l.blocked && !l.closed && !l.listed[qp.Frames] {
-		g.list(l, l.stream.Urgency())
+		g.list(l, l.Stream.Urgency())
 	}
 }
 
-func (g *group) list(l *link, u qp.Urgency) {
+func (g *Group) list(l *Conn, u qp.Urgency) {
 	if u == qp.Nothing || l.listed[u] {
 		return
 	}
@@ -38,10 +39,10 @@ func (g *group) list(l *link, u qp.Urgency) {
 
 // owes reports whether some link has output of just that urgency. It forgets
 // those whose acknowledgements have found a ride.
-func (g *group) owes(u qp.Urgency) bool {
+func (g *Group) owes(u qp.Urgency) bool {
 	d := &g.due[u]
 	for n := len(d.links); n > 0; n-- {
-		if l := d.links[n-1]; !l.closed && !l.blocked && l.stream.Urgency() >= u {
+		if l := d.links[n-1]; !l.closed && !l.blocked && l.Stream.Urgency() >= u {
 			return true
 		}
 		d.pop(u)
@@ -49,17 +50,17 @@ func (g *group) owes(u qp.Urgency) bool {
 	return false
 }
 
-func (d *duties) pop(u qp.Urgency) *link {
+func (d *duties) pop(u qp.Urgency) *Conn {
 	last := len(d.links) - 1
 	l := d.links[last]
 	d.links[last], d.links, l.listed[u] = nil, d.links[:last], false
 	return l
 }
 
-// flush sends one batch on each link whose output is at least that urgent.
-func (g *group) flush(least qp.Urgency) {
-	if len(g.hushed) > 0 {
-		g.takeHushed()
+// Flush sends one batch on each link whose output is at least that urgent.
+func (g *Group) Flush(least qp.Urgency) {
+	if len(g.deferred) > 0 {
+		g.takeDeferred()
 	}
 	for u := qp.Frames; u >= least; u-- {
 		for d := &g.due[u]; len(d.links) > 0; {
@@ -73,8 +74,8 @@ func (g *group) flush(least qp.Urgency) {
 }
 
 // sendTogether sends a batch on each of a few links of a list, in one call.
-func (g *group) sendTogether(d *duties, u qp.Urgency) {
-	var sending [tcpbind.BatchSize]*link
+func (g *Group) sendTogether(d *duties, u qp.Urgency) {
+	var sending [tcpbind.BatchSize]*Conn
 	n := 0
 	for len(d.links) > 0 && n < len(sending) {
 		if l := d.pop(u); !l.blocked && g.prepare(l) {
@@ -86,26 +87,26 @@ func (g *group) sendTogether(d *duties, u qp.Urgency) {
 }
 
 // sendAlone sends a batch on one link. The usual one is a single piece, which leaves whole.
-func (g *group) sendAlone(l *link) {
-	if l.out != nil || l.tls != nil || l.closed || g.blocked > 0 {
+func (g *Group) sendAlone(l *Conn) {
+	if l.out != nil || l.TLS != nil || l.closed || g.blocked > 0 {
 		if !l.blocked && g.prepare(l) {
-			g.send([]*link{l})
+			g.send([]*Conn{l})
 		}
 		return
 	}
-	k := g.tools()
+	k := g.work()
 	out := k.next()
 	out.SetLimit(batchSize)
-	l.stream.Fill(out)
+	l.Stream.Fill(out)
 	p := out.Flat()
 	if out.Borrowed() > 0 || out.Full() {
 		l.out = k.output(batchSize)
-		g.send([]*link{l})
+		g.send([]*Conn{l})
 	} else if len(p) > 0 {
-		n, errno := tcpbind.Send(l.fd, p)
+		n, errno := l.Link.Send(p)
 		if g.untimed += callCost + n; n == len(p) {
 			out.Clear()
-			l.stream.Sent()
+			l.Stream.Sent()
 			g.rode(l)
 			return
 		}
@@ -117,7 +118,7 @@ func (g *group) sendAlone(l *link) {
 }
 
 // rode forgets l's acknowledgements, which have left with its frames, if that is cheap. Otherwise owes does.
-func (g *group) rode(l *link) {
+func (g *Group) rode(l *Conn) {
 	for u := qp.LazyAck; u < qp.Frames; u++ {
 		if d := &g.due[u]; l.listed[u] && d.links[len(d.links)-1] == l {
 			d.pop(u)
@@ -126,13 +127,13 @@ func (g *group) rode(l *link) {
 }
 
 // send offers the kernel the batches that some links have ready.
-func (g *group) send(links []*link) {
+func (g *Group) send(links []*Conn) {
 	var lending [tcpbind.BatchSize]bool
 	var failed [tcpbind.BatchSize]unix.Errno
-	batch := g.tools().batch
+	batch := g.work().batch
 	for i, l := range links {
 		lending[i] = l.out.Borrowed() >= zeroCopyFrom && len(l.lent) < maxLent && l.zeroCopy.Usable(l.fd)
-		batch.Send(l.fd, l.out.Parts(), lending[i])
+		batch.Send(l.Link, l.out.Parts(), lending[i])
 	}
 	batch.Run()
 	for i, l := range links {
@@ -149,17 +150,17 @@ func (g *group) send(links []*link) {
 }
 
 // prepare gives l a batch, and reports whether there is anything to send.
-func (g *group) prepare(l *link) bool {
+func (g *Group) prepare(l *Conn) bool {
 	if l.closed || l.out != nil {
 		return !l.closed
 	}
 	limit := batchSize
-	if l.tls != nil || g.blocked > fewLinks {
+	if l.TLS != nil || g.blocked > fewLinks {
 		limit = smallBatchSize
 	}
-	out := g.tools().output(limit)
-	if l.stream.Fill(out); len(out.Parts()) == 0 {
-		g.kit.recycle(out)
+	out := g.work().output(limit)
+	if l.Stream.Fill(out); len(out.Parts()) == 0 {
+		g.workspace.recycle(out)
 		g.setBlocked(l, false)
 		return false
 	}
@@ -169,29 +170,29 @@ func (g *group) prepare(l *link) bool {
 }
 
 // seal encrypts l's batch, if l has a key.
-func (g *group) seal(l *link) {
-	if l.tls == nil {
+func (g *Group) seal(l *Conn) {
+	if l.TLS == nil {
 		return
 	}
-	k := g.tools()
+	k := g.work()
 	var cipher []byte
 	var err error
-	if !mem.Guard(func() { cipher, err = l.tls.Seal(k.cipher[:0], l.out.Parts()) }) {
+	if !mem.Guard(func() { cipher, err = l.TLS.Seal(k.cipher[:0], l.out.Parts()) }) {
 		g.sourceGone(l)
 		return
 	}
 	if k.cipher = l.out.Replace(cipher); err != nil {
-		g.breakLink(l, err)
+		g.Break(l, err)
 	}
 }
 
 // sent accounts for a send, and returns the errno if it broke the connection.
-func (g *group) sent(l *link, n int, errno unix.Errno, lent bool) unix.Errno {
+func (g *Group) sent(l *Conn, n int, errno unix.Errno, lent bool) unix.Errno {
 	g.untimed += callCost + n
 	switch {
 	case errno == 0 && lent:
 		l.zeroCopy.Sent++
-		l.qp.zeroCopySends++
+		l.QP.ZeroCopySends++
 		g.hold(l)
 	case errno == 0, errno == unix.EAGAIN, errno == unix.EINTR:
 	case lent: // past the memlock limit, or memory that cannot be pinned
@@ -206,36 +207,36 @@ func (g *group) sent(l *link, n int, errno unix.Errno, lent bool) unix.Errno {
 	if l.zeroCopy.Busy() {
 		l.lent = append(l.lent, l.out)
 	} else {
-		g.kit.recycle(l.out)
+		g.workspace.recycle(l.out)
 	}
 	l.out = nil
-	l.stream.Sent()
+	l.Stream.Sent()
 	// More than a batch goes on from the poller, so that no call runs for long.
-	g.setBlocked(l, l.stream.Urgency() == qp.Frames)
-	g.note(l)
+	g.setBlocked(l, l.Stream.Urgency() == qp.Frames)
+	g.Note(l)
 	return 0
 }
 
 // sendFailed first reads what the peer said before it went: that may complete requests.
-func (g *group) sendFailed(l *link, errno unix.Errno) {
+func (g *Group) sendFailed(l *Conn, errno unix.Errno) {
 	if errno == unix.EFAULT {
 		g.sourceGone(l)
 	}
-	for !l.closed && g.readLinks([]*link{l}) > 0 {
+	for !l.closed && g.readLinks([]*Conn{l}) > 0 {
 	}
-	g.breakLink(l, errno)
+	g.Break(l, errno)
 }
 
 // sourceGone drops a connection whose batch cannot be finished, since part of a frame
 // may have left. The session resumes, and the QP then finds the request that is to blame.
-func (g *group) sourceGone(l *link) {
-	if l.qp.machine.Faulted(); l.qp.kind != reliable {
-		g.dev.log.Warnf("%v: messages were lost: %v", l.qp, errUnmapped)
+func (g *Group) sourceGone(l *Conn) {
+	if l.QP.Machine.Faulted(); l.QP.Machine.Type() != verbs.RC {
+		g.engine.log.Warnf("%v: messages were lost: %v", l.QP.owner, errUnmapped)
 	}
-	g.breakLink(l, errUnmapped)
+	g.Break(l, errUnmapped)
 }
 
-func (g *group) setBlocked(l *link, blocked bool) {
+func (g *Group) setBlocked(l *Conn, blocked bool) {
 	l.blocked = blocked
 	if l.watchingRoom == blocked {
 		return
@@ -250,12 +251,12 @@ func (g *group) setBlocked(l *link, blocked bool) {
 }
 
 // reap takes back the batches that the kernel has let go of.
-func (g *group) reap(l *link) {
+func (g *Group) reap(l *Conn) {
 	if l.zeroCopy.Reap(l.fd); l.zeroCopy.Busy() {
 		return // notices may come out of order, so none is known to be free
 	}
 	for _, out := range l.lent {
-		g.tools().recycle(out)
+		g.work().recycle(out)
 	}
 	l.lent = nil
 }
