@@ -7,10 +7,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/tcpverbs/tcpverbs/framing"
-	"github.com/tcpverbs/tcpverbs/internal/cq"
 	"github.com/tcpverbs/tcpverbs/internal/kmodshim/session"
 	"github.com/tcpverbs/tcpverbs/internal/mem"
 	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/internal/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -21,7 +21,7 @@ const (
 
 // program sends numbered messages, adds to a counter at the peer, and checks what completes.
 type program struct {
-	cq     *cq.Queue
+	cq     *queue.CQ
 	memory []byte // the counter, then a slot for each request, then one for each receive
 	region verbs.SGE
 
@@ -44,6 +44,11 @@ func (o qpOwner) Ended()                     { o.n.ended = true }
 func (o qpOwner) StartTimer(d time.Duration) { o.n.later(d, o.n.qp.Timer) }
 func (o qpOwner) Route(*verbs.Dest) *qp.Path { return nil }
 
+// cqOwner hears of nothing, since the program only polls.
+type cqOwner struct{ queue.CQOwner }
+
+func (cqOwner) Withheld() {}
+
 func (w *world) newNode(self session.Address) *node {
 	n := &node{world: w, self: self}
 	n.memory = make([]byte, (1+2*depth)*messageSize)
@@ -51,7 +56,7 @@ func (w *world) newNode(self session.Address) *node {
 	region, err := domain.Register(span, verbs.AccessRemote)
 	require.NoError(w.t, err)
 	n.region = verbs.SGE{Addr: span.IOVA, LKey: region.Key()}
-	n.cq, err = cq.New(cq.Config{Size: 2 * depth}, nil)
+	n.cq, err = queue.NewCQ(queue.CQConfig{Size: 2 * depth}, cqOwner{})
 	require.NoError(w.t, err)
 	n.qp, err = qp.New(qp.Config{
 		Num: self.QPN, GID: self.GID, Type: w.transport, SignalAll: true, SendCQ: n.cq, RecvCQ: n.cq, Domain: domain,
@@ -66,14 +71,17 @@ func (w *world) newNode(self session.Address) *node {
 func (n *node) postSend(wr verbs.SendWR) {
 	_, _, err := n.qp.PostSend([]verbs.SendWR{wr})
 	require.NoError(n.t, err)
+	n.qp.TakeSends()
 }
 
 func (n *node) postRecv(wr verbs.RecvWR) {
-	_, err := n.qp.PostRecv([]verbs.RecvWR{wr})
+	_, _, err := n.qp.PostRecv([]verbs.RecvWR{wr})
 	require.NoError(n.t, err)
+	n.qp.Replenished()
 }
 
 func (n *node) completions() []verbs.WC {
+	n.cq.Release()
 	wcs := make([]verbs.WC, n.cq.Len())
 	return wcs[:n.cq.Poll(wcs)]
 }
