@@ -18,6 +18,9 @@ linters:
           files:
             - "**/provider/**"
             - "**/framing/**"
+            - "**/kmodshim/**"
+            - "**/qp/**"
+            - "**/tcpbind/**"
             - "**/verbs/**"
             - "!$test"
           deny:

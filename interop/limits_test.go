@@ -163,7 +163,7 @@ func TestFloodsUnderAMemoryCap(t *testing.T) {
 	// Beside its traffic, the server has an rdma_cm listener whose requests it never looks at.
 	capped := []string{"prlimit", "--data=300000000", "--stack=1000000", compile(t, "honest.c", "-lrdmacm")}
 	server := victim.Start(victim.Verbs(nil, capped...))
-	door := number(t, `at TCP port (\d+)`, server.WaitOutput("progress"))
+	cmPort := number(t, `at TCP port (\d+)`, server.WaitOutput("progress"))
 	moves := func() {
 		seen := len(server.Output())
 		testenv.Eventually(t, "a new QP's traffic", func() bool {
@@ -192,7 +192,7 @@ func TestFloodsUnderAMemoryCap(t *testing.T) {
 		Type: framing.CMRequest, Space: framing.CMSpaceTCP, GID: stranger.Addr,
 		Source: netip.AddrPortFrom(stranger.Addr, 1), Destination: netip.AddrPortFrom(victim.Addr, 4000),
 	}).AppendBinary(nil))
-	flood(door, 2000, func(i int) []byte {
+	flood(cmPort, 2000, func(i int) []byte {
 		hello := framing.Greeting{Kind: framing.KindCM, Session: uint64(i + 1), Epoch: 1}.Append(slices.Clone(preamble))
 		return append((&framing.Header{Opcode: framing.OpCM, Length: uint32(len(request))}).Append(hello), request...)
 	})

@@ -1,7 +1,7 @@
 package provider
 
 import (
-	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 

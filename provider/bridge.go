@@ -2,10 +2,10 @@ package provider
 
 import (
 	"github.com/tcpverbs/tcpverbs/internal/bridge"
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
-	"github.com/tcpverbs/tcpverbs/internal/mem"
-	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/kmodshim"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 

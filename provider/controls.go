@@ -4,7 +4,7 @@ import (
 	"fmt"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
+	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
 // SetCongestionControl names the TCP congestion control of the QP's connections,

@@ -5,8 +5,8 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
-	"github.com/tcpverbs/tcpverbs/internal/queue"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 

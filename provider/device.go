@@ -9,13 +9,13 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
-	"github.com/tcpverbs/tcpverbs/internal/cm"
 	"github.com/tcpverbs/tcpverbs/internal/host"
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
-	"github.com/tcpverbs/tcpverbs/internal/mem"
-	"github.com/tcpverbs/tcpverbs/internal/qp"
-	"github.com/tcpverbs/tcpverbs/internal/queue"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
+	"github.com/tcpverbs/tcpverbs/kmodshim"
+	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
+	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/mem"
+	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 

@@ -5,7 +5,7 @@ import (
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 )
 
 // Errors to test for with errors.Is. A refused call also matches the errno that

@@ -8,8 +8,8 @@ import (
 	"sync"
 
 	"github.com/tcpverbs/tcpverbs/framing"
-	"github.com/tcpverbs/tcpverbs/internal/cm"
 	"github.com/tcpverbs/tcpverbs/internal/notify"
+	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 )
 
 // Listener takes connections from Go and C programs at an rdma_cm port.

@@ -1,9 +1,9 @@
 package provider
 
 import (
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
-	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/kmodshim"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 

@@ -8,9 +8,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tcpverbs/tcpverbs/internal/cli"
+	"github.com/tcpverbs/tcpverbs/internal/cli/flags"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/perf"
-	"github.com/tcpverbs/tcpverbs/internal/settings/flags"
 	"github.com/tcpverbs/tcpverbs/provider"
 )
 

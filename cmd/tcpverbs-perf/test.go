@@ -14,8 +14,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tcpverbs/tcpverbs/internal/cli"
+	"github.com/tcpverbs/tcpverbs/internal/cli/flags"
 	"github.com/tcpverbs/tcpverbs/internal/perf"
-	"github.com/tcpverbs/tcpverbs/internal/settings/flags"
 )
 
 // test is a command line that measures.

@@ -10,11 +10,11 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs/internal/doctor"
 	"github.com/tcpverbs/tcpverbs/internal/cli"
+	"github.com/tcpverbs/tcpverbs/internal/cli/flags"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
-	"github.com/tcpverbs/tcpverbs/internal/doctor"
 	"github.com/tcpverbs/tcpverbs/internal/host"
-	"github.com/tcpverbs/tcpverbs/internal/settings/flags"
 )
 
 func newDoctor() *cobra.Command {

@@ -7,8 +7,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tcpverbs/tcpverbs/internal/cli"
+	"github.com/tcpverbs/tcpverbs/internal/cli/flags"
 	"github.com/tcpverbs/tcpverbs/internal/launch"
-	"github.com/tcpverbs/tcpverbs/internal/settings/flags"
 )
 
 func newEnv() *cobra.Command {

@@ -4,10 +4,10 @@
 package bridge
 
 import (
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
-	"github.com/tcpverbs/tcpverbs/internal/mem"
-	"github.com/tcpverbs/tcpverbs/internal/qp"
+	"github.com/tcpverbs/tcpverbs/kmodshim"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 

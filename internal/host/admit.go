@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tcpverbs/tcpverbs/internal/netif"
+	"github.com/tcpverbs/tcpverbs/internal/host/netif"
 )
 
 const (

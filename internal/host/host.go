@@ -7,10 +7,10 @@ import (
 	"net/netip"
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
-	"github.com/tcpverbs/tcpverbs/internal/netif"
+	"github.com/tcpverbs/tcpverbs/internal/host/netif"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
-	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
+	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
 // maxSlots is what the ten slot bits of a QP number can name.

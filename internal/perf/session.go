@@ -9,8 +9,8 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/host"
-	"github.com/tcpverbs/tcpverbs/internal/tcpbind"
 	"github.com/tcpverbs/tcpverbs/provider"
+	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
 // runner is one end of a measurement.

@@ -47,12 +47,12 @@ func answerRping(host string) error {
 	if err != nil {
 		return err
 	}
-	door, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(addr, uint16(cmPort))))
+	listener, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(addr, uint16(cmPort))))
 	if err != nil {
 		return err
 	}
 	fmt.Println("listening")
-	cm, err := accept(door)
+	cm, err := accept(listener)
 	if err != nil {
 		return err
 	}

@@ -11,11 +11,11 @@ import (
 	"unsafe"
 
 	"github.com/tcpverbs/tcpverbs/internal/bridge"
-	"github.com/tcpverbs/tcpverbs/internal/cm"
-	"github.com/tcpverbs/tcpverbs/internal/discovery"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
-	"github.com/tcpverbs/tcpverbs/internal/ucma"
+	"github.com/tcpverbs/tcpverbs/kmodshim"
+	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
+	"github.com/tcpverbs/tcpverbs/provider/cabi/internal/discovery"
+	"github.com/tcpverbs/tcpverbs/provider/cabi/internal/ucma"
 )
 
 // cmServer answers librdmacm, from its first event channel on.

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
-	"github.com/tcpverbs/tcpverbs/internal/mem"
+	"github.com/tcpverbs/tcpverbs/kmodshim"
+	"github.com/tcpverbs/tcpverbs/qp/mem"
 )
 
 // This file serves front/mailbox.c.

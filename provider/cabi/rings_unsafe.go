@@ -6,10 +6,10 @@ import "C"
 import (
 	"unsafe"
 
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim"
-	"github.com/tcpverbs/tcpverbs/internal/kmodshim/progress"
-	"github.com/tcpverbs/tcpverbs/internal/qp"
-	"github.com/tcpverbs/tcpverbs/internal/queue"
+	"github.com/tcpverbs/tcpverbs/kmodshim"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 

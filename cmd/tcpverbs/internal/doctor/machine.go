@@ -1,0 +1,182 @@
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/internal/diag"
+	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/internal/host/netif"
+	"github.com/tcpverbs/tcpverbs/internal/launch"
+	"github.com/tcpverbs/tcpverbs/internal/secure"
+	"github.com/tcpverbs/tcpverbs/internal/settings"
+	"github.com/tcpverbs/tcpverbs/tcpbind"
+)
+
+// fewDescriptors is the limit under which a job of a few thousand QPs fails.
+const fewDescriptors = 4096
+
+// Machine checks this machine under s; badSettings is the error from reading
+// them. The Host is nil if a device could not be opened with them.
+func Machine(s settings.Settings, badSettings error, report func(Finding)) *host.Host {
+	report(checkSettings(s, badSettings))
+	report(checkIO(s.IO, tcpbind.CheckUring()))
+	report(checkAddress(s.Addr))
+	report(checkKey(s.KeyFile))
+	report(describePeers(s))
+	report(checkCC(s.CC))
+	if s.Multipath {
+		report(checkMultipath(s.Rate))
+	}
+	report(checkDescriptors())
+
+	quiet := s
+	quiet.Log = diag.Error // its warnings are findings here
+	h, err := host.New(quiet)
+	if err == nil { // otherwise a finding above has the cause
+		report(checkPorts(h))
+	}
+	checkLibraries(report)
+	if err != nil || badSettings != nil {
+		return nil
+	}
+	return h
+}
+
+func checkSettings(s settings.Settings, err error) Finding {
+	if err != nil {
+		return fail("settings", err.Error(), `Correct or unset that; "tcpverbs run --help" lists the settings.`)
+	}
+	var changed []string
+	initial := settings.Default()
+	for _, d := range settings.Definitions() {
+		if s.Get(d) != initial.Get(d) {
+			changed = append(changed, d.Variable()+"="+launch.QuoteShell(s.Get(d)))
+		}
+	}
+	if changed == nil {
+		return ok("settings", "the defaults")
+	}
+	return ok("settings", "%s", strings.Join(changed, " "))
+}
+
+func checkIO(asked settings.IO, uring error) Finding {
+	const subject = "I/O engine"
+	switch {
+	case asked == settings.IOEpoll:
+		return ok(subject, "epoll, as TCPVERBS_IO asks")
+	case uring == nil:
+		return ok(subject, "io_uring, which Linux %s offers and allows here", kernelRelease())
+	}
+	why, cure := fmt.Sprintf("Linux %s cannot give us io_uring (%v)", kernelRelease(), uring), "A newer kernel would bring io_uring."
+	switch disabled := sysctl("kernel/io_uring_disabled"); {
+	case errors.Is(uring, unix.EPERM) && disabled != "" && disabled != "0":
+		why, cure = "the sysctl kernel.io_uring_disabled is "+disabled, "To allow io_uring: sysctl kernel.io_uring_disabled=0"
+	case (errors.Is(uring, unix.EPERM) || errors.Is(uring, unix.ENOSYS)) && underSeccomp():
+		why, cure = "a seccomp filter forbids io_uring, as in a container", "To have io_uring, allow the io_uring_* calls in the seccomp profile."
+	case errors.Is(uring, unix.ENOMEM):
+		cure = `To have io_uring, raise "ulimit -l".`
+	}
+	if asked == settings.IOUring {
+		return fail(subject, "TCPVERBS_IO asks for uring, but "+why, "Unset TCPVERBS_IO to use epoll.", cure)
+	}
+	return warn(subject, "epoll, since "+why, "Everything works on epoll. "+cure)
+}
+
+func kernelRelease() string { return sysctl("kernel/osrelease") }
+
+// sysctl returns a value under /proc/sys, or "" if the kernel has none.
+func sysctl(name string) string {
+	text, _ := os.ReadFile("/proc/sys/" + name)
+	return strings.TrimSpace(string(text))
+}
+
+func underSeccomp() bool {
+	mode, err := unix.PrctlRetInt(unix.PR_GET_SECCOMP, 0, 0, 0, 0)
+	return err == nil && mode == unix.SECCOMP_MODE_FILTER
+}
+
+func checkAddress(name string) Finding {
+	table, err := netif.Read()
+	if err != nil {
+		return fail("address", err.Error(), "Allow netlink sockets (in systemd: RestrictAddressFamilies=AF_NETLINK).")
+	}
+	iface, err := table.Select(name)
+	if err != nil {
+		return fail("address", err.Error(), `Set TCPVERBS_ADDR to an address or interface that "ip address" shows as up.`)
+	}
+	text := fmt.Sprintf("%v on %s", iface.Addr, iface.Name)
+	switch {
+	case iface.Addr.IsLoopback() && name == "":
+		return warn("address", text+", since no other interface is up", "That serves this machine alone. To reach others, bring an interface up.")
+	case iface.Addr.IsLoopback():
+		text += ", which serves this machine alone"
+	}
+	return ok("address", "%s", text)
+}
+
+func describePeers(s settings.Settings) Finding {
+	const subject = "callers"
+	switch {
+	case s.Allow != nil:
+		return ok(subject, "those in TCPVERBS_ALLOW, and those that a program names")
+	case s.KeyFile != "":
+		return ok(subject, "any that has the key")
+	}
+	return ok(subject, "those on-link or at private addresses, and those that a program names")
+}
+
+func checkKey(path string) Finding {
+	if path == "" {
+		return ok("key", `none, so traffic is plain text; "tcpverbs keygen" makes one`)
+	}
+	key, err := secure.Load(path)
+	if err != nil {
+		return fail("key", err.Error(), `Copy the job's key file there, or make a new key with "tcpverbs keygen FILE".`)
+	}
+	if secure.Exposed(path) {
+		return warn("key", key.Fingerprint()+", which every user of this machine can read", "chmod 600 "+launch.QuoteShell(path))
+	}
+	return ok("key", "%s, from %s", key.Fingerprint(), path)
+}
+
+func checkCC(name string) Finding {
+	if err := tcpbind.CheckCC(name); err != nil {
+		word := launch.QuoteShell(name)
+		return fail("congestion", err.Error(), "Choose another, or as root: modprobe tcp_"+word+", and add "+word,
+			"to the sysctl net.ipv4.tcp_allowed_congestion_control.")
+	}
+	if name == "" {
+		return ok("congestion", "%s, the system's", sysctl("net/ipv4/tcp_congestion_control"))
+	}
+	return ok("congestion", "%s", name)
+}
+
+func checkMultipath(rate uint64) Finding {
+	if rate != 0 {
+		return warn("multipath", "plain TCP, since the kernel cannot pace Multipath TCP", "Unset TCPVERBS_RATE.")
+	}
+	if err := tcpbind.CheckMultipath(); err != nil {
+		return warn("multipath", "plain TCP: "+err.Error(), "It takes a kernel with CONFIG_MPTCP, and: sysctl net.mptcp.enabled=1")
+	}
+	return ok("multipath", `available; "ip mptcp endpoint" sets the paths`)
+}
+
+func checkDescriptors() Finding {
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
+		return warn("descriptors", err.Error(), `See "ulimit -Hn".`)
+	}
+	// The engine raises the soft limit to the hard one.
+	text := fmt.Sprintf("%d for each process; a connected QP takes one", min(limit.Max, math.MaxInt32))
+	if limit.Max < fewDescriptors {
+		return warn("descriptors", text, `For many QPs raise "ulimit -Hn": nofile in /etc/security/limits.conf,`,
+			"LimitNOFILE= in systemd, or --ulimit nofile= in Docker.")
+	}
+	return ok("descriptors", "%s", text)
+}

@@ -1,0 +1,204 @@
+package cm
+
+import (
+	"net/netip"
+	"os"
+	"strings"
+	"syscall"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+)
+
+// stage is how far an ID has come. A connection's own progress is its phase.
+type stage uint8
+
+const (
+	unbound stage = iota
+	bound
+	addrResolved
+	routeResolved
+	listening
+	connecting
+	destroyed
+)
+
+var stageNames = [...]string{
+	unbound: "is not bound", bound: "has no resolved address", addrResolved: "has an address but no route",
+	routeResolved: "has a route already", listening: "is listening", connecting: "has a connection", destroyed: "is destroyed",
+}
+
+// ID is a struct rdma_cm_id: a listener, or one end of a connection. It is
+// safe for concurrent use.
+type ID struct {
+	m      *Manager
+	space  framing.CMSpace
+	handle Handler
+	psn    uint32 // where its QP starts to send
+
+	stage         stage
+	local, remote netip.AddrPort // as the program gave them, so perhaps IPv4-mapped
+	attached      bool           // it belongs to the device, so it may have a QP
+	claim         *claim
+
+	reuseAddr         bool
+	afOnly, afOnlySet bool
+	tos               uint8
+	tosSet            bool
+	ackTimeout        uint8
+
+	acceptor *acceptor // of a listener
+	waiting  quota     // a listener's requests that the program has yet to see
+	wasFull  bool      // it has logged that it has no room for more
+
+	session *session
+	origin  *ID // the listener whose quota this request counts against
+}
+
+// Space returns the ID's port space.
+func (id *ID) Space() framing.CMSpace { return id.space }
+
+func (id *ID) wrongStage(verb string) error {
+	return fault.Invalid("cannot %s: the id %s", verb, stageNames[id.stage])
+}
+
+// SetTOS sets the IP traffic class of the connection, at both ends.
+func (id *ID) SetTOS(tos uint8) {
+	id.m.mu.Lock()
+	defer id.m.unlock()
+	id.tos, id.tosSet = tos, true
+}
+
+// SetAckTimeout sets the timeout attribute of the connection's QP.
+func (id *ID) SetAckTimeout(timeout uint8) error {
+	id.m.mu.Lock()
+	defer id.m.unlock()
+	if id.space != framing.CMSpaceTCP || timeout > 31 {
+		return fault.Invalid("ACK timeout %d: it is for connected QPs, and at most 31", timeout)
+	}
+	id.ackTimeout = timeout
+	return nil
+}
+
+// SetReuseAddr lets the ID share its address and port with others that allow
+// it, until one of them listens.
+func (id *ID) SetReuseAddr(on bool) error {
+	id.m.mu.Lock()
+	defer id.m.unlock()
+	if id.stage != unbound && (!on || id.stage == listening) {
+		return fault.Invalid("REUSEADDR must be set before the id is bound")
+	}
+	id.reuseAddr = on
+	return nil
+}
+
+// SetAFOnly says whether a wildcard address stands for its own family alone.
+func (id *ID) SetAFOnly(on bool) error {
+	id.m.mu.Lock()
+	defer id.m.unlock()
+	if id.stage > bound {
+		return fault.Invalid("AFONLY must be set before the id listens or resolves an address")
+	}
+	was, wasSet := id.afOnly, id.afOnlySet
+	id.afOnly, id.afOnlySet = on, true
+	if id.stage == bound && on != was && isWildcard(id.local.Addr()) {
+		if err := id.claim.change(id.wanted(id.local.Addr()), id.claim.shared); err != nil {
+			id.afOnly, id.afOnlySet = was, wasSet
+			return err
+		}
+	}
+	return nil
+}
+
+// Bind gives the ID a local address, which may be a wildcard, and a port. Port 0
+// takes a free one.
+func (id *ID) Bind(addr netip.AddrPort) error {
+	id.m.mu.Lock()
+	defer id.m.unlock()
+	return id.bind(addr)
+}
+
+func (id *ID) bind(at netip.AddrPort) error {
+	h, addr := id.m.host, plain(at.Addr())
+	switch {
+	case id.stage != unbound:
+		return fault.Invalid("cannot bind: the id is bound already")
+	case !isWildcard(addr) && !h.IsLocal(addr):
+		// Stacks find their interfaces by binding to every address that they see.
+		return fault.Limit(syscall.EADDRNOTAVAIL, "cannot bind to %v: it is no address of this host", addr)
+	}
+	if !id.afOnlySet {
+		id.afOnly = addr.Is4() || isWildcard(addr) && bindV6Only()
+	}
+	c, err := id.m.ports.claim(id.space, id.wanted(addr), at.Port(), id.reuseAddr)
+	if err != nil {
+		return err
+	}
+	id.stage, id.claim, id.local = bound, c, netip.AddrPortFrom(at.Addr(), c.port)
+	// libfabric would offer its peers a loopback address that had a device.
+	id.attached = !isWildcard(addr) && (!addr.IsLoopback() || h.Addr.IsLoopback())
+	return nil
+}
+
+// wanted returns the addresses, wildcards among them, that binding to addr takes.
+func (id *ID) wanted(addr netip.Addr) []netip.Addr {
+	if isWildcard(addr) && !id.afOnly {
+		return []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()}
+	}
+	return []netip.Addr{plain(addr)}
+}
+
+func bindV6Only() bool {
+	text, _ := os.ReadFile("/proc/sys/net/ipv6/bindv6only")
+	return strings.TrimSpace(string(text)) == "1"
+}
+
+// plain gives an address the form in which addresses are compared.
+func plain(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }
+
+func isWildcard(addr netip.Addr) bool { return plain(addr).IsUnspecified() }
+
+// Seen records that the program has been handed this ID's ConnectRequest, which
+// makes room for another.
+func (id *ID) Seen() {
+	id.m.mu.Lock()
+	defer id.m.unlock()
+	id.seen()
+}
+
+func (id *ID) seen() {
+	if id.origin != nil {
+		id.origin.waiting.give(id.session.key.peer)
+		id.origin = nil
+	}
+}
+
+// Close destroys the ID. Its peer is rejected or disconnected, whichever fits.
+// Once Close returns, the ID has no more events. Closing a listener leaves the
+// IDs that it spawned alone.
+func (id *ID) Close() {
+	id.settle(false)
+	id.m.mu.Lock()
+	defer id.m.unlock()
+	if id.stage == destroyed {
+		return
+	}
+	id.stage = destroyed
+	id.seen()
+	if id.claim != nil {
+		id.claim.release()
+	}
+	if id.acceptor != nil {
+		id.acceptor.removeListener(id)
+	}
+	if id.session != nil {
+		id.session.leave()
+	}
+}
+
+func (id *ID) raise(e Event) {
+	if id.stage != destroyed {
+		e.ID = id
+		id.handle(e)
+	}
+}

@@ -1,0 +1,254 @@
+package kmodshim
+
+import (
+	"errors"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
+	"github.com/tcpverbs/tcpverbs/kmodshim/session"
+	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+const (
+	// maxDatagramLinks bounds the connections that peers may open to one UD queue pair.
+	maxDatagramLinks = 1 << 14
+	// shunTime is how long datagrams are dropped for a destination that was not there.
+	shunTime = 20 * time.Millisecond
+)
+
+type address struct {
+	gid verbs.GID
+	qpn uint32
+}
+
+// route is a UD queue pair's dealings with one other. Each has its own queue and
+// connection, so a slow one delays no other.
+type route struct {
+	address
+	path         *qp.Path
+	link         *link
+	dial         *dial
+	class, level uint8
+	touched      bool // it is in datagrams.touched
+	used         bool // it has had a datagram since the watchdog looked
+	awaited      bool // it is in datagrams.waiting
+	lastHeard    pace.Instant
+	shunned      pace.Instant // until then
+	bound        pace.Instant // when it got its link
+}
+
+// datagrams is a UD queue pair's connections.
+type datagrams struct {
+	routes  map[address]*route
+	last    *route
+	links   map[*link]struct{}
+	touched []*route            // given datagrams since the last kick
+	waiting map[*route]struct{} // those with no link, or with bytes that may not have arrived
+	groups  map[verbs.GID]*membership
+}
+
+// options returns o, with the class and level of the link's destination if it has its own.
+func (l *link) options(o tcpbind.Options) tcpbind.Options {
+	if l.route != nil {
+		return l.route.options(o)
+	}
+	return o
+}
+
+func (r *route) options(o tcpbind.Options) tcpbind.Options {
+	o.TrafficClass, o.Priority = max(o.TrafficClass, r.class), r.level
+	return o
+}
+
+func (p *datagrams) add(r *route) *route {
+	if p.routes == nil {
+		p.routes, p.links, p.waiting = map[address]*route{}, map[*link]struct{}{}, map[*route]struct{}{}
+	}
+	p.routes[r.address] = r
+	return r
+}
+
+func (p *datagrams) forget(r *route) {
+	if p.routes[r.address] == r {
+		delete(p.routes, r.address)
+	}
+	if delete(p.waiting, r); p.last == r {
+		p.last = nil
+	}
+	if m := p.groups[r.gid]; m != nil && !m.joined {
+		m.close()
+		delete(p.groups, r.gid)
+	}
+}
+
+func (p *datagrams) route(q *QP, dest *verbs.Dest) *qp.Path {
+	to, r := address{dest.GID, dest.QPN}, p.last
+	if r == nil || r.address != to {
+		if r = p.routes[to]; r == nil {
+			r = p.add(&route{address: to, path: q.Machine.NewPath(dest.GID)})
+		}
+		p.last = r
+	}
+	if r.shunned != 0 && progress.Now() < r.shunned {
+		return nil
+	}
+	if r.class != dest.TrafficClass || r.level != dest.SL {
+		if r.class, r.level = dest.TrafficClass, dest.SL; r.link != nil {
+			_ = tcpbind.Tune(r.link.fd, r.options(q.currentOptions()))
+		}
+	}
+	if !r.touched {
+		r.touched, p.touched = true, append(p.touched, r)
+	}
+	return r.path
+}
+
+// kick starts the datagrams that were just queued on their way.
+func (p *datagrams) kick(q *QP, g *progress.Group) {
+	for _, r := range p.touched {
+		if r.touched, r.used = false, true; !r.awaited {
+			r.awaited, r.lastHeard, p.waiting[r] = true, progress.Now(), struct{}{}
+			g.Watch(&q.QP)
+		}
+		switch {
+		case r.link != nil:
+			g.Note(&r.link.Conn)
+		case r.gid.IsMulticast():
+			q.sendMulticast(g, r)
+		case r.dial == nil:
+			r.dial, r.lastHeard = q.dev.newDial(session.Address{GID: r.gid, QPN: r.qpn}, r.options(q.currentOptions())), progress.Now()
+			q.dev.dialling.Add(1)
+			go q.dialRoute(r, r.dial)
+		}
+	}
+	clear(p.touched)
+	p.touched = p.touched[:0]
+}
+
+// check gives up on silent destinations, whose datagrams are better lost than late,
+// and forgets those that are out of use. It reports whether any is still awaited.
+func (p *datagrams) check(q *QP, g *progress.Group, now pace.Instant, late time.Duration) bool {
+	for r := range p.waiting {
+		used := r.used
+		r.used, r.lastHeard = false, min(r.lastHeard+late, now)
+		switch limit := q.dev.host.Settings.Timeout; {
+		case r.link != nil:
+			h := readHealth(r.link.fd)
+			if r.lastHeard = max(r.lastHeard, r.link.Heard(), h.AliveAt(now)); h.Stuck() || now-r.lastHeard > limit {
+				g.Break(&r.link.Conn, session.ErrSilent)
+			} else if !used && !r.link.Blocked() && h.Delivered() {
+				r.awaited = false
+				delete(p.waiting, r)
+			}
+		case r.dial != nil:
+			r.lastHeard = max(r.lastHeard, r.dial.Port.Alive())
+			if r.dial.Port.MissedSince(r.lastHeard) || now-r.lastHeard > limit {
+				r.dial.Cancel()
+			}
+		case !used && now >= r.shunned:
+			p.forget(r)
+		}
+	}
+	return len(p.waiting) > 0
+}
+
+// dialRoute connects a route. It goes on if the QP closes meanwhile, since the
+// datagrams that wait have already completed.
+func (q *QP) dialRoute(r *route, d *dial) {
+	defer q.dev.dialling.Add(-1)
+	defer d.end()
+	var l *link
+	err, began := session.ErrSilent, progress.Now()
+	for d.pause() {
+		l, _, err = d.attempt(func() framing.Greeting {
+			return framing.Greeting{Kind: datagram, SrcQPN: q.num, DstQPN: r.qpn}
+		})
+		if err == nil || session.Absent(err) || d.Port.MissedSince(began) || d.RefusedFor() > q.dev.host.Settings.Timeout {
+			break
+		}
+	}
+	g := q.LockAsleep()
+	defer g.Unlock()
+	r.dial = nil
+	switch {
+	case err != nil:
+		if errors.Is(err, greet.ErrKey) {
+			q.dev.log.Errorf("%v: %v", q, err)
+		}
+		q.dev.log.Infof("%v: dropped datagrams for %v QP %#x: %v", q, r.gid, r.qpn, err)
+		r.path.Drop()
+		if session.Absent(err) || progress.Now()-began < shunTime { // or else the dial itself was pause enough
+			r.shunned = progress.Now() + shunTime
+		}
+	case q.Closed:
+		g.Linger(&l.Conn, r.path.Fill)
+	default:
+		q.bindRoute(g, r, l, nil)
+	}
+}
+
+// acceptDatagrams takes a connection from another UD queue pair. Replies use it
+// too, unless it crossed one of ours: a peer that dials again has lost the old one.
+func (q *QP) acceptDatagrams(conn *greet.Conn, theirs framing.Greeting) framing.Verdict {
+	g := q.LockAsleep()
+	defer g.Unlock()
+	p := &q.paths
+	if q.Closed || len(p.links) >= maxDatagramLinks {
+		return framing.Gone
+	}
+	from := address{verbs.GIDOf(conn.Peer().Addr()), theirs.SrcQPN}
+	fd, tls, err := conn.Detach()
+	if err != nil {
+		q.dev.log.Warnf("%v: cannot take a connection: %v", q, err)
+		return framing.Accepted
+	}
+	r := &route{address: from, path: q.Machine.NewPath(from.gid)}
+	if old := p.routes[from]; old == nil || old.link == nil && old.dial == nil || old.link != nil && progress.Now()-old.bound > session.Stall {
+		p.last = nil
+		p.add(r)
+	}
+	_ = tcpbind.Tune(fd, q.currentOptions())
+	answer := framing.Greeting{Kind: datagram, Verdict: framing.Accepted, SrcQPN: q.num, DstQPN: from.qpn}
+	q.bindRoute(g, r, newLink(fd, tls), answer.Append(nil))
+	return framing.Accepted
+}
+
+func (q *QP) bindRoute(g *progress.Group, r *route, l *link, greeting []byte) {
+	l.QP, l.Stream, l.route, r.link, r.bound = &q.QP, r.path, r, l, progress.Now()
+	l.Broken = func(why error) { q.pathBroken(l, why) }
+	tcpbind.CloseWhenDead(l.fd)
+	q.paths.links[l] = struct{}{}
+	g.Attach(&l.Conn, greeting)
+}
+
+// pathBroken forgets a route, whose next datagram will dial again.
+func (q *QP) pathBroken(l *link, why error) {
+	if errors.Is(why, framing.ErrMalformed) {
+		q.dev.log.Warnf("%v: dropped a connection from %v: %v", q, l.route.gid, why)
+	}
+	l.route.path.Drop()
+	l.route.link = nil
+	delete(q.paths.links, l)
+	q.paths.forget(l.route)
+}
+
+// close ends every connection, after the datagrams that wait for it.
+func (p *datagrams) close(q *QP, g *progress.Group) {
+	for l := range p.links {
+		g.HangUp(&l.Conn, l.Stream.Fill)
+	}
+	for r := range p.waiting {
+		if r.dial != nil {
+			time.AfterFunc(q.dev.host.Settings.Timeout, r.dial.Cancel)
+		}
+	}
+	for _, m := range p.groups {
+		m.close()
+	}
+	*p = datagrams{}
+}

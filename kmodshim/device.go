@@ -1,0 +1,210 @@
+// Package kmodshim plays the part of a device's kernel driver. It numbers the QPs, finds each its
+// connections, and judges their peers. Package progress, below it, moves their bytes.
+//
+// The lock order is Device.mu, and then that of package progress.
+//
+// It is no promised API, and may change in any release.
+package kmodshim
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/diag"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/internal/notify"
+	"github.com/tcpverbs/tcpverbs/internal/settings"
+	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/kmodshim/session"
+	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+const (
+	indexes = 1 << framing.IndexBits
+	// MaxQP leaves out the indexes that could make QP number 0, 1 or 0xFFFFFF.
+	MaxQP = indexes - 3
+)
+
+// Event is an asynchronous event. Owner is what its CQ, QP or SRQ was made with.
+type Event struct {
+	Type  verbs.EventType
+	Owner any
+}
+
+// Device is one open device: a port of the range, and the QPs behind it.
+type Device struct {
+	*progress.Engine
+	GID    verbs.GID
+	Events notify.Queue[Event]
+
+	host *host.Host
+	log  *diag.Logger
+
+	dialling atomic.Int32 // dials that carry completed datagrams
+
+	remotes remotePorts
+
+	mu         sync.Mutex
+	listener   *greet.Listener // from the first QP on
+	slot       int
+	index      uint32 // of the last QP number
+	qps        map[uint32]*QP
+	totals     totals // of closed QPs
+	summarized bool
+}
+
+// Open returns a device with no QPs. It takes no port yet.
+func Open(h *host.Host) (*Device, error) {
+	d := &Device{
+		GID: verbs.GIDOf(h.Addr), host: h, log: h.Log,
+		qps:   map[uint32]*QP{},
+		index: rand.Uint32N(indexes), // a later process will have the same slot
+	}
+	config := progress.Config{
+		Log: h.Log, CheckEvery: session.CheckInterval(h.Settings.Timeout),
+		Overran: func(cq any) { d.Events.Push(Event{verbs.EventCQErr, cq}) },
+	}
+	if h.Settings.IO != settings.IOEpoll {
+		switch err := tcpbind.CheckUring(); {
+		case err == nil:
+			config.Uring = true
+		case h.Settings.IO == settings.IOUring:
+			return nil, fmt.Errorf("TCPVERBS_IO is uring, which cannot be used here: %w", err)
+		default:
+			d.log.Infof("using epoll, since io_uring cannot be used here: %v", err)
+		}
+	}
+	d.Engine = progress.New(config)
+	opened.add(d)
+	return d, nil
+}
+
+// Host returns the device's place on the network.
+func (d *Device) Host() *host.Host { return d.host }
+
+// IO names the I/O engine in use.
+func (d *Device) IO() settings.IO {
+	if d.Uring() {
+		return settings.IOUring
+	}
+	return settings.IOEpoll
+}
+
+// loopback returns the address for a QP that is aimed at itself.
+func (d *Device) loopback() netip.Addr {
+	if d.host.Addr.IsLinkLocalUnicast() && d.host.Addr.Is6() {
+		return netip.IPv6Loopback()
+	}
+	return d.host.Addr
+}
+
+// nextQPN returns a free QP number. The caller holds d.mu.
+func (d *Device) nextQPN() (uint32, error) {
+	if len(d.qps) == MaxQP {
+		return 0, fault.Limit(syscall.ENOMEM, "the device has its limit of %d QPs", MaxQP)
+	}
+	if err := d.claimSlot(); err != nil {
+		return 0, err
+	}
+	for {
+		d.index = (d.index + 1) % indexes
+		qpn := uint32(d.slot)<<framing.IndexBits | d.index
+		if d.index > 1 && d.index < indexes-1 && d.qps[qpn] == nil {
+			return qpn, nil
+		}
+	}
+}
+
+func (d *Device) claimSlot() (err error) {
+	at := d.host.Addr
+	if d.host.Settings.Multipath && !at.IsLoopback() { // further paths arrive at the host's other addresses
+		if at = netip.IPv6Unspecified(); d.host.Addr.Is4() {
+			at = netip.IPv4Unspecified()
+		}
+	}
+	for slot := 0; d.listener == nil; slot++ {
+		if slot == d.host.Slots() {
+			return fault.New(syscall.EADDRINUSE, "TCP ports %d to %d of %v are all taken; each open device needs one, so widen TCPVERBS_PORTS",
+				d.host.SlotPort(0), d.host.SlotPort(slot-1), d.host.Addr)
+		}
+		d.slot = slot
+		d.listener, err = greet.Listen(d.host, netip.AddrPortFrom(at, d.host.SlotPort(slot)), d.answer)
+		if err != nil && !errors.Is(err, syscall.EADDRINUSE) {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d *Device) find(qpn uint32) *QP {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.qps[qpn]
+}
+
+// answer hands a connection to the QP that its greeting names, or turns it away.
+func (d *Device) answer(conn *greet.Conn, theirs framing.Greeting) {
+	defer conn.Close()
+	// A dialler waits for a slow answer without limit, but soon gives up on being cut off.
+	for start := progress.Now(); !conn.Detachable() && progress.Now()-start < 2*session.Stall; {
+		time.Sleep(50 * time.Millisecond)
+	}
+	reply := framing.Greeting{Kind: theirs.Kind, SrcQPN: theirs.DstQPN, DstQPN: theirs.SrcQPN}
+	switch q := d.find(theirs.DstQPN); {
+	case q == nil:
+		reply.Verdict = framing.Gone
+	case q.kind != theirs.Kind || theirs.Verdict != framing.Offered:
+		reply.Verdict = framing.WrongPeer
+	case q.kind == datagram:
+		reply.Verdict = q.acceptDatagrams(conn, theirs)
+	default:
+		reply.Verdict, reply.Epoch = q.accept(conn, theirs)
+	}
+	if reply.Verdict != framing.Accepted {
+		d.log.Debugf("answered %v QP %#x of %v with verdict %d", theirs.Kind, theirs.SrcQPN, conn.Peer().Addr(), reply.Verdict)
+		_ = conn.SetDeadline(time.Now().Add(time.Second))
+		_ = conn.WriteGreeting(reply)
+	}
+}
+
+// Withdraw drops the events of an object that has closed.
+func (d *Device) Withdraw(owner any) { d.Events.Remove(func(e Event) bool { return e.Owner == owner }) }
+
+// Stats returns a snapshot of every QP, in the order of their numbers.
+func (d *Device) Stats() []verbs.QPStats {
+	d.mu.Lock()
+	qps := maps.Clone(d.qps)
+	d.mu.Unlock()
+	stats := make([]verbs.QPStats, 0, len(qps))
+	for _, qpn := range slices.Sorted(maps.Keys(qps)) {
+		stats = append(stats, qps[qpn].Stats())
+	}
+	return stats
+}
+
+// Close closes a device whose QPs and CQs are closed. It waits a moment for
+// their last bytes to reach the peers.
+func (d *Device) Close() {
+	d.await(d.delivered)
+	d.mu.Lock()
+	listener := d.listener
+	d.mu.Unlock()
+	if listener != nil {
+		_ = listener.Close()
+	}
+	d.Events.Close()
+	opened.remove(d)
+	d.summarize()
+}

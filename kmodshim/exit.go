@@ -1,0 +1,137 @@
+package kmodshim
+
+import (
+	"maps"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/qp/mem"
+	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// leaveTime bounds how long closing a device, or exiting, waits for its last bytes to be delivered.
+const leaveTime = time.Second
+
+// opened is the process's devices.
+var opened devices
+
+type devices struct {
+	mu  sync.Mutex
+	all map[*Device]struct{}
+}
+
+func (s *devices) add(d *Device) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.all == nil {
+		s.all = map[*Device]struct{}{}
+	}
+	s.all[d] = struct{}{}
+}
+
+func (s *devices) remove(d *Device) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.all, d)
+}
+
+func (s *devices) list() []*Device {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Keys(s.all))
+}
+
+func (d *Device) delivered() bool { return !d.Closing() && d.dialling.Load() == 0 }
+
+func (d *Device) await(done func() bool) {
+	for start, pause := progress.Now(), 50*time.Microsecond; !done() && progress.Now()-start < leaveTime; pause = min(2*pause, 10*time.Millisecond) {
+		time.Sleep(pause)
+	}
+}
+
+// Exit sends what every device has held back, for a process that is ending. The
+// QPs go on working, since exit handlers may still use them.
+func Exit() {
+	for _, d := range opened.list() {
+		d.StopHolding()
+		d.await(func() bool { return d.drained() && d.delivered() })
+		d.summarize()
+	}
+}
+
+// Flush is Exit for a process that may go on after all, as when it calls exec.
+func Flush() {
+	for _, d := range opened.list() {
+		d.await(func() bool { return d.drained() && d.delivered() })
+	}
+}
+
+// drained flushes, and reports whether the peers have all that they must. Once
+// the process has gone, unread input makes the kernel reset rather than send.
+func (d *Device) drained() bool {
+	return d.Drain(func(l *progress.Conn) bool {
+		if l.Blocked() { // the program has walked away from reliable requests that are outstanding
+			return l.QP.Machine.Type() == verbs.RC && l.QP.Machine.Outstanding()
+		}
+		info, err := tcpbind.ReadInfo(l.Link.FD())
+		return err != nil || info.Unsent == 0 && (info.Unacked == 0 || d.host.IsLocal(tcpbind.PeerAddr(l.Link.FD()).Addr()))
+	})
+}
+
+// LetGo returns once no device will touch r through a key that was removed before the call.
+func LetGo(r *mem.Range) {
+	for _, d := range opened.list() {
+		d.LetGo(r)
+	}
+}
+
+// SyncAcks sends the acknowledgements that a QP of this process holds, and reads
+// those that have come for it. If the peer is leaving it waits, for up to
+// leaveTime, for those still on their way: its goodbye is behind the last.
+func SyncAcks(gid verbs.GID, qpn uint32, peerLeaves bool) {
+	for _, d := range opened.list() {
+		if q := d.find(qpn); q != nil && d.GID == gid {
+			d.await(func() bool {
+				g := q.Lock()
+				defer g.Unlock()
+				g.Sync()
+				return !peerLeaves || q.session.link == nil || !q.Machine.InFlight()
+			})
+		}
+	}
+}
+
+type totals struct {
+	qps int
+	verbs.QPStats
+}
+
+func (t *totals) add(s *verbs.QPStats) {
+	t.SentMessages += s.SentMessages
+	t.SentBytes += s.SentBytes
+	t.ReceivedMessages += s.ReceivedMessages
+	t.ReceivedBytes += s.ReceivedBytes
+	t.Reconnects += s.Reconnects
+	t.ZeroCopySends += s.ZeroCopySends
+}
+
+// summarize logs what a device with QPs has carried, once.
+func (d *Device) summarize() {
+	open := d.Stats()
+	d.mu.Lock()
+	t, done := d.totals, d.summarized
+	d.summarized = true
+	d.mu.Unlock()
+	if done || t.qps == 0 {
+		return
+	}
+	for i := range open {
+		t.add(&open[i])
+	}
+	d.log.Infof("summary: pid=%d qps=%d sent_messages=%d sent_bytes=%d received_messages=%d received_bytes=%d reconnects=%d zerocopy_sends=%d io=%s",
+		os.Getpid(), t.qps, t.SentMessages, t.SentBytes, t.ReceivedMessages, t.ReceivedBytes, t.Reconnects, t.ZeroCopySends, d.IO())
+}

@@ -1,0 +1,240 @@
+package progress
+
+import (
+	"context"
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
+	"github.com/tcpverbs/tcpverbs/qp/queue"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// ErrOverrun is the error of a CQ that was full when a completion came, and of its QPs.
+var ErrOverrun = fault.New(syscall.EOVERFLOW, "the CQ overran")
+
+// CQ is a completion queue.
+type CQ struct {
+	member
+	Owner   any // named in its events
+	engine  *Engine
+	channel *Channel // or nil
+	waits   pace.Waits
+
+	// The group's lock guards the rest.
+	queue  *queue.CQ
+	closed bool
+	timer  *time.Timer
+	wake   chan struct{} // closed for the sleepers at the next completion
+}
+
+// NewCQ returns a CQ whose events go to channel, if that is not nil.
+func (e *Engine) NewCQ(config queue.CQConfig, channel *Channel, owner any) (*CQ, error) {
+	c := &CQ{Owner: owner, engine: e, channel: channel}
+	var err error
+	if c.queue, err = queue.NewCQ(config, (*cqOwner)(c)); err != nil {
+		return nil, err
+	}
+	g := &Group{engine: e, cqs: map[*CQ]struct{}{c: {}}, qps: map[*QP]struct{}{}, conns: map[int]*Conn{}}
+	c.group.Store(g)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.groups[g] = struct{}{}
+	if channel != nil {
+		channel.setMember(c, true)
+	}
+	return c, nil
+}
+
+// Poll moves completions into dst. If there are none it first serves the sockets.
+func (c *CQ) Poll(dst []verbs.WC) int {
+	n := c.queue.Poll(dst)
+	if n == 0 {
+		c.Progress()
+		n = c.queue.Poll(dst)
+	}
+	return n
+}
+
+// Progress serves the sockets for a poller that has found the CQ empty.
+func (c *CQ) Progress() {
+	// A stale "empty" would let the program see a later event, such as a disconnect, first.
+	if idle, at := c.progress(); idle && offerCore(at) {
+		c.progress()
+	}
+}
+
+func (c *CQ) progress() (idle bool, at pace.Instant) {
+	g := c.Lock()
+	g.progress(c)
+	idle, at = g.passes%4 == 0 && g.rules.Idle(g.now) && c.queue.Len() == 0, g.now
+	g.Unlock()
+	return idle, at
+}
+
+// Queue returns the queue itself, for a new QP.
+func (c *CQ) Queue() *queue.CQ { return c.queue }
+
+// Ring returns what pollers share with the CQ.
+func (c *CQ) Ring() *queue.CompletionRing { return c.queue.Shared }
+
+// Wait is Poll that waits for at least one completion.
+func (c *CQ) Wait(ctx context.Context, dst []verbs.WC) (int, error) {
+	if n := c.Poll(dst); n > 0 || len(dst) == 0 {
+		return n, nil
+	}
+	until := c.waits.Begin(Now())
+	defer func() { c.waits.End(Now()) }()
+	for {
+		if n := c.Poll(dst); n > 0 {
+			return n, nil
+		}
+		if Now() < until {
+			continue
+		}
+		if err := c.sleep(ctx); err != nil {
+			return 0, err
+		}
+	}
+}
+
+// sleep leaves the sockets to the worker until c has a completion.
+func (c *CQ) sleep(ctx context.Context) error {
+	g := c.Lock()
+	switch {
+	case c.queue.Len() > 0:
+		g.Unlock()
+		return nil
+	case c.closed:
+		g.Unlock()
+		return fault.ErrClosed
+	case c.queue.Overrun():
+		g.Unlock()
+		return ErrOverrun
+	}
+	if c.wake == nil {
+		c.wake = make(chan struct{})
+		c.queue.Watch()
+	}
+	wake := c.wake
+	g.armed++
+	g.release()
+	g.Unlock()
+
+	var err error
+	select {
+	case <-wake:
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	g = c.Lock()
+	g.armed--
+	g.Unlock()
+	return err
+}
+
+// Arm asks for one event on the CQ's channel.
+func (c *CQ) Arm(solicitedOnly bool) error {
+	g := c.Lock()
+	defer g.Unlock()
+	switch {
+	case c.closed:
+		return fault.ErrClosed
+	case c.channel == nil: // hardware lets this pass, and the event goes nowhere
+		return nil
+	case !c.queue.Armed():
+		g.armed++
+	}
+	if c.queue.Arm(solicitedOnly); g.rules.Arm() {
+		g.release()
+	}
+	return nil
+}
+
+// With calls f with the queue, for what needs no I/O.
+func (c *CQ) With(f func(*queue.CQ) error) error {
+	defer c.Lock().Unlock()
+	if c.closed {
+		return fault.ErrClosed
+	}
+	return f(c.queue)
+}
+
+// Close closes a CQ that no QP uses, and withdraws its events from its channel.
+func (c *CQ) Close() {
+	c.engine.mu.Lock()
+	g := c.Lock()
+	if c.queue.Armed() {
+		g.armed--
+	}
+	c.closed = true
+	(*cqOwner)(c).Arrived()
+	if delete(g.cqs, c); len(g.cqs) == 0 {
+		g.end()
+	}
+	g.Unlock()
+	c.engine.mu.Unlock()
+	if c.channel != nil {
+		c.channel.setMember(c, false)
+		c.channel.events.Remove(func(other *CQ) bool { return other == c })
+	}
+}
+
+// failQPs ends the QPs of a CQ that has overrun.
+func (c *CQ) failQPs(g *Group) {
+	c.engine.log.Errorf("a CQ of %d entries overran, so its QPs enter ERR; poll it sooner or make it larger", c.queue.Size())
+	c.engine.config.Overran(c.Owner)
+	(*cqOwner)(c).Arrived()
+	for q := range g.qps {
+		if q.sendCQ == c || q.recvCQ == c {
+			q.Machine.Abort(fmt.Errorf("%w at %d entries", ErrOverrun, c.queue.Size()))
+		}
+	}
+}
+
+// cqOwner has the methods that the queue calls, under the group's lock.
+type cqOwner CQ
+
+func (c *cqOwner) Notify() {
+	g := c.group.Load()
+	g.armed--
+	c.channel.events.Add((*CQ)(c))
+	g.signals, g.unfinished = append(g.signals, c.channel), true
+}
+
+func (c *cqOwner) Arrived() {
+	if c.wake != nil {
+		close(c.wake)
+		c.wake = nil
+	}
+}
+
+func (c *cqOwner) Overrun() {
+	g := c.group.Load()
+	g.overrun, g.unfinished = append(g.overrun, (*CQ)(c)), true
+}
+
+func (c *cqOwner) Withheld() {
+	g := c.group.Load()
+	g.withheld, g.unfinished = append(g.withheld, (*CQ)(c)), true
+}
+
+func (c *cqOwner) StartTimer(d time.Duration) {
+	Restart(&c.timer, d, func() {
+		_ = (*CQ)(c).With(func(q *queue.CQ) error {
+			q.Timer()
+			return nil
+		})
+	})
+}
+
+// Restart sets a timer, which it makes with f if there is none.
+func Restart(timer **time.Timer, d time.Duration, f func()) {
+	if *timer == nil {
+		*timer = time.AfterFunc(d, f)
+	} else {
+		(*timer).Reset(d)
+	}
+}

@@ -1,0 +1,215 @@
+package kmodshim
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+const (
+	reliable   = framing.KindRC
+	unreliable = framing.KindUC
+	datagram   = framing.KindUD
+)
+
+var kinds = map[verbs.QPType]framing.Kind{verbs.RC: reliable, verbs.UC: unreliable, verbs.UD: datagram}
+
+// QP is a queue pair and its connections.
+type QP struct {
+	progress.QP
+	owner any // named in its events
+	dev   *Device
+	num   uint32
+	kind  framing.Kind
+
+	// The group's lock guards the rest.
+	timer *time.Timer
+
+	options      tcpbind.Options // the device's, with what was set for this QP
+	trafficClass *uint8          // in place of the address vector's
+
+	session connected // of RC and UC
+	paths   datagrams // of UD
+}
+
+// NewQP returns a QP in RESET. It fills in the number, the GID and the CQs of config.
+func (d *Device) NewQP(config qp.Config, sendCQ, recvCQ *progress.CQ, owner any) (*QP, error) {
+	q := &QP{owner: owner, dev: d, kind: kinds[config.Type], options: d.host.Options()}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	var err error
+	if q.num, err = d.nextQPN(); err != nil {
+		return nil, err
+	}
+	config.Num, config.GID, config.SendCQ, config.RecvCQ = q.num, d.GID, sendCQ.Queue(), recvCQ.Queue()
+	if q.Machine, err = qp.New(config, (*qpOwner)(q)); err != nil {
+		return nil, err
+	}
+	q.initSession()
+	if err := d.Add(&q.QP, (*progressOwner)(q), sendCQ, recvCQ); err != nil {
+		q.Machine.Close()
+		return nil, err
+	}
+	d.qps[q.num] = q
+	d.totals.qps++
+	return q, nil
+}
+
+// Num returns the QP's number.
+func (q *QP) Num() uint32 { return q.num }
+
+// With calls f with the state machine, for what needs no I/O.
+func (q *QP) With(f func(*qp.QP)) {
+	defer q.Lock().Unlock()
+	f(q.Machine)
+}
+
+// Modify changes the QP's state and attributes, or on an error nothing.
+func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
+	g := q.Lock()
+	defer g.Unlock()
+	if q.Closed {
+		return fault.ErrClosed
+	}
+	// What was posted before the change goes before it, and may fail the QP.
+	g.Clock()
+	g.Flush(qp.Frames)
+	g.Finish()
+	next, err := q.Machine.Check(attr, mask)
+	if err != nil {
+		return err
+	}
+	if mask&(verbs.AttrRateLimit|verbs.AttrAH) != 0 {
+		if err := q.tune(&next); err != nil {
+			return err
+		}
+	}
+	switch from := q.Machine.State(); {
+	case next.State == verbs.StateReset:
+		q.endSession(g)
+	case next.State == verbs.StateRTR && from == verbs.StateInit:
+		defer q.beginSession()
+	}
+	q.Machine.Apply(next)
+	q.kick(g)
+	g.Flush(qp.Frames)
+	return nil
+}
+
+// socketOptions returns the options for the QP's sockets under the given attributes.
+func (q *QP) socketOptions(attr *verbs.QPAttr) tcpbind.Options {
+	o := q.options
+	o.TrafficClass, o.Priority = attr.AH.TrafficClass, attr.AH.SL
+	if q.trafficClass != nil {
+		o.TrafficClass = *q.trafficClass
+	}
+	if attr.RateLimit != 0 {
+		o.Rate = 1000 * uint64(attr.RateLimit)
+	}
+	return o
+}
+
+func (q *QP) currentOptions() tcpbind.Options { return q.socketOptions(new(q.Machine.Query())) }
+
+func (q *QP) tune(attr *verbs.QPAttr) (err error) {
+	o := q.socketOptions(attr)
+	for l := range q.links {
+		err = errors.Join(err, tcpbind.Tune(l.fd, l.options(o)))
+	}
+	return err
+}
+
+// links yields the QP's open connections.
+func (q *QP) links(yield func(*link) bool) {
+	if l := q.session.link; l != nil {
+		yield(l)
+	}
+	for l := range q.paths.links {
+		if !yield(l) {
+			return
+		}
+	}
+}
+
+// Tune changes the options of the QP's sockets, present and future.
+func (q *QP) Tune(change func(o *tcpbind.Options)) error {
+	return q.retune(func() { change(&q.options) })
+}
+
+// SetTrafficClass overrides the traffic class of the QP's address vector.
+func (q *QP) SetTrafficClass(class uint8) error { return q.retune(func() { q.trafficClass = &class }) }
+
+func (q *QP) retune(change func()) error {
+	defer q.Lock().Unlock()
+	if q.Closed {
+		return fault.ErrClosed
+	}
+	options, class, attr := q.options, q.trafficClass, q.Machine.Query()
+	change()
+	err := q.tune(&attr)
+	if err != nil {
+		q.options, q.trafficClass = options, class
+		_ = q.tune(&attr)
+	}
+	return err
+}
+
+// Stats returns a snapshot of the QP and one of its connections.
+func (q *QP) Stats() verbs.QPStats {
+	defer q.Lock().Unlock()
+	s := q.counters()
+	for l := range q.links {
+		if s.Connections++; s.Connections > 1 {
+			continue
+		}
+		if info, err := tcpbind.ReadInfo(l.fd); err == nil {
+			s.TCP = verbs.TCPStats{
+				RTT: info.RTT, Window: info.Window, Retransmits: info.Retransmits, CongestionControl: info.CC, Multipath: info.Multipath,
+			}
+		}
+	}
+	return s
+}
+
+func (q *QP) counters() verbs.QPStats {
+	s := q.Machine.Stats()
+	s.Reconnects, s.ZeroCopySends = q.session.Resumes(), q.ZeroCopySends
+	return s
+}
+
+// Close says goodbye to the peer, and withdraws the QP's completions and events.
+// Its memory is not touched afterwards.
+func (q *QP) Close() {
+	d := q.dev
+	d.mu.Lock()
+	g := q.Lock()
+	g.Flush(qp.Frames)
+	q.endSession(g)
+	q.paths.close(q, g)
+	d.totals.add(new(q.counters()))
+	q.Machine.Reset()
+	q.Machine.Close()
+	if q.Closed = true; q.timer != nil {
+		q.timer.Stop()
+	}
+	g.Finish()
+	g.Leave(&q.QP)
+	g.Unlock()
+	delete(d.qps, q.num)
+	d.mu.Unlock()
+	d.Withdraw(q.owner)
+}
+
+func (q *QP) String() string {
+	if gid, qpn := q.Machine.Peer(); gid != (verbs.GID{}) {
+		return fmt.Sprintf("%v QP %#x to %v QP %#x", q.kind, q.num, gid, qpn)
+	}
+	return fmt.Sprintf("%v QP %#x", q.kind, q.num)
+}

@@ -1,0 +1,122 @@
+package qp
+
+import (
+	"syscall"
+
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/qp/queue"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// The errors of a full queue. Programs meet them often, so they are made once.
+var (
+	errSendQueueFull = fault.Limit(syscall.ENOMEM, "the send queue is full; a slot is free once its completion, or a later one, has been polled")
+	errRecvQueueFull = fault.Limit(syscall.ENOMEM, "the receive queue is full")
+)
+
+// This file is the Go API's side of the work queues. provider/cabi/front/post.c is C's.
+
+// PostSend writes requests to the send queue, up to the first that is refused. It returns how
+// many it wrote, and whether to ring the doorbell: the QP sees them at TakeSends.
+func (q *QP) PostSend(wrs []verbs.SendWR) (n int, doorbell bool, err error) {
+	for tail := q.sq.Posted(); n < len(wrs); n++ {
+		if err = q.checkSend(&wrs[n]); err != nil {
+			break
+		}
+		w := q.sq.Claim(tail + uint64(n))
+		if w == nil {
+			err = errSendQueueFull
+			break
+		}
+		q.writeSend(w, &wrs[n])
+	}
+	return n, n > 0 && q.sq.Post(n), err
+}
+
+func (q *QP) checkSend(wr *verbs.SendWR) error {
+	const knownFlags = verbs.SendFence | verbs.SendSignaled | verbs.SendSolicited
+	limits := &q.config.Cap
+	switch {
+	case q.attr.State < verbs.StateRTS:
+		return fault.Invalid("the QP is in %v, and takes sends from RTS on", q.attr.State)
+	case int(wr.Opcode) >= len(operations) || operations[wr.Opcode].transports&(1<<q.config.Type) == 0:
+		return fault.Invalid("an %v QP does not take %v", q.config.Type, wr.Opcode)
+	case wr.Flags&^knownFlags != 0:
+		return fault.Invalid("unknown send flags %#x", uint32(wr.Flags&^knownFlags))
+	case len(wr.SGList) > int(limits.MaxSendSGE):
+		return fault.Invalid("%d elements are more than the QP's max_send_sge of %d", len(wr.SGList), limits.MaxSendSGE)
+	case wr.Inline != nil && operations[wr.Opcode].class != carrying:
+		return fault.Invalid("%v takes no inline data", wr.Opcode)
+	case len(wr.Inline) > int(limits.MaxInline):
+		return fault.Invalid("%d bytes of inline data are more than the QP's max_inline_data of %d", len(wr.Inline), limits.MaxInline)
+	case wr.Opcode == verbs.OpBindMW && wr.Bind == nil:
+		return fault.Invalid("BIND_MW has no binding")
+	case q.config.Type == verbs.UD && wr.Dest.GID == verbs.GID{}:
+		return fault.Invalid("the datagram has no destination")
+	}
+	return nil
+}
+
+func (q *QP) writeSend(w *queue.SendWQE, wr *verbs.SendWR) {
+	w.ID, w.Op, w.Flags, w.Count, w.Total = wr.ID, wr.Opcode, uint8(wr.Flags), 0, uint64(len(wr.Inline))
+	w.Addr, w.Key, w.Imm, w.Value, w.Compare = wr.RemoteAddr, wr.RKey, wr.Imm, wr.CompareAdd, 0
+	if wr.Inline != nil {
+		copy(w.Inline(), wr.Inline)
+	} else if operations[wr.Opcode].class < bare {
+		w.Count = uint8(len(wr.SGList))
+		for i, list := 0, w.List(); i < len(list); i++ {
+			list[i] = wr.SGList[i]
+			w.Total += uint64(list[i].Length)
+		}
+	}
+	switch wr.Opcode {
+	case verbs.OpCompareSwap, verbs.OpAtomicWrite:
+		w.Value, w.Compare = wr.Swap, wr.CompareAdd
+	case verbs.OpSendInv, verbs.OpLocalInv:
+		w.Key = wr.InvalidateRKey
+	case verbs.OpBindMW:
+		*w.Bind() = *wr.Bind
+	}
+	if q.config.Type == verbs.UD {
+		*w.Dest() = wr.Dest
+	}
+}
+
+// PostRecv writes receives to the QP's own queue, up to the first that is refused. It returns
+// how many it wrote, and whether to ring the doorbell by calling Replenished.
+func (q *QP) PostRecv(wrs []verbs.RecvWR) (n int, doorbell bool, err error) {
+	switch {
+	case len(wrs) == 0:
+		return 0, false, nil
+	case q.rq.shared:
+		return 0, false, fault.Invalid("the QP takes its receives from an SRQ")
+	case q.attr.State == verbs.StateReset:
+		return 0, false, fault.Invalid("the QP is in RESET, and takes receives from INIT on")
+	}
+	return q.rq.Post(wrs)
+}
+
+// Post is QP.PostRecv for a shared queue, whose doorbell is Starved.
+func (r *RecvQueue) Post(wrs []verbs.RecvWR) (n int, doorbell bool, err error) {
+	r.lock()
+	for tail := r.ring.Posted(); n < len(wrs) && err == nil; {
+		switch wr, limit := &wrs[n], r.ring.Shared.MaxSGE; {
+		case r.ring.Shared.Takes.Load() == 0:
+			err = fault.ErrClosed
+		case len(wr.SGList) > int(limit):
+			err = fault.Invalid("%d elements are more than the queue's limit of %d", len(wr.SGList), limit)
+		case r.ring.Claim(tail+uint64(n)) == nil:
+			err = errRecvQueueFull
+		default:
+			w := r.ring.At(tail + uint64(n))
+			w.ID, w.Count = wr.ID, uint64(len(wr.SGList))
+			for i, list := 0, w.List(); i < len(list); i++ {
+				list[i] = wr.SGList[i]
+			}
+			n++
+		}
+	}
+	doorbell = n > 0 && r.ring.Post(n)
+	r.unlock()
+	return n, doorbell, err
+}
