@@ -16,10 +16,10 @@ func TestMemoryThatLeavesItsRegion(t *testing.T) {
 	key := filepath.Join(t.TempDir(), "key")
 	testenv.Loopback(t).Run(testenv.Built(t, "bin/tcpverbs"), "keygen", key)
 	for place, wrapper := range map[string][]string{"plain": nil, "container": {container}, "key": {"env", "TCPVERBS_KEY_FILE=" + key}} {
-		run := func(t *testing.T, way string) string {
+		run := func(t *testing.T, args ...string) string {
 			t.Parallel()
 			h := testenv.Loopback(t)
-			return h.Start(h.Verbs([]string{"TCPVERBS_LOG=warn"}, slices.Concat(wrapper, []string{program, way})...)).Finish()
+			return h.Start(h.Verbs([]string{"TCPVERBS_LOG=warn"}, slices.Concat(wrapper, []string{program}, args)...)).Finish()
 		}
 		for _, way := range []string{
 			"munmap", "unseen", "overlay", "mremap", "dontneed", "munmap_shared", "remove", "truncate", "mprotect", "free", "trim", "realloc", "shmdt",
@@ -30,6 +30,7 @@ func TestMemoryThatLeavesItsRegion(t *testing.T) {
 				assert.Len(t, named, 1, out)
 			})
 		}
+		t.Run(place+"/signals blocked", func(t *testing.T) { run(t, "truncate", "blocked") })
 		t.Run(place+"/bystanders", func(t *testing.T) { assert.Empty(t, run(t, "bystanders")) })
 		t.Run(place+"/racing", func(t *testing.T) { run(t, "racing") })
 	}

@@ -177,7 +177,7 @@ func (q *QP) Deliver(from, to verbs.GID, h *framing.Header, payload []byte) {
 		return
 	}
 	e := q.finishReceive(verbs.WCRecv, length, h.SrcQPN)
-	if e.Flags, e.SLID = uint32(verbs.WCGRH), from.LID(); h.Opcode.HasImm() {
+	if e.Flags, e.SLID, e.SL = uint32(verbs.WCGRH), from.LID(), packetType(&grh); h.Opcode.HasImm() {
 		e.SetImm(h.Imm)
 	}
 	q.config.RecvCQ.Commit(e, h.Flags&framing.FlagSolicited != 0)

@@ -42,3 +42,13 @@ func routeHeader(from, to verbs.GID, h *framing.Header) (grh [verbs.GRHSize]byte
 	be.PutUint16(ip[10:], ^uint16(sum+sum>>16))
 	return grh
 }
+
+// packetType returns what a ConnectX card reports of a RoCE v2 datagram in place of its service
+// level. UCX finds the destination by it, and drops a datagram if it is wrong.
+func packetType(grh *[verbs.GRHSize]byte) uint8 {
+	const ipv6, ipv4 = 1, 2
+	if grh[0]>>4 == 6 {
+		return ipv6
+	}
+	return ipv4
+}

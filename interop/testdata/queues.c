@@ -350,7 +350,8 @@ static void resized_srq(void)
 {
 	p = open_pair(1 << 20);
 	struct ibv_srq *srq = ibv_create_srq(p.pd, &(struct ibv_srq_init_attr){ .attr = { 2, 1, 0 } });
-	struct ibv_qp_init_attr init = { .send_cq = p.cq, .recv_cq = ibv_create_cq(p.context, 8, NULL, NULL, 0), .srq = srq, .qp_type = IBV_QPT_RC };
+	struct ibv_qp_init_attr init = { .send_cq = p.cq, .recv_cq = ibv_create_cq(p.context, 8, NULL, NULL, 0), .srq = srq,
+					 .qp_type = IBV_QPT_RC, .cap.max_send_sge = 1 };
 	struct ibv_sge sge = { 0, 8, p.mr->lkey };
 	struct ibv_recv_wr *bad, wr = { .sg_list = &sge, .num_sge = 1 };
 
@@ -389,12 +390,34 @@ static void refusals(void)
 	}
 }
 
+/* A datagram says what a reply needs, and which IP header it has. */
+static void datagram(void)
+{
+	p = open_pair(1024);
+	struct ibv_qp_init_attr init = { .send_cq = p.cq, .recv_cq = p.cq, .qp_type = IBV_QPT_UD, .cap = { 1, 1, 1, 1, 0 } };
+	struct ibv_qp *qp = ibv_create_qp(p.pd, &init);
+	struct ibv_qp_attr a = { .qp_state = IBV_QPS_INIT, .port_num = 1, .qkey = 7 };
+	struct ibv_ah_attr back, to = { .is_global = 1, .port_num = 1, .grh = { .dgid = address_of(&p, 0).gid, .traffic_class = 0x68 } };
+	struct ibv_sge sge = { (uintptr_t)p.memory, 1024, p.mr->lkey };
+	struct ibv_recv_wr *bad_recv, recv = { .sg_list = &sge, .num_sge = 1 };
+
+	MUST(qp && !ibv_modify_qp(qp, &a, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY));
+	MUST((a.qp_state = IBV_QPS_RTR) && !ibv_modify_qp(qp, &a, IBV_QP_STATE));
+	MUST((a.qp_state = IBV_QPS_RTS) && !ibv_modify_qp(qp, &a, IBV_QP_STATE | IBV_QP_SQ_PSN));
+	struct ibv_send_wr *bad, send = { .opcode = IBV_WR_SEND, .wr.ud = { ibv_create_ah(p.pd, &to), qp->qp_num, 7 } };
+	MUST(!ibv_post_recv(qp, &recv, &bad_recv) && !ibv_post_send(qp, &send, &bad));
+	struct ibv_wc wc = next(p.cq);
+	MUST(wc.status == IBV_WC_SUCCESS && wc.byte_len == 40 && wc.sl == 2 && p.memory[20] == 0x45);
+	MUST(!ibv_init_ah_from_wc(p.context, 1, &wc, (struct ibv_grh *)p.memory, &back));
+	MUST(!memcmp(&back.grh.dgid, &to.grh.dgid, 16) && back.grh.traffic_class == 0x68 && back.sl == 0);
+}
+
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = {
 		CASE(order_and_depth), CASE(states), CASE(short_polls), CASE(extended),
 		CASE(slots), CASE(destroyed), CASE(forked), CASE(threads), CASE(racing_posts),
-		CASE(growth), CASE(batches), CASE(resized_srq), CASE(refusals),
+		CASE(growth), CASE(batches), CASE(resized_srq), CASE(refusals), CASE(datagram),
 		{ 0 },
 	};
 

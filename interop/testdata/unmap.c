@@ -1,10 +1,11 @@
 /*
- * unmap WAY: memory leaves a region in that way, and every operation then uses the region, at
+ * unmap WAY [blocked]: memory leaves a region in that way, and every operation then uses the region, at
  * each end and in three sizes. The process must live, and what is at the addresses now must stay as it is.
  */
 #define _GNU_SOURCE
 #include <malloc.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
@@ -210,7 +211,12 @@ int main(int argc, char **argv)
 {
 	alarm(100);
 	setvbuf(stdout, NULL, _IONBF, 0);
-	MUST(argc == 2);
+	MUST(argc == 2 || argc == 3);
+	if (argc == 3) { /* a fault would kill a thread that blocks its signal */
+		sigset_t all;
+
+		MUST(!sigfillset(&all) && !sigdelset(&all, SIGALRM) && !pthread_sigmask(SIG_BLOCK, &all, NULL));
+	}
 	if (!strcmp(argv[1], "bystanders"))
 		return bystanders(), 0;
 	if (!strcmp(argv[1], "racing"))

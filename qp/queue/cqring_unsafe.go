@@ -17,7 +17,8 @@ type CQE struct {
 	Imm                        [4]byte // big-endian; or an invalidated key, in the host's order
 	QPN, SrcQPN, Flags         uint32
 	_, SLID                    uint16
-	_                          uint32
+	SL                         uint8
+	_                          [3]byte
 	Timestamp                  time.Duration
 	_                          uint64
 }

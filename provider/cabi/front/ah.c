@@ -40,14 +40,12 @@ static struct ibv_global_route route_back(const struct ibv_grh *grh)
 	return route;
 }
 
-/* A reply leaves from the port's one GID. */
+/* A reply leaves from the port's one GID. The completion's sl is no service level, but the packet's type. */
 TV_EXPORT int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port, struct ibv_wc *wc, struct ibv_grh *grh,
 				  struct ibv_ah_attr *attr)
 {
 	(void)context;
-	*attr = (struct ibv_ah_attr){
-		.dlid = wc->slid, .sl = wc->sl, .src_path_bits = wc->dlid_path_bits, .port_num = port
-	};
+	*attr = (struct ibv_ah_attr){ .dlid = wc->slid, .src_path_bits = wc->dlid_path_bits, .port_num = port };
 	if (wc->wc_flags & IBV_WC_GRH) {
 		attr->is_global = 1;
 		attr->grh = route_back(grh);
