@@ -1,6 +1,8 @@
 // Package qp is a queue pair as a state machine. Work requests and stream bytes
 // go in; stream bytes and completions come out. It has no sockets, goroutines or
 // clock, and one caller at a time may use a QP and its completion queues.
+//
+// It is no promised API, and may change in any release.
 package qp
 
 import (

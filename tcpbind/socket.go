@@ -4,6 +4,8 @@
 //
 // Every socket is non-blocking and adopted by package fds. TCP sockets have
 // TCP_NODELAY set.
+//
+// It is no promised API, and may change in any release.
 package tcpbind
 
 import (
