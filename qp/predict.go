@@ -9,12 +9,15 @@ import (
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// This file has RC's common case in a straight line, after TCP's header prediction: a SEND or
-// WRITE of one frame, in turn, with one element in plain memory. It changes nothing for a request
+// This file has RC's common case in a straight line, after TCP's header prediction: a SEND, WRITE
+// or READ of one frame, in turn, with one element in plain memory. It changes nothing for a request
 // until its copy is done, and leaves whatever is unusual, a fault included, to the general path.
 
-// The extensions of the two headers that have one here.
+// The extensions of the headers that have one here.
 const immSize, rangeSize = 4, 16
+
+// flagBits are the flags that may be set in a header's first word.
+const flagBits = uint64(framing.FlagAckWanted|framing.FlagSolicited) << 48
 
 // sendPredicted adds the requests at the front of what is unsent, while they are of that kind.
 func (q *QP) sendPredicted(out *Output) {
@@ -59,16 +62,25 @@ func (q *QP) framePredicted(out *Output) (ok bool) {
 			opcode, extension = framing.OpWriteOnly, rangeSize
 			be.PutUint64(h[16:], w.Addr)
 			be.PutUint64(h[24:], uint64(w.Key)<<32|w.Total)
+		case verbs.OpRead:
+			if r.fetches >= int(q.attr.MaxRdAtomic) || w.Count == 0 || q.user.Direct(*w.First(), verbs.AccessLocalWrite) == nil {
+				return true
+			}
+			opcode, extension, n = framing.OpRead, rangeSize, 0
+			be.PutUint64(h[16:], w.Addr)
+			be.PutUint64(h[24:], uint64(w.Key)<<32|w.Total)
 		default:
 			return true
 		}
 		// Signalled and solicited are the next bits up from the frame's flags for them.
 		flags := w.Flags & uint8(verbs.SendSignaled|verbs.SendSolicited) >> 1
 		be.PutUint64(h[:], uint64(opcode)<<56|uint64(flags)<<48|uint64(w.MSN)<<32)
-		be.PutUint64(h[8:], w.Total<<32|ack<<16|uint64(extension)<<8)
+		be.PutUint64(h[8:], uint64(n)<<32|ack<<16|uint64(extension)<<8)
 		start += framing.HeaderSize + extension
 		frames := out.buf[:start+n]
-		if w.Count == 0 {
+		if opcode == framing.OpRead {
+			r.fetches++
+		} else if w.Count == 0 {
 			copy(frames[start:], w.Inline())
 		} else if source := q.user.Direct(*w.First(), 0); source != nil {
 			mem.Load(frames[start:], source)
@@ -80,7 +92,27 @@ func (q *QP) framePredicted(out *Output) (ok bool) {
 	return true
 }
 
-var predicted = [256]bool{framing.OpSendOnly: true, framing.OpSendOnlyImm: true, framing.OpWriteOnly: true, framing.OpAck: true}
+// replyPredicted adds the responses at the front of what is unsent, while they are of short reads.
+func (q *QP) replyPredicted(out *Output) {
+	be, s := binary.BigEndian, &q.resp
+	for room := min(out.limit-out.borrowed, maxCopied); s.replying() && s.offset == 0 && len(out.buf) < room; s.unsent++ {
+		r := s.responses.At(s.unsent)
+		msn, n := uint64(framing.MSN(r.request)), uint64(len(r.copied))
+		if n == 0 || n > uint64(out.limit) {
+			return
+		}
+		out.buf = be.AppendUint64(out.buf, uint64(framing.OpReadRespOnly)<<56|msn<<32)
+		out.buf = append(be.AppendUint64(out.buf, n<<32|msn<<16), r.copied...)
+		s.told(framing.MSN(msn + 1))
+		q.stats.SentMessages++
+		q.stats.SentBytes += n
+	}
+}
+
+var predicted = [256]bool{
+	framing.OpSendOnly: true, framing.OpSendOnlyImm: true, framing.OpWriteOnly: true,
+	framing.OpRead: true, framing.OpReadRespOnly: true, framing.OpAck: true,
+}
 
 // predictable reports whether the next frame may be of that kind.
 func (q *QP) predictable() bool {
@@ -102,7 +134,6 @@ func (q *QP) receivePredicted(p []byte) (done int) {
 
 // takePredicted consumes one frame and returns its length, or else returns 0.
 func (q *QP) takePredicted(p []byte) int {
-	const flagBits = uint64(framing.FlagAckWanted|framing.FlagSolicited) << 48
 	be, s := binary.BigEndian, &q.resp
 	first, second := be.Uint64(p), be.Uint64(p[8:])
 	opcode, flags, length := framing.Opcode(first>>56), framing.Flags(first>>48), uint32(second>>32)
@@ -113,6 +144,10 @@ func (q *QP) takePredicted(p []byte) int {
 		start += immSize
 	case framing.OpWriteOnly:
 		start += rangeSize
+	case framing.OpRead:
+		return q.readPredicted(p)
+	case framing.OpReadRespOnly:
+		return q.resultPredicted(p)
 	case framing.OpAck:
 		if first<<8 != 0 || second&^(0xFFFF<<16) != 0 || q.acknowledge(framing.MSN(second>>16)) != nil || !q.Receiving() {
 			return 0
@@ -126,7 +161,7 @@ func (q *QP) takePredicted(p []byte) int {
 		length-1 >= DirectFrom-1 || end > len(p) || !s.started || !s.established {
 		return 0
 	}
-	if ack := framing.MSN(second >> 16); ack != q.msnAt(q.sq.Head()) && (q.acknowledge(ack) != nil || !q.Receiving()) {
+	if !q.acknowledged(framing.MSN(second >> 16)) {
 		return 0
 	}
 	var target []byte
@@ -150,5 +185,55 @@ func (q *QP) takePredicted(p []byte) int {
 	}
 	q.bulk = false
 	q.carriedOut(flags, length)
+	return end
+}
+
+// acknowledged acts on a frame's ack, and reports whether the frame itself may follow.
+func (q *QP) acknowledged(ack framing.MSN) bool {
+	return ack == q.msnAt(q.sq.Head()) || q.acknowledge(ack) == nil && q.Receiving()
+}
+
+// readPredicted is takePredicted for a READ.
+func (q *QP) readPredicted(p []byte) int {
+	const size = framing.HeaderSize + rangeSize
+	be, s := binary.BigEndian, &q.resp
+	if len(p) < size || !s.started || !s.established || s.responses.Tail()-s.unsent >= framing.MaxReads {
+		return 0
+	}
+	first, second := be.Uint64(p), be.Uint64(p[8:])
+	sge := verbs.SGE{Addr: be.Uint64(p[16:]), LKey: be.Uint32(p[24:]), Length: be.Uint32(p[28:])}
+	if first<<8>>8&^flagBits != uint64(framing.MSN(s.expect))<<32 || second&^(0xFFFF<<16) != rangeSize<<8 ||
+		sge.Length-1 >= copyLimit || q.attr.Access&verbs.AccessRemoteRead == 0 || !q.acknowledged(framing.MSN(second>>16)) {
+		return 0
+	}
+	source := q.user.Direct(sge, verbs.AccessRemoteRead)
+	if source == nil {
+		return 0
+	}
+	mem.Load(s.nextCopy(sge.Length), source)
+	s.queueRead(sge)
+	q.carriedOut(framing.Flags(first>>48), 0)
+	return size
+}
+
+// resultPredicted is takePredicted for the response to one.
+func (q *QP) resultPredicted(p []byte) int {
+	be, r := binary.BigEndian, &q.req
+	first, second := be.Uint64(p), be.Uint64(p[8:])
+	end := framing.HeaderSize + int(second>>32)
+	if second>>32-1 >= DirectFrom-1 || uint16(second) != 0 || end > len(p) || !q.acknowledged(framing.MSN(second>>16)) || r.fetches == 0 {
+		return 0
+	}
+	w := q.sq.Front()
+	if w.Op != verbs.OpRead || first<<8>>8 != uint64(w.MSN)<<32 || w.Count != 1 || w.Total != second>>32 || r.result.done != 0 {
+		return 0
+	}
+	target := q.user.Direct(*w.First(), verbs.AccessLocalWrite)
+	if target == nil {
+		return 0
+	}
+	mem.Store(target, p[framing.HeaderSize:end])
+	q.bulk = false
+	q.finishResponse()
 	return end
 }

@@ -2,10 +2,10 @@ package qp
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fifo"
-	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -17,6 +17,7 @@ type replies struct {
 	responses fifo.Queue[reply]
 	unsent    uint32 // the first of them that is not all sent,
 	offset    uint32 // and how much of it is
+	spare     []byte // takes turns with their copies
 
 	acked     framing.MSN // the last acknowledgement sent
 	ackWanted bool
@@ -83,17 +84,17 @@ func (s *responder) queueAtomic(old uint64) {
 	r.atomic, r.value = true, old
 }
 
-func (s *responder) queueRead(source verbs.SGE, span mem.Span) bool {
-	var short [copyLimit]byte
-	var copied []byte
-	if source.Length <= copyLimit {
-		if copied = short[:source.Length]; !span.Load(copied) {
-			return false
-		}
-	}
+// nextCopy returns where the bytes of a short read go, ahead of queueRead.
+func (s *responder) nextCopy(n uint32) []byte {
+	s.spare = slices.Grow(s.spare[:0], int(n))[:n]
+	return s.spare
+}
+
+func (s *responder) queueRead(source verbs.SGE) {
 	r := s.queueReply()
-	r.source[0], r.copied = source, append(r.copied, copied...)
-	return true
+	if r.source[0] = source; source.Length <= copyLimit {
+		r.copied, s.spare = s.spare, r.copied
+	}
 }
 
 // sendResponse adds the next frame of the oldest unsent response, and reports whether it could.

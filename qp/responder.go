@@ -221,13 +221,14 @@ func (q *QP) read(h *framing.Header) {
 		return
 	}
 	span, ok := q.user.Resolve(source, verbs.AccessRemoteRead)
-	if ok {
-		ok = q.resp.queueRead(source, span)
+	if ok && h.Total <= copyLimit {
+		ok = span.Load(q.resp.nextCopy(h.Total))
 	}
 	if !ok {
 		q.denied("read", q.user.Explain(source, verbs.AccessRemoteRead))
 		return
 	}
+	q.resp.queueRead(source)
 	q.carriedOut(h.Flags, 0)
 }
 

@@ -204,6 +204,9 @@ func (q *QP) Urgency() Urgency {
 // Fill implements Stream. Responses and requests take turns, a frame each.
 func (q *QP) Fill(out *Output) {
 	s := &q.resp
+	if s.replying() && q.Receiving() {
+		q.replyPredicted(out)
+	}
 	if q.sendPredicted(out); q.req.next == q.sq.Tail() && s.acked == framing.MSN(s.expect) && !s.ackWanted && !s.owes() {
 		return
 	}
