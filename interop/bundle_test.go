@@ -80,6 +80,27 @@ func (b *bundle) exchange(transport string, looped bool) error {
 	return err
 }
 
+// broadcast sends a datagram to each of a few QPs in one post, which only the second time finds them all connected.
+func (b *bundle) broadcast() error {
+	from := b.newQP("UD")
+	defer from.Close()
+	err := b.aim(from, verbs.Endpoint{})
+	wrs := make([]verbs.SendWR, 4)
+	for i := range wrs {
+		to := b.newQP("UD")
+		defer to.Close()
+		err = errors.Join(err, b.aim(to, verbs.Endpoint{}))
+		wrs[i] = verbs.SendWR{Opcode: verbs.OpSend, Dest: verbs.Dest{GID: to.Endpoint().GID, QPN: to.Endpoint().QPN, QKey: pair.QKey}}
+	}
+	for range 2 {
+		err = errors.Join(err, from.PostSend(wrs...))
+		for i := 0; i < 2*len(wrs) && err == nil; i++ {
+			_, err = b.cq.Next(context.Background())
+		}
+	}
+	return err
+}
+
 // meet makes QPs, and aims them at those of another process. Each leaves its endpoints in a file.
 func (b *bundle) meet(transport string, n int, ours, theirs string) (qps []*provider.QP, peers []verbs.Endpoint, err error) {
 	var own []verbs.Endpoint
@@ -162,7 +183,7 @@ var ringlessRole = testenv.NewRole("ringless", func(args []string) error {
 	before := b.dev.IO()
 	err := refuse(unix.EPERM, map[string]uint32{"setup": unix.SYS_IO_URING_SETUP, "enter": unix.SYS_IO_URING_ENTER}[args[0]])
 	if err == nil {
-		err = b.exchange("RC", false)
+		err = b.broadcast()
 	}
 	fmt.Println("from", before, "to", b.dev.IO())
 	return errors.Join(err, b.dev.Close())

@@ -31,7 +31,7 @@ func TestChildUsesWhatItInherits(t *testing.T) {
 }
 
 func TestLimitsNeverEndTheProcess(t *testing.T) {
-	const cannot, full = `tcpverbs: cannot start the device: `, `tcpverbs: the process is at its limit of memory.*\n`
+	const cannot, full = `tcpverbs: cannot start the device: `, `tcpverbs: .*(at its limit of memory|no memory for a queue).*ulimit -v.*\n`
 	runProcessCases(t, nil, map[string]string{
 		"few_addresses":     `(` + cannot + `.*ulimit -v.*\n)+(tcpverbs: the (process is at|device is waiting).*\n)*`,
 		"little_data":       `(` + cannot + `.*ulimit -d.*\n)+`,

@@ -24,10 +24,11 @@ type CQ struct {
 	waits   pace.Waits
 
 	// The group's lock guards the rest.
-	queue  *queue.CQ
-	closed bool
-	timer  *time.Timer
-	wake   chan struct{} // closed for the sleepers at the next completion
+	queue    *queue.CQ
+	polledTo uint64
+	closed   bool
+	timer    *time.Timer
+	wake     chan struct{} // closed for the sleepers at the next completion
 }
 
 // NewCQ returns a CQ whose events go to channel, if that is not nil.
@@ -72,6 +73,13 @@ func (c *CQ) progress() (idle bool, at pace.Instant) {
 	idle, at = g.passes%4 == 0 && g.rules.Idle(g.now) && c.queue.Len() == 0, g.now
 	g.Unlock()
 	return idle, at
+}
+
+// wasPolled reports whether completions have been taken since it was last asked.
+func (c *CQ) wasPolled() bool {
+	before := c.polledTo
+	c.polledTo = c.queue.Shared.Head.Load()
+	return c.polledTo != before
 }
 
 // Queue returns the queue itself, for a new QP.

@@ -31,7 +31,11 @@ func (g *Group) posted(q *QP) {
 		q.take(g)
 		g.Flush(qp.Frames)
 	}
-	if g.rules.Posted(g.Clock()); g.rules.Overdue(g.now) {
+	// UC and UD sends complete at once, so a program that streams them never finds its CQ empty.
+	if g.rules.Posted(g.Clock()); g.rules.Streaming() && q.sendCQ.wasPolled() {
+		g.rules.Poll(g.now)
+		g.drive(nil)
+	} else if g.rules.Overdue(g.now) {
 		g.drive(nil)
 	}
 }

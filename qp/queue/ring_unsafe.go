@@ -65,7 +65,7 @@ func (r *ring) allocate(depth, stride uint32) error {
 	} else {
 		mapped, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 		if err != nil {
-			return fault.New(syscall.ENOMEM, "no memory for a queue of %d bytes: %v", size, err)
+			return fault.New(syscall.ENOMEM, "no memory for a queue of %d bytes: %v; check ulimit -v and ulimit -d", size, err)
 		}
 		r.base, r.mapped = unsafe.Pointer(&mapped[0]), mapped
 	}

@@ -101,6 +101,9 @@ func (r *Rules) Post(n int, length uint64, waiting bool) (more uint64) {
 // Took counts requests that the engine has started on.
 func (r *Rules) Took(n int) { r.burst += n }
 
+// Streaming reports whether many posts have left singly since the last empty poll.
+func (r *Rules) Streaming() bool { return r.burst >= longBurst && (!r.leased || !r.batches.on()) }
+
 // Poll notes a poll that found its CQ empty. That ends a burst, and the caller
 // then sends whatever waits.
 func (r *Rules) Poll(now Instant) {
