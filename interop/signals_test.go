@@ -11,7 +11,7 @@ import (
 func TestSignalsAndThreads(t *testing.T) {
 	program := compile(t, "signals.c", "-Wno-deprecated-declarations")
 	for _, name := range []string{
-		"stacks", "registers", "actions", "old_actions", "masks", "wait_masks", "in_order", "verbs_in_handlers", "jumps",
+		"stacks", "registers", "actions", "old_actions", "masks", "wait_masks", "in_order", "verbs_in_handlers", "posts_in_handlers", "jumps",
 		"repaired_faults", "fatal_faults", "blocked_faults", "pending", "children", "cancellation", "identities",
 		"coroutines", "last_thread",
 	} {

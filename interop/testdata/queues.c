@@ -390,6 +390,34 @@ static void refusals(void)
 	}
 }
 
+static void *keep_resetting(void *stop)
+{
+	while (!__atomic_load_n((bool *)stop, __ATOMIC_RELAXED))
+		MUST(!ibv_modify_qp(receiver, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RESET }, IBV_QP_STATE));
+	return NULL;
+}
+
+/* A CQ never looks empty because another QP's completions are being withdrawn from it. */
+static void withdrawals(void)
+{
+	pthread_t thread;
+	bool stop = false;
+	struct ibv_wc wc;
+
+	p = open_pair(64);
+	receiver = p.qp[1];
+	MUST(!ibv_modify_qp(p.qp[0], &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE));
+	MUST(!pthread_create(&thread, NULL, keep_resetting, &stop));
+	for (int round = 0; round < 100; round++) {
+		for (int i = 0; i < 1000; i++)
+			post_receive(p.qp[0]);
+		for (int i = 0; i < 1000; i++)
+			MUST(ibv_poll_cq(p.cq, 1, &wc) == 1);
+	}
+	__atomic_store_n(&stop, true, __ATOMIC_RELAXED);
+	MUST(!pthread_join(thread, NULL));
+}
+
 /* A datagram says what a reply needs, and which IP header it has. */
 static void datagram(void)
 {
@@ -417,7 +445,7 @@ int main(int argc, char **argv)
 	static const struct test_case cases[] = {
 		CASE(order_and_depth), CASE(states), CASE(short_polls), CASE(extended),
 		CASE(slots), CASE(destroyed), CASE(forked), CASE(threads), CASE(racing_posts),
-		CASE(growth), CASE(batches), CASE(resized_srq), CASE(refusals), CASE(datagram),
+		CASE(growth), CASE(batches), CASE(resized_srq), CASE(refusals), CASE(withdrawals), CASE(datagram),
 		{ 0 },
 	};
 

@@ -284,6 +284,29 @@ static void verbs_in_handlers(void)
 		copy_once(&p, 1 << 15);
 }
 
+/* An empty post does little but hold its queue. */
+static void post_both(void)
+{
+	MUST(!ibv_post_recv(p.qp[0], NULL, NULL) && !ibv_post_send(p.qp[0], NULL, NULL));
+}
+
+static void post_too(int number)
+{
+	caught += number == SIGALRM;
+	post_both();
+}
+
+static void posts_in_handlers(void)
+{
+	p = connected_pair(64);
+	signal(SIGALRM, post_too);
+	tick_every(200);
+	while (caught < 1000)
+		post_both();
+	tick_every(0);
+	copy_once(&p, 32);
+}
+
 static sigjmp_buf back;
 
 static void jump(int number)
@@ -571,7 +594,7 @@ int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = {
 		CASE(stacks), CASE(registers), CASE(actions), CASE(old_actions), CASE(masks), CASE(wait_masks), CASE(in_order),
-		CASE(verbs_in_handlers), CASE(jumps), CASE(repaired_faults), CASE(fatal_faults), CASE(blocked_faults),
+		CASE(verbs_in_handlers), CASE(posts_in_handlers), CASE(jumps), CASE(repaired_faults), CASE(fatal_faults), CASE(blocked_faults),
 		CASE(pending), CASE(children), CASE(cancellation), CASE(identities), CASE(coroutines), CASE(last_thread), { 0 },
 	};
 

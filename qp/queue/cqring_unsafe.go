@@ -3,6 +3,7 @@ package queue
 import (
 	"encoding/binary"
 	"math/bits"
+	"runtime"
 	"sync/atomic"
 	"time"
 	"unsafe"
@@ -74,13 +75,16 @@ func (q *CQ) grow() {
 	q.Shared.Entries.Store(uintptr(unsafe.Pointer(&q.entries[0])) + uintptr(bits.TrailingZeros(uint(len(q.entries)))))
 }
 
-// Poll moves completions into dst, oldest first. It needs no lock. It may find none while
-// the engine is at work on the queue.
+// Poll moves completions into dst, oldest first. It needs no lock.
 func (q *CQ) Poll(dst []verbs.WC) int {
 	for r := q.Shared; ; {
 		head := r.Head.Load()
+		if head%headStep != 0 { // for as long as a Purge takes
+			runtime.Gosched()
+			continue
+		}
 		n := min(len(dst), int(r.Tail.Load()-head/headStep))
-		if n <= 0 || head%headStep != 0 {
+		if n <= 0 {
 			return 0
 		}
 		entries := r.Entries.Load()

@@ -11,6 +11,12 @@ static struct tv_qp *of(struct ibv_qp_ex *qp)
 	return (struct tv_qp *)qp;
 }
 
+/* Returns 0, or the errno of a post that could not ring its doorbell: the engine is the parent's, or a handler has interrupted it. */
+static int may_post(struct ibv_context *context)
+{
+	return TV_UNLIKELY(tv_inherited(context)) ? EIO : TV_UNLIKELY(tv_place == TV_IN_GO) ? EDEADLK : 0;
+}
+
 static bool fine(struct tv_batch *batch, enum tv_mistake mistake)
 {
 	batch->mistake = batch->mistake ?: (int)mistake;
@@ -158,7 +164,7 @@ static void wr_set_inline_data(struct ibv_qp_ex *qp, void *addr, size_t length)
 static void wr_start(struct ibv_qp_ex *ex)
 {
 	struct tv_qp *qp = of(ex);
-	int error = tv_may_post(ex->qp_base.context);
+	int error = may_post(ex->qp_base.context);
 
 	if (error != EIO) /* a thread of the parent's may have held it */
 		tv_lock_queue(&qp->sends);

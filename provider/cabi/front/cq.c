@@ -4,14 +4,18 @@
 
 #include "context.h"
 
-/* Copies up to `room` completions out, by the rule of queue.CompletionRing. Each takes `size` bytes of `out`. */
+enum { BUSY = -1 };
+
+/* Copies up to `room` completions out, by the rule of queue.CompletionRing, or returns BUSY. Each takes `size` bytes of `out`. */
 static inline __attribute__((always_inline)) int take(struct tv_completion_ring *ring, void *out, size_t size, uint64_t room)
 {
 	for (uint64_t head = __atomic_load_n(&ring->head, __ATOMIC_ACQUIRE);;) {
 		uint64_t first = head / TV_HEAD_STEP;
 		int64_t count = __atomic_load_n(&ring->tail, __ATOMIC_ACQUIRE) - first;
 
-		if (count <= 0 || head % TV_HEAD_STEP)
+		if (TV_UNLIKELY(head % TV_HEAD_STEP))
+			return BUSY;
+		if (count <= 0)
 			return 0;
 		uintptr_t word = __atomic_load_n(&ring->entries, __ATOMIC_ACQUIRE), log = word % sizeof(struct tv_cqe);
 		const struct tv_cqe *entries = (const struct tv_cqe *)(word - log);
@@ -29,7 +33,14 @@ static inline __attribute__((always_inline)) int poll_into(struct tv_cq *cq, voi
 {
 	if (TV_UNLIKELY(tv_inherited(cq->ibv.context)))
 		return -EIO;
-	return take(cq->ring, out, size, room) ?: -TV_CALL(cq->ibv.context, progress, cq->driver) ?: take(cq->ring, out, size, room);
+	for (bool served = false;; served = true) {
+		int count = take(cq->ring, out, size, room);
+
+		if (count > 0 || (served && count != BUSY))
+			return count;
+		if (TV_UNLIKELY(count = TV_CALL(cq->ibv.context, progress, cq->driver)))
+			return -count;
+	}
 }
 
 static int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)

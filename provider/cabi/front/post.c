@@ -126,7 +126,7 @@ static inline __attribute__((always_inline)) int send_chain(struct tv_qp *qp, st
 {
 	struct ibv_context *context = qp->ibv.qp_base.context;
 	enum tv_mistake mistake = TV_NO_MISTAKE;
-	int rc = tv_may_post(context);
+	int rc = tv_enter(tv_context(context)->generation);
 
 	if (rc)
 		return tv_result(rc);
@@ -140,7 +140,8 @@ static inline __attribute__((always_inline)) int send_chain(struct tv_qp *qp, st
 		wqe->freed_at = UINT64_MAX;
 	}
 	if (tv_publish(&qp->sends, tail))
-		TV_CALL(context, ring_send, qp->sends.doorbell);
+		tv_engine.ring_send(qp->sends.doorbell);
+	tv_leave();
 	return TV_UNLIKELY(mistake) ? tv_refuse_post(context, verb, mistake, qp->sends.ring) : 0;
 }
 
@@ -195,7 +196,7 @@ static inline __attribute__((always_inline)) int receive_chain(struct ibv_contex
 							       struct ibv_recv_wr **bad, bool shared)
 {
 	enum tv_mistake mistake = TV_HAS_SRQ;
-	int rc = tv_result(tv_may_post(context));
+	int rc = queue->ring ? tv_result(tv_enter(tv_context(context)->generation)) : 0;
 
 	if (!rc && queue->ring) {
 		tv_lock_queue(queue);
@@ -203,7 +204,8 @@ static inline __attribute__((always_inline)) int receive_chain(struct ibv_contex
 		for (mistake = TV_NO_MISTAKE; wr && !(mistake = write_receive(queue->ring, tail, wr)); wr = wr->next)
 			tail++;
 		if (TV_UNLIKELY(tv_publish(queue, tail)))
-			shared ? TV_CALL(context, ring_srq, queue->doorbell) : TV_CALL(context, ring_recv, queue->doorbell);
+			(shared ? tv_engine.ring_srq : tv_engine.ring_recv)(queue->doorbell);
+		tv_leave();
 	}
 	if (TV_UNLIKELY(!rc && mistake && wr))
 		rc = tv_refuse_post(context, shared ? "ibv_post_srq_recv" : "ibv_post_recv", mistake, queue->ring);

@@ -6,15 +6,9 @@
 
 #include "front.h"
 
-/* Returns 0, or the errno of a post that could not ring its doorbell: the engine is the parent's, or a handler has interrupted it. */
-static inline int tv_may_post(struct ibv_context *context)
-{
-	return TV_UNLIKELY(tv_inherited(context)) ? EIO : TV_UNLIKELY(tv_place == TV_IN_GO) ? EDEADLK : 0;
-}
-
 void tv_await_queue(struct tv_queue *queue);
 
-/* Posters hold a queue for nanoseconds, so they spin for it. */
+/* Posters hold a queue for nanoseconds, so they spin for it. Inside tv_enter, no handler can post or jump away meanwhile. */
 static inline void tv_lock_queue(struct tv_queue *queue)
 {
 	if (TV_UNLIKELY(__atomic_exchange_n(&queue->busy, 1, __ATOMIC_ACQUIRE)))

@@ -23,14 +23,15 @@ TV_EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_
 TV_EXPORT int ibv_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr, int mask)
 {
 	struct tv_queue *queue = &((struct tv_srq *)srq)->receives;
-	int rc = tv_result(tv_may_post(srq->context));
+	int rc = tv_result(tv_enter(tv_context(srq->context)->generation));
 
 	if (rc)
 		return rc;
 	tv_lock_queue(queue); /* a new size is a new ring */
-	rc = TV_CALL(srq->context, modify_srq, (struct tv_srq *)srq, attr, mask);
+	rc = tv_engine.modify_srq((struct tv_srq *)srq, attr, mask);
 	tv_unlock_queue(queue);
-	return rc;
+	tv_leave();
+	return tv_result(rc);
 }
 
 TV_EXPORT int ibv_query_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr)
