@@ -422,7 +422,7 @@ static void withdrawals(void)
 static void datagram(void)
 {
 	p = open_pair(1024);
-	struct ibv_qp_init_attr init = { .send_cq = p.cq, .recv_cq = p.cq, .qp_type = IBV_QPT_UD, .cap = { 1, 1, 1, 1, 0 } };
+	struct ibv_qp_init_attr init = { .send_cq = p.cq, .recv_cq = p.cq, .qp_type = IBV_QPT_UD, .cap = { 8, 1, 1, 1, 0 } };
 	struct ibv_qp *qp = ibv_create_qp(p.pd, &init);
 	struct ibv_qp_attr a = { .qp_state = IBV_QPS_INIT, .port_num = 1, .qkey = 7 };
 	struct ibv_ah_attr back, to = { .is_global = 1, .port_num = 1, .grh = { .dgid = address_of(&p, 0).gid, .traffic_class = 0x68 } };
@@ -438,6 +438,18 @@ static void datagram(void)
 	MUST(wc.status == IBV_WC_SUCCESS && wc.byte_len == 40 && wc.sl == 2 && p.memory[20] == 0x45);
 	MUST(!ibv_init_ah_from_wc(p.context, 1, &wc, (struct ibv_grh *)p.memory, &back));
 	MUST(!memcmp(&back.grh.dgid, &to.grh.dgid, 16) && back.grh.traffic_class == 0x68 && back.sl == 0);
+
+	/* With no room for the header, three are dropped. An empty one then finds the receive still there. */
+	struct ibv_sge byte = { (uintptr_t)p.memory + 512, 1, p.mr->lkey };
+	sge.length = 40;
+	MUST(!ibv_post_recv(qp, &recv, &bad_recv));
+	send.sg_list = &byte;
+	for (int i = 0; i < 4; i++) {
+		send.num_sge = i < 3;
+		MUST(!ibv_post_send(qp, &send, &bad));
+	}
+	wc = next(p.cq);
+	MUST(wc.status == IBV_WC_SUCCESS && wc.byte_len == 40);
 }
 
 int main(int argc, char **argv)

@@ -54,6 +54,17 @@ func TestOnlyASpinnerEarnsALease(t *testing.T) {
 	assert.False(t, c.Arm(), "it came back to wait last time")
 }
 
+func TestAStreamWhoseCQIsNeverEmptyIsBatchedToo(t *testing.T) {
+	c := &caller{now: time.Second}
+	for posts := 0; !c.post(µs); posts++ {
+		require.Less(t, posts, 2*pollsForLease*longBurst)
+		if c.Streaming() {
+			c.pollEmpty(0, false)
+		}
+	}
+	assert.False(t, c.Streaming())
+}
+
 func TestPostsWaitOnlyForAProgramThatComesBack(t *testing.T) {
 	burst := func(c *caller) []bool {
 		defer c.pollEmpty(µs, false)
