@@ -43,11 +43,10 @@ func (q *QP) beginResponse(h *framing.Header) error {
 	if w == nil || w.Class != fetching || w.MSN != h.MSN || (w.Op == verbs.OpRead) == (h.Opcode == framing.OpAtomicAck) {
 		return violation("nothing awaits its %v for request %d", h.Opcode, h.MSN)
 	}
-	var word [8]byte
 	end := uint64(h.Offset) + uint64(h.Length)
 	if w.Op != verbs.OpRead {
-		binary.NativeEndian.PutUint64(word[:], h.Value)
-		end = uint64(len(word))
+		binary.NativeEndian.PutUint64(r.word[:], h.Value)
+		end = uint64(len(r.word))
 	}
 	if h.Offset != r.result.done || end > w.Total || h.Opcode.Ends() != (end == w.Total) {
 		return violation("its %v of %d bytes at %d does not fit a read of %d", h.Opcode, h.Length, h.Offset, w.Total)
@@ -59,7 +58,7 @@ func (q *QP) beginResponse(h *framing.Header) error {
 		}
 	}
 	if q.frame = response; w.Op != verbs.OpRead {
-		q.placeResponse(word[:])
+		q.placeResponse(r.word[:])
 	}
 	return nil
 }

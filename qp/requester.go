@@ -22,9 +22,10 @@ type requester struct {
 	status verbs.Status
 	why    error
 
-	waiting  bool // for the peer to post a receive
-	refusals int  // of the oldest request, less those that OpReady forgave
-	result   sink // of the read or atomic that is being answered
+	waiting  bool    // for the peer to post a receive
+	refusals int     // of the oldest request, less those that OpReady forgave
+	result   sink    // of the read or atomic that is being answered
+	word     [8]byte // an atomic's, on its way there
 }
 
 // Outstanding reports whether some request waits on the peer.
