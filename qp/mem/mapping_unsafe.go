@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/fds"
 )
 
 var pageSize = uintptr(os.Getpagesize())
@@ -41,9 +42,32 @@ type addressSpace struct {
 // procSelf is not /proc/self, which is empty once the main thread has exited.
 const procSelf = "/proc/thread-self/"
 
-func openAddressSpace() (*addressSpace, error) {
-	maps, err := os.Open(procSelf + "maps")
-	return &addressSpace{maps: maps}, err
+// withProcFile calls use, which must not block, with one of the process's own files. The
+// program cannot take the descriptor's number meanwhile. It reports whether the file opened.
+func withProcFile(name string, flag int, use func(*os.File)) (opened bool) {
+	fds.Briefly(func() {
+		f, err := os.OpenFile(procSelf+name, flag, 0)
+		if opened = err == nil; opened {
+			defer f.Close()
+			use(f)
+		}
+	})
+	return opened
+}
+
+// mappingsOf returns the mappings of a range. At a hole it ends, with one that does not follow on.
+func mappingsOf(e extent) (found []mapping, known bool) {
+	known = withProcFile("maps", os.O_RDONLY, func(maps *os.File) {
+		space := addressSpace{maps: maps}
+		for at := e.start; at < e.end; {
+			m := space.find(at)
+			if found = append(found, m); !m.has(at) {
+				return
+			}
+			at = m.end
+		}
+	})
+	return found, known
 }
 
 // find returns the mapping at addr, or one that does not have addr if there is none.
@@ -59,17 +83,16 @@ func (a *addressSpace) find(addr uintptr) mapping {
 
 // checkMapped refuses a range that the kernel would not pin, and returns its mappings.
 // It faults in only the pages of files, which may lie past the end or find no room.
-func checkMapped(addr uintptr, length uint64, write bool) (found []mapping, _ error) {
-	space, err := openAddressSpace()
-	if err != nil { // no /proc, or no descriptor
+func checkMapped(addr uintptr, length uint64, write bool) ([]mapping, error) {
+	at, end := addr, addr+uintptr(length)
+	found, known := mappingsOf(extent{at, end})
+	if !known { // no /proc, or no descriptor
 		if populate(addr, length, write) {
 			return nil, nil
 		}
 		return nil, fault.New(syscall.EFAULT, "%d bytes at %#x are not all mapped with that access", length, addr)
 	}
-	defer space.maps.Close()
-	for at, end := addr, addr+uintptr(length); at < end; {
-		m := space.find(at)
+	for _, m := range found {
 		switch n := uint64(min(m.end, end) - at); {
 		case !m.has(at):
 			return nil, fault.New(syscall.EFAULT, "nothing is mapped at %#x", at)
@@ -80,7 +103,7 @@ func checkMapped(addr uintptr, length uint64, write bool) (found []mapping, _ er
 		case m.file && !populate(at, n, !m.readable):
 			return nil, fault.New(syscall.EFAULT, "the %d bytes at %#x pass the end of their file, find no room in its file system, or are a device's", n, at)
 		}
-		found, at = append(found, m), m.end
+		at = m.end
 	}
 	return found, nil
 }
@@ -151,15 +174,13 @@ func touch(addr uintptr, write bool) bool {
 
 // force copies as a debugger does, whatever the protection of a private page.
 func force(addr uintptr, p []byte, store bool) bool {
-	memory, err := os.OpenFile(procSelf+"mem", os.O_RDWR, 0)
-	if err != nil {
-		return false
-	}
-	defer memory.Close()
-	if store {
-		_, err = memory.WriteAt(p, int64(addr))
-	} else {
-		_, err = memory.ReadAt(p, int64(addr))
-	}
-	return err == nil
+	var err error
+	opened := withProcFile("mem", os.O_RDWR, func(memory *os.File) {
+		if store {
+			_, err = memory.WriteAt(p, int64(addr))
+		} else {
+			_, err = memory.ReadAt(p, int64(addr))
+		}
+	})
+	return opened && err == nil
 }

@@ -133,10 +133,9 @@ func MappingEnd(addr uintptr) uintptr {
 }
 
 func mappingAt(addr uintptr) (m mapping, known bool) {
-	space, err := openAddressSpace()
-	if err != nil {
-		return m, false
+	found, known := mappingsOf(extent{addr, addr + 1})
+	if len(found) > 0 {
+		m = found[0]
 	}
-	defer space.maps.Close()
-	return space.find(addr), true
+	return m, known
 }
