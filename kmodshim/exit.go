@@ -58,7 +58,7 @@ func (d *Device) await(done func() bool) {
 func Exit() {
 	for _, d := range opened.list() {
 		d.StopHolding()
-		d.await(func() bool { return d.drained() && d.delivered() })
+		d.await(d.flushed)
 		d.summarize()
 	}
 }
@@ -66,9 +66,11 @@ func Exit() {
 // Flush is Exit for a process that may go on after all, as when it calls exec.
 func Flush() {
 	for _, d := range opened.list() {
-		d.await(func() bool { return d.drained() && d.delivered() })
+		d.await(d.flushed)
 	}
 }
+
+func (d *Device) flushed() bool { return d.drained() && d.delivered() }
 
 // drained flushes, and reports whether the peers have all that they must. Once
 // the process has gone, unread input makes the kernel reset rather than send.

@@ -14,9 +14,6 @@ func (q *QP) Fresh() (n int, length uint64) {
 	return n, length
 }
 
-// Unfinished returns how many requests have been taken and not yet finished.
-func (q *QP) Unfinished() int { return q.sq.Len() }
-
 // Type returns the QP's transport service.
 func (q *QP) Type() verbs.QPType { return q.config.Type }
 

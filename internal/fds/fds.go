@@ -69,7 +69,8 @@ func ReadFile(path string) (text []byte, err error) {
 	return text, err
 }
 
-func duplicate(fd int) (int, error) {
+// Duplicate returns a copy of fd, as from Open.
+func Duplicate(fd int) (int, error) {
 	dup, err := Open(func() (int, error) { return unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) })
 	return dup, os.NewSyscallError("dup", err)
 }

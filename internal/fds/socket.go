@@ -125,7 +125,7 @@ func (s *Socket) Close() error {
 func (s *Socket) Detach() (int, error) {
 	dup := -1
 	err := s.Control(func(fd int) (err error) {
-		dup, err = duplicate(fd)
+		dup, err = Duplicate(fd)
 		return err
 	})
 	_ = s.Close()

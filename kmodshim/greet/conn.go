@@ -82,7 +82,7 @@ func (c *Conn) ReadGreeting() (framing.Greeting, error) {
 // Detachable reports whether the process has the free descriptor that Detach needs for a moment.
 func (c *Conn) Detachable() bool {
 	return c.socket.Control(func(fd int) error {
-		spare, err := fds.Open(func() (int, error) { return unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) })
+		spare, err := fds.Duplicate(fd)
 		if err == nil {
 			_ = fds.Close(spare)
 		}
