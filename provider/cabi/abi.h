@@ -127,15 +127,23 @@ struct tv_descriptors {
 	size_t count;
 };
 
+/* The calls of the data path. Each takes up to two pointers, and gives 0 or an errno. */
+enum tv_hot_call { TV_PROGRESS, TV_RING_SEND, TV_RING_RECV, TV_RING_SRQ, TV_ARM_CQ, TV_ARM_SOLICITED, TV_SPIN_CHANNEL, TV_TAKE_CQ_EVENT, TV_LEAVE };
+
+/* A standby.Thread. */
+struct tv_standby {
+	uintptr_t program, engine, switcher;
+	void *argument, *second;
+	uint32_t call;
+	int32_t result;
+};
+
 /*
- * X(name, parameters) for each call. The engine exports it as tv_go_NAME. It returns 0 or an
+ * X(name, parameters) for each other call. The engine exports it as tv_go_NAME. It returns 0 or an
  * errno. None blocks on a peer.
  */
 #define TV_CALLS(X) \
-	X(progress, (void *)) \
-	X(ring_send, (void *)) \
-	X(ring_recv, (void *)) \
-	X(ring_srq, (void *)) \
+	X(stand_by, (struct tv_standby *)) \
 	X(attach, (void)) \
 	X(start, (struct tv_mailbox *, struct tv_descriptors *)) \
 	X(refuse, (struct tv_context *, char *verb, int code, char *reason)) \
@@ -161,13 +169,10 @@ struct tv_descriptors {
 	X(destroy_ah, (struct tv_ah *)) \
 	X(create_channel, (struct tv_context *, struct tv_channel *)) \
 	X(destroy_channel, (struct tv_channel *)) \
-	X(spin_channel, (struct tv_channel *)) \
-	X(take_cq_event, (struct tv_channel *, struct tv_cq **)) \
 	X(create_cq, (struct tv_context *, struct tv_cq *, struct ibv_cq_init_attr_ex *)) \
 	X(resize_cq, (struct tv_cq *, int size)) \
 	X(modify_cq, (struct tv_cq *, struct ibv_modify_cq_attr *)) \
 	X(destroy_cq, (struct tv_cq *)) \
-	X(arm_cq, (struct tv_cq *, int solicited_only)) \
 	X(create_srq, (struct tv_pd *, struct tv_srq *, struct ibv_srq_attr *)) \
 	X(modify_srq, (struct tv_srq *, struct ibv_srq_attr *, int mask)) \
 	X(query_srq, (struct tv_srq *, struct ibv_srq_attr *)) \

@@ -34,26 +34,6 @@ func tv_go_destroy_channel(c *C.struct_tv_channel) C.int {
 	return channelOf(c).destroy("ibv_destroy_comp_channel")
 }
 
-// tv_go_spin_channel returns 0 if it has won the caller the right to one event.
-//
-//export tv_go_spin_channel
-func tv_go_spin_channel(c *C.struct_tv_channel) C.int {
-	if bridge.Channel(channelOf(c).obj).Spin() {
-		return 0
-	}
-	return C.EAGAIN
-}
-
-//export tv_go_take_cq_event
-func tv_go_take_cq_event(c *C.struct_tv_channel, out **C.struct_tv_cq) C.int {
-	cq, ok := bridge.Channel(channelOf(c).obj).Take()
-	if !ok {
-		return C.EAGAIN
-	}
-	*cast[uintptr](out) = structOf(cq.Owner)
-	return 0
-}
-
 func cqAttrOf(context *C.struct_tv_context, c *C.struct_ibv_cq_init_attr_ex) (provider.CQInitAttr, error) {
 	const (
 		stamps = C.IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | C.IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK
@@ -121,9 +101,3 @@ func tv_go_modify_cq(c *C.struct_tv_cq, attr *C.struct_ibv_modify_cq_attr) C.int
 
 //export tv_go_destroy_cq
 func tv_go_destroy_cq(c *C.struct_tv_cq) C.int { return cqOf(c).destroy("ibv_destroy_cq") }
-
-//export tv_go_arm_cq
-func tv_go_arm_cq(c *C.struct_tv_cq, solicitedOnly C.int) C.int {
-	cq := cqOf(c)
-	return cq.dev.errno("ibv_req_notify_cq", cq.obj.ReqNotify(solicitedOnly != 0))
-}

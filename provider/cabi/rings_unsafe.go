@@ -7,13 +7,10 @@ import (
 	"unsafe"
 
 	"github.com/tcpverbs/tcpverbs/kmodshim"
-	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
-
-// This file has all that the data path asks of Go: the doorbells, and progress.
 
 // These compile only if rings.h and package queue agree.
 var (
@@ -42,28 +39,4 @@ func shareQueues(q *kmodshim.QP, c *C.struct_tv_qp, init *C.struct_ibv_qp_init_a
 	share(&c.sends.doorbell, q)
 	share(&c.receives.doorbell, q)
 	share(&c.completions, cast[C.struct_tv_cq](init.send_cq).ring)
-}
-
-//export tv_go_ring_send
-func tv_go_ring_send(q unsafe.Pointer) C.int {
-	(*kmodshim.QP)(q).RingSend()
-	return 0
-}
-
-//export tv_go_ring_recv
-func tv_go_ring_recv(q unsafe.Pointer) C.int {
-	(*kmodshim.QP)(q).RingRecv()
-	return 0
-}
-
-//export tv_go_ring_srq
-func tv_go_ring_srq(srq unsafe.Pointer) C.int {
-	progress.RingShared((*qp.RecvQueue)(srq))
-	return 0
-}
-
-//export tv_go_progress
-func tv_go_progress(cq unsafe.Pointer) C.int {
-	(*progress.CQ)(cq).Progress()
-	return 0
 }

@@ -14,6 +14,7 @@
 #define HIDDEN __attribute__((visibility("hidden")))
 
 int __real_pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *), void *argument);
+int __real_pthread_key_create(pthread_key_t *key, void (*destructor)(void *));
 
 /* The linker's names for the two ends of this library's code. */
 extern HIDDEN const char __ehdr_start[], __etext[];
@@ -58,6 +59,22 @@ HIDDEN void __wrap_x_cgo_getstackbound(uintptr_t bounds[2])
 {
 	bounds[0] = 1 << 12;
 	bounds[1] = INTPTR_MAX;
+}
+
+static void (*drop_thread)(void *);
+
+static void end_thread(void *g)
+{
+	if (host)
+		host->end_thread();
+	drop_thread(g);
+}
+
+/* The runtime has one key, whose destructor lets go of a caller's thread. That thread may be standing by. */
+HIDDEN int __wrap_pthread_key_create(pthread_key_t *key, void (*destructor)(void *))
+{
+	drop_thread = destructor;
+	return __real_pthread_key_create(key, end_thread);
 }
 
 struct start {

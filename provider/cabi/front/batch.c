@@ -191,7 +191,7 @@ static int wr_complete(struct ibv_qp_ex *ex)
 		wr_abort(ex);
 		return tv_result(spoiled.error) ?: tv_refuse_post(context, "ibv_wr_complete", spoiled.mistake, qp->sends.ring);
 	}
-	return tv_publish(&qp->sends, qp->batch.tail) ? TV_CALL(context, ring_send, qp->sends.doorbell) : 0;
+	return tv_publish(&qp->sends, qp->batch.tail) ? tv_hot_call(context, TV_RING_SEND, qp->sends.doorbell, NULL) : 0;
 }
 
 void tv_set_batch_ops(struct ibv_qp_ex *qp)

@@ -21,26 +21,37 @@ static inline __attribute__((always_inline)) int take(struct tv_completion_ring 
 		const struct tv_cqe *entries = (const struct tv_cqe *)(word - log);
 		if ((uint64_t)count > room)
 			count = room;
-		for (int64_t i = 0; i < count; i++)
+		if (count == 1)
+			memcpy(out, &entries[first & ((1ull << log) - 1)], size);
+		for (int64_t i = 0; count > 1 && i < count; i++)
 			memcpy((char *)out + i * size, &entries[(first + i) & ((1ull << log) - 1)], size);
 		if (__atomic_compare_exchange_n(&ring->head, &head, head + count * TV_HEAD_STEP, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
 			return count;
 	}
 }
 
-/* Only an empty CQ calls the engine, which serves the sockets. Returns a count, or a negated errno. */
+static inline bool is_empty(const struct tv_completion_ring *ring)
+{
+	return __atomic_load_n(&ring->head, __ATOMIC_ACQUIRE) == __atomic_load_n(&ring->tail, __ATOMIC_ACQUIRE) * TV_HEAD_STEP;
+}
+
+/* Only an empty CQ calls the engine, which serves the links. Returns a count, or a negated errno. */
 static inline __attribute__((always_inline)) int poll_into(struct tv_cq *cq, void *out, size_t size, int room)
 {
+	int count = 0;
+
 	if (TV_UNLIKELY(tv_inherited(cq->ibv.context)))
 		return -EIO;
-	for (bool served = false;; served = true) {
-		int count = take(cq->ring, out, size, room);
-
-		if (count > 0 || (served && count != BUSY))
-			return count;
-		if (TV_UNLIKELY(count = TV_CALL(cq->ibv.context, progress, cq->driver)))
-			return -count;
-	}
+	do {
+		if (count == BUSY || is_empty(cq->ring) || !room) {
+			if (TV_UNLIKELY(count = tv_enter(tv_generation)))
+				return -tv_result(count);
+			tv_ring(TV_PROGRESS, cq->driver);
+			tv_leave();
+		}
+		count = take(cq->ring, out, size, room);
+	} while (TV_UNLIKELY(count == BUSY));
+	return count;
 }
 
 static int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)
@@ -149,7 +160,7 @@ static int modify_cq(struct ibv_cq *cq, struct ibv_modify_cq_attr *attr)
 
 static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
 {
-	return TV_CALL(cq->context, arm_cq, (struct tv_cq *)cq, solicited_only);
+	return tv_hot_call(cq->context, solicited_only ? TV_ARM_SOLICITED : TV_ARM_CQ, cq, NULL);
 }
 
 TV_EXPORT int ibv_destroy_cq(struct ibv_cq *ibv)

@@ -44,7 +44,7 @@ static int await_completion(struct ibv_comp_channel *channel)
 {
 	pthread_testcancel();
 	if (!(fcntl(channel->fd, F_GETFL) & O_NONBLOCK) &&
-	    !TV_CALL(channel->context, spin_channel, (struct tv_channel *)channel))
+	    !tv_hot_call(channel->context, TV_SPIN_CHANNEL, channel, NULL))
 		return 0;
 	return read_token(channel->context, channel->fd);
 }
@@ -83,7 +83,7 @@ TV_EXPORT int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq *
 		if (await_completion(channel))
 			return -1;
 		pthread_mutex_lock(&context->mutex);
-		rc = TV_CALL(context, take_cq_event, (struct tv_channel *)channel, &taken);
+		rc = tv_hot_call(context, TV_TAKE_CQ_EVENT, channel, &taken);
 		if (!rc)
 			taken->comp_events++;
 		pthread_mutex_unlock(&context->mutex);

@@ -21,7 +21,7 @@
 	})
 void *tv_real(void **cache, const char *name);
 
-/* The calls of the loaded engine. Use them only between tv_enter and tv_leave. */
+/* The calls of the loaded engine. Use them through TV_ENGINE. */
 #define TV_FIELD(name, parameters) int(*name) parameters;
 extern struct tv_engine {
 	TV_CALLS(TV_FIELD)
@@ -48,6 +48,9 @@ enum tv_place { TV_NEW_THREAD, TV_IN_C, TV_IN_GO, TV_UNCHECKED };
 extern TV_THREAD volatile unsigned char tv_place;
 extern TV_THREAD bool tv_runtime_thread;
 int tv_enter_slowly(void);
+
+/* Returns the lowest address of a new stack, which has a guard below it, or NULL. */
+char *tv_map_stack(size_t size, size_t guard);
 
 /* Whether signals are waiting for this thread's verb to return. */
 extern TV_THREAD volatile bool tv_holding;
@@ -90,11 +93,49 @@ static inline int tv_result(int rc)
 	return rc;
 }
 
+/* standby.c. While the thread stands by, it has a switcher, and only hot calls may enter the engine. */
+extern TV_THREAD struct tv_standby tv_standby;
+__attribute__((visibility("hidden"))) void tv_switch(uintptr_t *save, uintptr_t load);
+void tv_begin_standby(void);
+void tv_end_standby(void);
+
+/* Comes before the runtime lets go of a thread that is ending. */
+void tv_free_standby(void);
+
+/* Makes a hot call, between tv_enter and tv_leave. */
+static inline void tv_ring(enum tv_hot_call call, void *argument)
+{
+	tv_standby.call = call;
+	tv_standby.argument = argument;
+	if (TV_UNLIKELY(!tv_standby.switcher))
+		tv_begin_standby();
+	else
+		tv_switch(&tv_standby.program, tv_standby.engine);
+}
+
+/* TV_CALL for a hot call. */
+static inline int tv_hot_call(struct ibv_context *context, enum tv_hot_call call, void *argument, void *second)
+{
+	int rc = tv_enter(tv_context(context)->generation);
+
+	if (!rc) {
+		tv_standby.second = second;
+		tv_standby.result = 0;
+		tv_ring(call, argument);
+		rc = tv_standby.result;
+		tv_leave();
+	}
+	return tv_result(rc);
+}
+
+/* Makes any other call, between tv_enter and tv_leave. */
+#define TV_ENGINE(name, ...) (tv_standby.switcher ? tv_end_standby() : (void)0, tv_engine.name(__VA_ARGS__))
+
 #define TV_CALL_AT(generation, name, ...) \
 	({ \
 		int rc_ = tv_enter(generation); \
 		if (!rc_) { \
-			rc_ = tv_engine.name(__VA_ARGS__); \
+			rc_ = TV_ENGINE(name, __VA_ARGS__); \
 			tv_leave(); \
 		} \
 		tv_result(rc_); \

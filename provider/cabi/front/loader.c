@@ -163,6 +163,7 @@ static void after_fork_in_child(void)
 		library = NULL;
 		tv_generation++;
 		tv_place = TV_NEW_THREAD;
+		tv_standby.switcher = 0;
 	}
 	pthread_mutex_unlock(&loading);
 }

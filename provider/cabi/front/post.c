@@ -140,7 +140,7 @@ static inline __attribute__((always_inline)) int send_chain(struct tv_qp *qp, st
 		wqe->freed_at = UINT64_MAX;
 	}
 	if (tv_publish(&qp->sends, tail))
-		tv_engine.ring_send(qp->sends.doorbell);
+		tv_ring(TV_RING_SEND, qp->sends.doorbell);
 	tv_leave();
 	return TV_UNLIKELY(mistake) ? tv_refuse_post(context, verb, mistake, qp->sends.ring) : 0;
 }
@@ -204,7 +204,7 @@ static inline __attribute__((always_inline)) int receive_chain(struct ibv_contex
 		for (mistake = TV_NO_MISTAKE; wr && !(mistake = write_receive(queue->ring, tail, wr)); wr = wr->next)
 			tail++;
 		if (TV_UNLIKELY(tv_publish(queue, tail)))
-			(shared ? tv_engine.ring_srq : tv_engine.ring_recv)(queue->doorbell);
+			tv_ring(shared ? TV_RING_SRQ : TV_RING_RECV, queue->doorbell);
 		tv_leave();
 	}
 	if (TV_UNLIKELY(!rc && mistake && wr))

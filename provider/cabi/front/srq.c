@@ -28,7 +28,7 @@ TV_EXPORT int ibv_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr, int
 	if (rc)
 		return rc;
 	tv_lock_queue(queue); /* a new size is a new ring */
-	rc = tv_engine.modify_srq((struct tv_srq *)srq, attr, mask);
+	rc = TV_ENGINE(modify_srq, (struct tv_srq *)srq, attr, mask);
 	tv_unlock_queue(queue);
 	tv_leave();
 	return tv_result(rc);

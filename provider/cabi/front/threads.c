@@ -31,6 +31,7 @@ static bool take_signal_stack(void)
 static void end_thread(void *unused)
 {
 	(void)unused;
+	tv_free_standby();
 	tv_place = TV_NEW_THREAD;
 	if (signal_stack && take_signal_stack())
 		munmap(signal_stack - GUARD, GUARD + SIGNAL_STACK);
@@ -42,16 +43,20 @@ static void make_key(void)
 	have_key = !pthread_key_create(&thread_end, end_thread);
 }
 
+char *tv_map_stack(size_t size, size_t guard)
+{
+	char *memory = mmap(NULL, guard + size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK | MAP_NORESERVE, -1, 0);
+
+	if (memory == MAP_FAILED)
+		return NULL;
+	mprotect(memory, guard, PROT_NONE);
+	return memory + guard;
+}
+
 static int give_signal_stack(void)
 {
-	if (!signal_stack) {
-		char *memory = mmap(NULL, GUARD + SIGNAL_STACK, PROT_READ | PROT_WRITE,
-				    MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK | MAP_NORESERVE, -1, 0);
-		if (memory == MAP_FAILED)
-			return ENOMEM;
-		mprotect(memory, GUARD, PROT_NONE);
-		signal_stack = memory + GUARD;
-	}
+	if (!signal_stack && !(signal_stack = tv_map_stack(SIGNAL_STACK, GUARD)))
+		return ENOMEM;
 	return real_sigaltstack(&(stack_t){ .ss_sp = signal_stack, .ss_size = SIGNAL_STACK }, NULL) ? errno : 0;
 }
 
