@@ -22,9 +22,11 @@ func (q *QP) acknowledge(ack framing.MSN) error {
 	if q.msnAt(q.req.next)-oldest < ack-oldest {
 		return violation("it acknowledges request %d, which has not been sent", ack-1)
 	}
-	for q.sq.Head() != q.req.next && q.sq.Front().MSN != ack {
-		if q.sq.Front().Class == fetching {
-			return violation("it acknowledges request %d without answering it", q.sq.Front().MSN)
+	for q.sq.Head() != q.req.next {
+		if w := q.sq.Front(); w.MSN == ack {
+			break
+		} else if w.Class == fetching {
+			return violation("it acknowledges request %d without answering it", w.MSN)
 		}
 		q.finishSend(verbs.Success)
 	}

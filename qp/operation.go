@@ -2,6 +2,7 @@ package qp
 
 import (
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -43,6 +44,8 @@ var operations = [16]operation{
 	verbs.OpLocalInv:    {class: local, transports: onUC, completion: verbs.WCLocalInv},
 	verbs.OpBindMW:      {class: local, transports: onUC, completion: verbs.WCBindMW},
 }
+
+func operationOf(w *queue.SendWQE) *operation { return &operations[uint(w.Op)%uint(len(operations))] }
 
 // frameOpcode returns the form for n bytes at offset in a message of total.
 func (o *operation) frameOpcode(offset, n, total uint32) framing.Opcode {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
+	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -63,7 +64,7 @@ func (q *QP) framePredicted(out *Output) (ok bool) {
 			be.PutUint64(h[16:], w.Addr)
 			be.PutUint64(h[24:], uint64(w.Key)<<32|w.Total)
 		case verbs.OpRead:
-			if r.fetches >= int(q.attr.MaxRdAtomic) || w.Count == 0 || q.user.Direct(*w.First(), verbs.AccessLocalWrite) == nil {
+			if r.fetches >= int(q.attr.MaxRdAtomic) || w.Count == 0 || q.find(w, verbs.AccessLocalWrite) == 0 {
 				return true
 			}
 			opcode, extension, n = framing.OpRead, rangeSize, 0
@@ -82,14 +83,20 @@ func (q *QP) framePredicted(out *Output) (ok bool) {
 			r.fetches++
 		} else if w.Count == 0 {
 			copy(frames[start:], w.Inline())
-		} else if source := q.user.Direct(*w.First(), 0); source != nil {
-			mem.Load(frames[start:], source)
+		} else if source := q.find(w, 0); source != 0 {
+			source.Load(frames[start:])
 		} else {
 			return true
 		}
 		out.buf = frames
 	}
 	return true
+}
+
+// find returns the memory of a request's one element.
+func (q *QP) find(w *queue.SendWQE, want verbs.Access) mem.Place {
+	sge := w.First()
+	return q.user.Find(sge.Addr, sge.Length, sge.LKey, want)
 }
 
 // replyPredicted adds the responses at the front of what is unsent, while they are of short reads.
@@ -125,8 +132,12 @@ func (q *QP) predictable() bool {
 func (q *QP) receivePredicted(p []byte) (done int) {
 	ok := false
 	defer mem.EndGuard(mem.BeginGuard(), &ok)
-	for n := 1; n > 0 && len(p)-done >= framing.HeaderSize; done += n {
-		n = q.takePredicted(p[done:])
+	for len(p) >= framing.HeaderSize {
+		n := q.takePredicted(p)
+		if done += n; n == 0 || n == len(p) {
+			break
+		}
+		p = p[n:]
 	}
 	ok = true
 	return done
@@ -164,18 +175,18 @@ func (q *QP) takePredicted(p []byte) int {
 	if !q.acknowledged(framing.MSN(second >> 16)) {
 		return 0
 	}
-	var target []byte
+	var target mem.Place
 	if opcode != framing.OpWriteOnly {
 		if q.takeReceive() && length <= s.held.one[0].Length {
-			target = q.rq.user.Direct(verbs.SGE{Addr: s.held.one[0].Addr, Length: length, LKey: s.held.one[0].LKey}, verbs.AccessLocalWrite)
+			target = q.rq.user.Find(s.held.one[0].Addr, length, s.held.one[0].LKey, verbs.AccessLocalWrite)
 		}
 	} else if key := be.Uint64(p[24:]); uint32(key) == length && q.attr.Access&verbs.AccessRemoteWrite != 0 {
-		target = q.user.Direct(verbs.SGE{Addr: be.Uint64(p[16:]), Length: length, LKey: uint32(key >> 32)}, verbs.AccessRemoteWrite)
+		target = q.user.Find(be.Uint64(p[16:]), length, uint32(key>>32), verbs.AccessRemoteWrite)
 	}
-	if target == nil {
+	if target == 0 {
 		return 0
 	}
-	mem.Store(target, p[start:end])
+	target.Store(p[start:end])
 	if opcode != framing.OpWriteOnly {
 		e := q.finishReceive(verbs.WCRecv, length, q.attr.DestQPN)
 		if opcode == framing.OpSendOnlyImm {
@@ -206,11 +217,11 @@ func (q *QP) readPredicted(p []byte) int {
 		sge.Length-1 >= copyLimit || q.attr.Access&verbs.AccessRemoteRead == 0 || !q.acknowledged(framing.MSN(second>>16)) {
 		return 0
 	}
-	source := q.user.Direct(sge, verbs.AccessRemoteRead)
-	if source == nil {
+	source := q.user.Find(sge.Addr, sge.Length, sge.LKey, verbs.AccessRemoteRead)
+	if source == 0 {
 		return 0
 	}
-	mem.Load(s.nextCopy(sge.Length), source)
+	source.Load(s.nextCopy(sge.Length))
 	s.queueRead(sge)
 	q.carriedOut(framing.Flags(first>>48), 0)
 	return size
@@ -228,11 +239,11 @@ func (q *QP) resultPredicted(p []byte) int {
 	if w.Op != verbs.OpRead || first<<8>>8 != uint64(w.MSN)<<32 || w.Count != 1 || w.Total != second>>32 || r.result.done != 0 {
 		return 0
 	}
-	target := q.user.Direct(*w.First(), verbs.AccessLocalWrite)
-	if target == nil {
+	target := q.find(w, verbs.AccessLocalWrite)
+	if target == 0 {
 		return 0
 	}
-	mem.Store(target, p[framing.HeaderSize:end])
+	target.Store(p[framing.HeaderSize:end])
 	q.bulk = false
 	q.finishResponse()
 	return end

@@ -22,11 +22,16 @@ type receive struct {
 }
 
 func (h *receive) set(w *queue.RecvWQE) {
-	list := w.List()
-	if h.id = w.ID; len(list) == 1 {
-		h.one[0], h.room, h.many = list[0], uint64(list[0].Length), h.many[:0]
-		return
+	if h.id = w.ID; w.Count == 1 {
+		h.one[0] = *w.First()
+		h.room = uint64(h.one[0].Length)
+		h.many = h.many[:0]
+	} else {
+		h.setList(w.List())
 	}
+}
+
+func (h *receive) setList(list []verbs.SGE) {
 	h.one[0], h.room, h.many = verbs.SGE{}, 0, append(h.many[:0], list...)
 	for _, sge := range list {
 		h.room += uint64(sge.Length)
@@ -185,9 +190,20 @@ func (r *RecvQueue) leave(q *QP) {
 // One that an unfinished message took is used again.
 func (q *QP) takeReceive() bool {
 	r, s := q.rq, &q.resp
-	if s.holding {
-		return true
+	switch {
+	case s.holding:
+	case r.shared || r.ring.Len() == 0:
+		q.takeReceiveSlowly()
+	default:
+		s.held.set(r.ring.Front())
+		r.ring.Pop()
+		s.holding = true
 	}
+	return s.holding
+}
+
+func (q *QP) takeReceiveSlowly() {
+	r, s := q.rq, &q.resp
 	r.lock()
 	if s.holding = r.ring.Len() > 0 || r.available(q); s.holding {
 		if len(r.returned) == 0 {
@@ -202,7 +218,6 @@ func (q *QP) takeReceive() bool {
 		}
 	}
 	r.unlock()
-	return s.holding
 }
 
 // finishReceive starts the completion of the receive that the responder holds. The caller commits it.

@@ -31,7 +31,7 @@ func (q *QP) TakeSends() int {
 	locals := false
 	for pos, tail := first, q.sq.Tail(); pos != tail; pos++ {
 		w := q.sq.At(pos)
-		w.Class, w.Flags, w.MSN = operations[w.Op].class, w.Flags|always, msn
+		w.Class, w.Flags, w.MSN = operationOf(w).class, w.Flags|always, msn
 		if w.Class != local {
 			msn++
 		} else {
@@ -75,7 +75,8 @@ func (q *QP) finishSend(status verbs.Status) {
 	}
 	cq := q.config.SendCQ
 	e := cq.Reserve()
-	e.ID, e.Status, e.Opcode, e.ByteLen, e.QPN = w.ID, uint32(status), uint32(operations[w.Op].completion), uint32(w.Total), q.config.Num
+	e.ID, e.Status, e.ByteLen = w.ID, uint32(status), uint32(w.Total)
+	e.Opcode, e.QPN = uint32(operationOf(w).completion), q.config.Num
 	q.sq.Report()
 	cq.Commit(e, false)
 }

@@ -59,14 +59,18 @@ func violation(format string, args ...any) error {
 }
 
 // Receive implements Stream.
-func (q *QP) Receive(p []byte) (int, error) {
-	done, h := 0, q.decoder.Header()
-	for done < len(p) && q.Receiving() {
-		if q.predictable() && predicted[p[done]] {
-			if done += q.receivePredicted(p[done:]); done == len(p) || !q.Receiving() {
-				break
-			}
+func (q *QP) Receive(p []byte) (done int, _ error) {
+	if q.predictable() && q.Receiving() {
+		if done = q.receivePredicted(p); done == len(p) {
+			return done, nil
 		}
+	}
+	return q.receive(p, done)
+}
+
+func (q *QP) receive(p []byte, done int) (int, error) {
+	h := q.decoder.Header()
+	for done < len(p) && q.Receiving() {
 		if q.config.Type == verbs.UC && q.frame == between && mayTakeReceive(framing.Opcode(p[done])) && q.wouldOutrun() {
 			return done, nil
 		}
@@ -79,6 +83,9 @@ func (q *QP) Receive(p []byte) (int, error) {
 		}
 		if q.place(piece.Payload); piece.End {
 			q.endFrame(h)
+		}
+		if done < len(p) && predicted[p[done]] && q.predictable() && q.Receiving() {
+			done += q.receivePredicted(p[done:])
 		}
 	}
 	return len(p), nil

@@ -7,7 +7,7 @@ import (
 )
 
 // nanotime is the monotonic clock, at half the cost of time.Since. The runtime keeps
-// the name for such use (go.engine/issue/67401).
+// the name for such use (go.dev/issue/67401).
 //
 //go:linkname nanotime runtime.nanotime
 func nanotime() int64

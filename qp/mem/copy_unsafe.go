@@ -43,11 +43,35 @@ func move(addr uintptr, p []byte, store bool) (ok bool) {
 	return true
 }
 
-// Store is Span.Store to the memory that Direct gave, for a caller inside Guard.
-func Store(dst, src []byte) { moveWords(uintptr(unsafe.Pointer(unsafe.SliceData(dst))), src, true) }
+// Place is the address of plain registered memory, or 0. Its methods are for a caller inside Guard.
+type Place uintptr
 
-// Load is Span.Load from the memory that Direct gave, for a caller inside Guard.
-func Load(dst, src []byte) { moveWords(uintptr(unsafe.Pointer(unsafe.SliceData(src))), dst, false) }
+// Store is Span.Store, of at least one byte.
+func (at Place) Store(p []byte) {
+	n, src := uintptr(len(p))-wordSize, unsafe.Pointer(unsafe.SliceData(p))
+	if (uintptr(at)|n)%wordSize != 0 {
+		moveWords(uintptr(at), p, true)
+		return
+	}
+	memmove(pointer(uintptr(at)), src, n)
+	orderStores()
+	*(*uint64)(pointer(uintptr(at) + n)) = *(*uint64)(unsafe.Add(src, n))
+}
+
+// Load is Span.Load.
+func (at Place) Load(p []byte) {
+	if (uintptr(at)|uintptr(len(p)))%wordSize != 0 {
+		moveWords(uintptr(at), p, false)
+		return
+	}
+	memmove(unsafe.Pointer(unsafe.SliceData(p)), pointer(uintptr(at)), uintptr(len(p)))
+}
+
+// The runtime keeps this name for such use (go.dev/issue/67401).
+//
+//go:linkname memmove runtime.memmove
+//go:noescape
+func memmove(to, from unsafe.Pointer, n uintptr)
 
 // moveWords copies between p and the memory at addr, as Span.Load and Span.Store promise.
 //
@@ -59,13 +83,6 @@ func moveWords(addr uintptr, p []byte, store bool) {
 		dst, src = src, dst
 	}
 	n := uintptr(len(p))
-	if (addr|n)%wordSize == 0 && n > 0 { // the usual case, in a straight line
-		n -= wordSize
-		copy(unsafe.Slice((*byte)(dst), n), unsafe.Slice((*byte)(src), n))
-		orderStores()
-		*(*uint64)(unsafe.Add(dst, n)) = *(*uint64)(unsafe.Add(src, n))
-		return
-	}
 	for at := uintptr(0); at < n; {
 		to, from, left := unsafe.Add(dst, at), unsafe.Add(src, at), n-at
 		size := uintptr(wordSize)
@@ -74,7 +91,7 @@ func moveWords(addr uintptr, p []byte, store bool) {
 			}
 		} else if left >= 2*wordSize {
 			size = (left - wordSize) &^ (wordSize - 1)
-			copy(unsafe.Slice((*byte)(to), size), unsafe.Slice((*byte)(from), size))
+			memmove(to, from, size)
 			at += size
 			continue
 		}

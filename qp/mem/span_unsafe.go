@@ -34,13 +34,13 @@ func (s Span) Direct() []byte {
 	return unsafe.Slice((*byte)(pointer(s.addr())), s.length)
 }
 
-// Direct is Resolve and Span.Direct in one, for an element that is not empty.
-func (u *User) Direct(sge verbs.SGE, want verbs.Access) []byte {
-	g := u.Domain.table.lookup(sge.LKey)
-	if g == nil || g.domain != u.Domain || g.access&want != want || !g.covers(sge.Addr, uint64(sge.Length)) || !g.direct() {
-		return nil
+// Find is Resolve and Span.Direct in one.
+func (u *User) Find(addr uint64, length, key uint32, want verbs.Access) Place {
+	g := u.Domain.table.lookup(key)
+	if g == nil || g.domain != u.Domain || g.access&want != want || !g.covers(addr, uint64(length)) || !g.direct() {
+		return 0
 	}
-	return unsafe.Slice((*byte)(pointer(g.Addr+uintptr(sge.Addr-g.IOVA))), sge.Length)
+	return Place(g.Addr + uintptr(addr-g.IOVA))
 }
 
 func (g *grant) direct() bool { return g.window == nil && g.pages != nil && g.pages.whole() }

@@ -49,7 +49,8 @@ type CQ struct {
 	entries  []CQE // a power of two long
 	outgrown [][]CQE
 	tail     uint64
-	lost     CQE // stands in for the entry that an overrun has no room for
+	roomEnd  uint64 // there is surely room up to this position
+	lost     CQE    // stands in for the entry that an overrun has no room for
 
 	overrun, watched, withheld bool
 
@@ -84,13 +85,13 @@ func (q *CQ) Resize(size int) error {
 	case size < q.Len():
 		return fault.Invalid("the CQ holds %d entries, more than the new size of %d", q.Len(), size)
 	}
-	q.config.Size = size
+	q.config.Size, q.roomEnd = size, 0
 	return nil
 }
 
 // Reserve returns the next entry, zeroed. The caller fills it in, and calls Commit.
 func (q *CQ) Reserve() *CQE {
-	if n := q.Len(); (n >= len(q.entries) || n >= q.config.Size || q.overrun) && !q.makeRoom() {
+	if q.tail >= q.roomEnd && !q.makeRoom() {
 		return &q.lost
 	}
 	e := q.at(q.tail)
@@ -103,6 +104,7 @@ func (q *CQ) makeRoom() bool {
 		head := q.Shared.Head.Load()
 		switch n := int(q.tail - head/headStep); {
 		case n < min(q.config.Size, len(q.entries)):
+			q.roomEnd = head/headStep + uint64(min(q.config.Size, len(q.entries)))
 			return true
 		case n < q.config.Size:
 			q.grow()

@@ -14,8 +14,11 @@ type RecvWQE struct {
 }
 
 // List returns the scatter-gather list.
-func (w *RecvWQE) List() []verbs.SGE {
-	return unsafe.Slice((*verbs.SGE)(unsafe.Add(unsafe.Pointer(w), unsafe.Sizeof(*w))), w.Count)
+func (w *RecvWQE) List() []verbs.SGE { return unsafe.Slice(w.First(), w.Count) }
+
+// First returns the first element of a list that has one.
+func (w *RecvWQE) First() *verbs.SGE {
+	return (*verbs.SGE)(unsafe.Add(unsafe.Pointer(w), unsafe.Sizeof(*w)))
 }
 
 // Recv is a receive queue. A post rings the doorbell only after Listen.

@@ -105,8 +105,9 @@ func (s *Send) Take() (first uint64) {
 
 // Pop finishes the oldest request, and returns it. It stays as it is until Report.
 func (s *Send) Pop() *SendWQE {
+	w := s.Front()
 	s.head++
-	return s.At(s.head - 1)
+	return w
 }
 
 // Report ties the slots of the finished requests to the completion that the CQ has reserved.

@@ -21,9 +21,7 @@ static inline __attribute__((always_inline)) int take(struct tv_completion_ring 
 		const struct tv_cqe *entries = (const struct tv_cqe *)(word - log);
 		if ((uint64_t)count > room)
 			count = room;
-		if (count == 1)
-			memcpy(out, &entries[first & ((1ull << log) - 1)], size);
-		for (int64_t i = 0; count > 1 && i < count; i++)
+		for (int64_t i = 0; i < count; i++)
 			memcpy((char *)out + i * size, &entries[(first + i) & ((1ull << log) - 1)], size);
 		if (__atomic_compare_exchange_n(&ring->head, &head, head + count * TV_HEAD_STEP, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
 			return count;
@@ -54,11 +52,16 @@ static inline __attribute__((always_inline)) int poll_into(struct tv_cq *cq, voi
 	return count;
 }
 
-static int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)
+static __attribute__((noinline)) int poll_many(struct ibv_cq *cq, int count, struct ibv_wc *wc)
 {
 	if (TV_UNLIKELY(count < 0 || (!wc && count)))
 		return -tv_refuse(cq->context, "ibv_poll_cq", EINVAL, "num_entries is negative, or the array is NULL");
 	return poll_into((struct tv_cq *)cq, wc, sizeof *wc, count);
+}
+
+static int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)
+{
+	return count == 1 && wc ? poll_into((struct tv_cq *)cq, wc, sizeof *wc, 1) : poll_many(cq, count, wc);
 }
 
 static int next_poll(struct ibv_cq_ex *ex)

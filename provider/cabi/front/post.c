@@ -185,7 +185,9 @@ static inline enum tv_mistake write_receive(const struct tv_work_ring *ring, uin
 		return TV_RECV_FULL;
 	wqe->id = wr->wr_id;
 	wqe->count = wr->num_sge;
-	for (int i = 0; i < wr->num_sge; i++) {
+	if (wr->num_sge)
+		wqe->list[0] = wr->sg_list[0];
+	for (int i = 1; TV_UNLIKELY(i < wr->num_sge); i++) {
 		wqe->list[i] = wr->sg_list[i];
 		__asm__(""); /* lists are short, so this must not become a call of memcpy */
 	}
