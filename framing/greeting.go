@@ -4,13 +4,14 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 )
 
 const (
 	// PreambleSize is the length of an encoded Preamble.
 	PreambleSize = 8
-	// GreetingSize is the length of the Greeting that this version sends.
+	// GreetingSize is the length of a Greeting with no Ticket.
 	GreetingSize = 56
 	// MaxGreetingSize bounds the greetings of later versions, whose extra
 	// bytes are skipped.
@@ -90,11 +91,25 @@ type Position struct {
 	Offset uint32
 }
 
+// FeatureSharedMemory moves the frames to shared memory, and closes the connection after the answer.
+const FeatureSharedMemory = 1 << 0
+
+// Ticket lets the other end fetch a dialler's shared memory. Its parts are random.
+type Ticket struct {
+	Name  [16]byte // of the dialler's Unix socket
+	Claim [16]byte // what the other end shows there
+	Proof [16]byte // what comes back with the memory
+}
+
+func (g *Greeting) hasTicket() bool {
+	return g.Verdict == Offered && g.Features&FeatureSharedMemory != 0
+}
+
 // Greeting says who is calling whom, and where each left off.
 type Greeting struct {
 	Kind     Kind
 	Verdict  Verdict
-	Features uint32 // none is defined; the answer keeps those that both know
+	Features uint32 // the answer keeps those that it takes up
 
 	SrcQPN uint32 // the sender's QP
 	DstQPN uint32
@@ -111,12 +126,18 @@ type Greeting struct {
 	// its own oldest unfinished request, and how much of the response it has.
 	Requests  Position
 	Responses Position
+
+	Ticket Ticket // sent with an offer of FeatureSharedMemory
 }
 
 // Append appends the encoded greeting to b.
 func (g Greeting) Append(b []byte) []byte {
 	be := binary.BigEndian
-	b = be.AppendUint16(b, GreetingSize)
+	var extra []byte
+	if t := &g.Ticket; g.hasTicket() {
+		extra = slices.Concat(t.Name[:], t.Claim[:], t.Proof[:])
+	}
+	b = be.AppendUint16(b, uint16(GreetingSize+len(extra)))
 	b = append(b, Version, byte(g.Kind), byte(g.Verdict), 0, 0, 0)
 	b = be.AppendUint32(b, g.Features)
 	b = be.AppendUint32(b, g.SrcQPN)
@@ -128,7 +149,7 @@ func (g Greeting) Append(b []byte) []byte {
 	b = be.AppendUint16(b, uint16(g.Responses.MSN))
 	b = be.AppendUint32(b, g.Requests.Offset)
 	b = be.AppendUint32(b, g.Responses.Offset)
-	return be.AppendUint32(b, 0)
+	return append(be.AppendUint32(b, 0), extra...)
 }
 
 // ReadGreeting reads exactly one greeting.
@@ -158,6 +179,12 @@ func ReadGreeting(r io.Reader) (Greeting, error) {
 	}
 	if g.SrcQPN > maxQPN || g.DstQPN > maxQPN {
 		return Greeting{}, malformed("a QP number of more than 24 bits")
+	}
+	if extra := b[GreetingSize:]; g.hasTicket() {
+		if len(extra) < 48 {
+			return Greeting{}, malformed("an offer of shared memory with no ticket")
+		}
+		g.Ticket = Ticket{[16]byte(extra), [16]byte(extra[16:]), [16]byte(extra[32:])}
 	}
 	return g, nil
 }

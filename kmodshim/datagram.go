@@ -99,7 +99,7 @@ func (p *datagrams) route(q *QP, dest *verbs.Dest) *qp.Path {
 	}
 	if r.class != dest.TrafficClass || r.level != dest.SL {
 		if r.class, r.level = dest.TrafficClass, dest.SL; r.link != nil {
-			_ = tcpbind.Tune(r.link.fd, r.options(q.currentOptions()))
+			_ = r.link.tune(q.currentOptions())
 		}
 	}
 	if !r.touched {
@@ -138,7 +138,7 @@ func (p *datagrams) check(q *QP, g *progress.Group, now pace.Instant, late time.
 		r.used, r.lastHeard = false, min(r.lastHeard+late, now)
 		switch limit := q.dev.host.Settings.Timeout; {
 		case r.link != nil:
-			h := readHealth(r.link.fd)
+			h := r.link.health()
 			if r.lastHeard = max(r.lastHeard, r.link.Heard(), h.AliveAt(now)); h.Stuck() || now-r.lastHeard > limit {
 				g.Break(&r.link.Conn, session.ErrSilent)
 			} else if !used && !r.link.Blocked() && h.Delivered() {
@@ -194,15 +194,15 @@ func (q *QP) dialRoute(r *route, d *dial) {
 
 // acceptDatagrams takes a connection from another UD queue pair. Replies use it
 // too, unless it crossed one of ours: a peer that dials again has lost the old one.
-func (q *QP) acceptDatagrams(conn *greet.Conn, theirs framing.Greeting) framing.Verdict {
+func (q *QP) acceptDatagrams(conn *arrival) framing.Verdict {
 	g := q.LockAsleep()
 	defer g.Unlock()
 	p := &q.paths
 	if q.Closed || len(p.links) >= maxDatagramLinks {
 		return framing.Gone
 	}
-	from := address{verbs.GIDOf(conn.Peer().Addr()), theirs.SrcQPN}
-	fd, tls, err := conn.Detach()
+	from := address{verbs.GIDOf(conn.Peer().Addr()), conn.greeting.SrcQPN}
+	l, err := q.take(conn)
 	if err != nil {
 		q.dev.log.Warnf("%v: cannot take a connection: %v", q, err)
 		return framing.Accepted
@@ -212,18 +212,20 @@ func (q *QP) acceptDatagrams(conn *greet.Conn, theirs framing.Greeting) framing.
 		p.last = nil
 		p.add(r)
 	}
-	_ = tcpbind.Tune(fd, q.currentOptions())
+	_ = l.tune(q.currentOptions())
 	answer := framing.Greeting{Kind: datagram, Verdict: framing.Accepted, SrcQPN: q.num, DstQPN: from.qpn}
-	q.bindRoute(g, r, newLink(fd, tls), answer.Append(nil))
+	q.bindRoute(g, r, l, conn.answer(l, answer))
 	return framing.Accepted
 }
 
 func (q *QP) bindRoute(g *progress.Group, r *route, l *link, greeting []byte) {
 	l.QP, l.Stream, l.route, r.link, r.bound = &q.QP, r.path, r, l, progress.Now()
 	l.Broken = func(why error) { q.pathBroken(l, why) }
-	tcpbind.CloseWhenDead(l.fd)
+	if l.Local == nil {
+		tcpbind.CloseWhenDead(l.fd)
+	}
 	q.paths.links[l] = struct{}{}
-	g.Attach(&l.Conn, greeting)
+	q.attach(g, l, greeting)
 }
 
 // pathBroken forgets a route, whose next datagram will dial again.

@@ -27,6 +27,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/kmodshim/session"
+	"github.com/tcpverbs/tcpverbs/shmbind"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -55,6 +56,10 @@ type Device struct {
 	dialling atomic.Int32 // dials that carry completed datagrams
 
 	remotes remotePorts
+	desk    shmbind.Desk
+	stayed  atomic.Bool // see stayOnTCP
+
+	tcpLinks, localLinks atomic.Uint64 // that have been made
 
 	mu         sync.Mutex
 	listener   *greet.Listener // from the first QP on
@@ -156,7 +161,8 @@ func (d *Device) find(qpn uint32) *QP {
 
 // answer hands a connection to the QP that its greeting names, or turns it away.
 func (d *Device) answer(conn *greet.Conn, theirs framing.Greeting) {
-	defer conn.Close()
+	a := &arrival{Conn: conn, greeting: theirs}
+	defer a.close()
 	// A dialler waits for a slow answer without limit, but soon gives up on being cut off.
 	for start := progress.Now(); !conn.Detachable() && progress.Now()-start < 2*session.Stall; {
 		time.Sleep(50 * time.Millisecond)
@@ -168,9 +174,11 @@ func (d *Device) answer(conn *greet.Conn, theirs framing.Greeting) {
 	case q.kind != theirs.Kind || theirs.Verdict != framing.Offered:
 		reply.Verdict = framing.WrongPeer
 	case q.kind == datagram:
-		reply.Verdict = q.acceptDatagrams(conn, theirs)
+		q.claimMemory(a)
+		reply.Verdict = q.acceptDatagrams(a)
 	default:
-		reply.Verdict, reply.Epoch = q.accept(conn, theirs)
+		q.claimMemory(a)
+		reply.Verdict, reply.Epoch = q.accept(a)
 	}
 	if reply.Verdict != framing.Accepted {
 		d.log.Debugf("answered %v QP %#x of %v with verdict %d", theirs.Kind, theirs.SrcQPN, conn.Peer().Addr(), reply.Verdict)
@@ -204,6 +212,7 @@ func (d *Device) Close() {
 	if listener != nil {
 		_ = listener.Close()
 	}
+	d.desk.Close()
 	d.Events.Close()
 	opened.remove(d)
 	d.summarize()

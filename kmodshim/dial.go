@@ -13,6 +13,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/kmodshim/session"
+	"github.com/tcpverbs/tcpverbs/shmbind"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
@@ -121,6 +122,15 @@ func (d *dial) attempt(offer func() framing.Greeting) (l *link, answer framing.G
 
 // loopBack is attempt for a QP that is aimed at itself. It hears its own frames, so its offer is the answer.
 func (d *dial) loopBack(offer func() framing.Greeting) (l *link, answer framing.Greeting, err error) {
+	if d.dev.prefersMemory(d.dev.host.Addr, d.options) {
+		local, err := shmbind.Loop()
+		if err == nil {
+			l = newLocalLink(local)
+			l.Looped = true
+			return l, offer(), nil
+		}
+		d.dev.stayOnTCP(err)
+	}
 	fd, err := tcpbind.SelfConnect(d.dev.loopback(), d.options)
 	l = newLink(fd, nil)
 	l.Looped = true
@@ -169,6 +179,7 @@ func (d *dial) greet(conn *greet.Conn, offer func() framing.Greeting) (*link, fr
 		ours = offer()
 		err = d.ctx.Err()
 	}
+	settle := d.offerMemory(&ours)
 	if err == nil {
 		err = conn.WriteGreeting(ours)
 	}
@@ -181,15 +192,21 @@ func (d *dial) greet(conn *greet.Conn, offer func() framing.Greeting) (*link, fr
 	if err == nil {
 		err = session.CheckAnswer(&ours, &answer)
 	}
-	var fd int
-	var tls *secure.Stream
-	if err == nil {
+	var l *link
+	if err != nil {
+		settle(nil)
+	} else if l = settle(&answer); l == nil && answer.Features&framing.FeatureSharedMemory != 0 {
+		err = fmt.Errorf("%w: it accepts shared memory that it was not given", framing.ErrMalformed)
+	} else if l == nil {
+		var fd int
+		var tls *secure.Stream
 		fd, tls, err = conn.Detach()
+		l = newLink(fd, tls)
 	}
 	if err != nil {
 		return nil, answer, fmt.Errorf("at %v: %w", d.to.addr, err)
 	}
-	return newLink(fd, tls), answer, nil
+	return l, answer, nil
 }
 
 // watch checks on a connection that awaits its answer, and aborts it if the dial says so.

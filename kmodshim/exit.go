@@ -79,6 +79,9 @@ func (d *Device) drained() bool {
 		if l.Blocked() { // the program has walked away from reliable requests that are outstanding
 			return l.QP.Machine.Type() == verbs.RC && l.QP.Machine.Outstanding()
 		}
+		if l.Local != nil {
+			return true
+		}
 		info, err := tcpbind.ReadInfo(l.Link.FD())
 		return err != nil || info.Unsent == 0 && (info.Unacked == 0 || d.host.IsLocal(tcpbind.PeerAddr(l.Link.FD()).Addr()))
 	})
@@ -134,6 +137,7 @@ func (d *Device) summarize() {
 	for i := range open {
 		t.add(&open[i])
 	}
-	d.log.Infof("summary: pid=%d qps=%d sent_messages=%d sent_bytes=%d received_messages=%d received_bytes=%d reconnects=%d zerocopy_sends=%d io=%s",
-		os.Getpid(), t.qps, t.SentMessages, t.SentBytes, t.ReceivedMessages, t.ReceivedBytes, t.Reconnects, t.ZeroCopySends, d.IO())
+	d.log.Infof("summary: pid=%d qps=%d sent_messages=%d sent_bytes=%d received_messages=%d received_bytes=%d reconnects=%d zerocopy_sends=%d io=%s tcp_links=%d shm_links=%d",
+		os.Getpid(), t.qps, t.SentMessages, t.SentBytes, t.ReceivedMessages, t.ReceivedBytes, t.Reconnects, t.ZeroCopySends, d.IO(),
+		d.tcpLinks.Load(), d.localLinks.Load())
 }

@@ -4,19 +4,47 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/kmodshim/session"
+	"github.com/tcpverbs/tcpverbs/shmbind"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// link is a greeted TCP connection of a QP.
+// link is a greeted connection of a QP: a TCP socket, or shared memory in its place.
 type link struct {
 	progress.Conn
-	fd        int
+	fd        int    // of the TCP socket
 	route     *route // of a UD queue pair
 	keepalive keepalive
 }
 
 func newLink(fd int, tls *secure.Stream) *link {
 	return &link{fd: fd, Conn: progress.Conn{Link: tcpbind.Socket(fd), TLS: tls}}
+}
+
+func newLocalLink(local *shmbind.Link) *link {
+	return &link{fd: -1, Conn: progress.Conn{Link: local, Local: local}}
+}
+
+func (l *link) kind() verbs.Link {
+	if l.Local != nil {
+		return verbs.LinkSharedMemory
+	}
+	return verbs.LinkTCP
+}
+
+func (l *link) tune(o tcpbind.Options) error {
+	if l.Local != nil {
+		return nil
+	}
+	return tcpbind.Tune(l.fd, l.options(o))
+}
+
+// health finds a peer in shared memory alive, since its death closes the link.
+func (l *link) health() session.Health {
+	if l.Local != nil {
+		return session.Health{Known: true}
+	}
+	return readHealth(l.fd)
 }
 
 func readHealth(fd int) session.Health {

@@ -35,6 +35,8 @@ type QP struct {
 	options      tcpbind.Options // the device's, with what was set for this QP
 	trafficClass *uint8          // in place of the address vector's
 
+	lastLink verbs.Link
+
 	session connected // of RC and UC
 	paths   datagrams // of UD
 }
@@ -97,7 +99,9 @@ func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 	case next.State == verbs.StateRTR && from == verbs.StateInit:
 		defer q.beginSession()
 	}
-	q.Machine.Apply(next)
+	if q.Machine.Apply(next); mask&verbs.AttrRateLimit != 0 {
+		q.leaveMemory(g)
+	}
 	q.kick(g)
 	g.Flush(qp.Frames)
 	return nil
@@ -121,9 +125,22 @@ func (q *QP) currentOptions() tcpbind.Options { return q.socketOptions(new(q.Mac
 func (q *QP) tune(attr *verbs.QPAttr) (err error) {
 	o := q.socketOptions(attr)
 	for l := range q.links {
-		err = errors.Join(err, tcpbind.Tune(l.fd, l.options(o)))
+		err = errors.Join(err, l.tune(o))
 	}
 	return err
+}
+
+// attach starts driving a link that is ready but for that.
+func (q *QP) attach(g *progress.Group, l *link, greeting []byte) {
+	if q.lastLink = l.kind(); l.Local == nil {
+		q.dev.tcpLinks.Add(1)
+		g.Attach(&l.Conn, greeting)
+		return
+	}
+	q.dev.localLinks.Add(1)
+	l.Local.Loans = &q.ZeroCopySends
+	g.Attach(&l.Conn, greeting)
+	q.leaveMemory(g) // its options may have changed during the dial
 }
 
 // links yields the QP's open connections.
@@ -147,10 +164,12 @@ func (q *QP) Tune(change func(o *tcpbind.Options)) error {
 func (q *QP) SetTrafficClass(class uint8) error { return q.retune(func() { q.trafficClass = &class }) }
 
 func (q *QP) retune(change func()) error {
-	defer q.Lock().Unlock()
+	g := q.Lock()
+	defer g.Unlock()
 	if q.Closed {
 		return fault.ErrClosed
 	}
+	defer q.leaveMemory(g)
 	options, class, attr := q.options, q.trafficClass, q.Machine.Query()
 	change()
 	err := q.tune(&attr)
@@ -166,7 +185,12 @@ func (q *QP) Stats() verbs.QPStats {
 	defer q.Lock().Unlock()
 	s := q.counters()
 	for l := range q.links {
-		if s.Connections++; s.Connections > 1 {
+		if s.Connections++; s.Connections > 1 && s.Link != l.kind() {
+			s.Link = verbs.LinkBoth
+		} else if s.Connections == 1 {
+			s.Link = l.kind()
+		}
+		if l.Local != nil || s.TCP != (verbs.TCPStats{}) {
 			continue
 		}
 		if info, err := tcpbind.ReadInfo(l.fd); err == nil {
@@ -180,7 +204,7 @@ func (q *QP) Stats() verbs.QPStats {
 
 func (q *QP) counters() verbs.QPStats {
 	s := q.Machine.Stats()
-	s.Reconnects, s.ZeroCopySends = q.session.Resumes(), q.ZeroCopySends
+	s.Link, s.Reconnects, s.ZeroCopySends = q.lastLink, q.session.Resumes(), q.ZeroCopySends
 	return s
 }
 

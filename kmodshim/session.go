@@ -6,11 +6,9 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
-	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/kmodshim/session"
 	"github.com/tcpverbs/tcpverbs/qp"
-	"github.com/tcpverbs/tcpverbs/tcpbind"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -48,8 +46,8 @@ func (q *QP) endSession(g *progress.Group) {
 }
 
 // accept puts an offer to the session. If the verdict is Accepted it has taken the connection.
-func (q *QP) accept(conn *greet.Conn, offer framing.Greeting) (verdict framing.Verdict, epoch uint32) {
-	g, s := q.LockAsleep(), &q.session
+func (q *QP) accept(conn *arrival) (verdict framing.Verdict, epoch uint32) {
+	g, s, offer := q.LockAsleep(), &q.session, conn.greeting
 	defer func() { g.Unlock() }()
 	if s.Early(&offer) && !q.Closed && s.ready == nil {
 		ready := make(chan struct{})
@@ -71,13 +69,13 @@ func (q *QP) accept(conn *greet.Conn, offer framing.Greeting) (verdict framing.V
 		g.Flush(qp.WantedAck) // a probe
 		return verdict, epoch
 	}
-	fd, tls, err := conn.Detach()
+	l, err := q.take(conn)
 	if err != nil {
 		q.dev.log.Warnf("%v: cannot take a connection: %v", q, err)
 	} else if answer, ok := s.Accept(progress.Now(), offer); ok {
-		q.bind(g, newLink(fd, tls), answer.Append(nil))
+		q.bind(g, l, conn.answer(l, answer))
 	} else {
-		tcpbind.Abort(fd)
+		l.Link.Abort()
 	}
 	return verdict, epoch
 }
@@ -99,7 +97,7 @@ func (q *QP) keepDialling(d *dial, looped bool) {
 		if next = q.session.Dialled(progress.Now(), &d.Dial, &answer, err); next == session.Bound {
 			q.bind(g, l, nil)
 		} else if err == nil {
-			tcpbind.Abort(l.fd)
+			l.Link.Abort()
 		}
 		g.Unlock()
 	}
@@ -107,14 +105,14 @@ func (q *QP) keepDialling(d *dial, looped bool) {
 
 // bind starts driving the connection that the session has chosen, with the answer to its offer if one is due.
 func (q *QP) bind(g *progress.Group, l *link, answer []byte) {
-	if err := tcpbind.Tune(l.fd, q.currentOptions()); err != nil {
+	if err := l.tune(q.currentOptions()); err != nil {
 		q.dev.log.Warnf("%v: %v", q, err)
 	}
 	peer, _ := q.Machine.Peer()
-	l.QP, l.Stream, l.ZeroCopy = &q.QP, q.Machine, q.kind == reliable && !q.dev.host.IsLocal(peer.Addr())
+	l.QP, l.Stream, l.ZeroCopy = &q.QP, q.Machine, q.kind == reliable && (l.Local != nil || !q.dev.host.IsLocal(peer.Addr()))
 	l.Broken = func(why error) { q.session.LinkFailed(progress.Now(), why) }
 	q.session.link, q.Conn = l, &l.Conn
-	g.Attach(&l.Conn, answer)
+	q.attach(g, l, answer)
 }
 
 // sessionOwner has the methods that the session calls, under the group's lock.
@@ -144,11 +142,11 @@ func (q *sessionOwner) StartDial(to session.Address, resuming bool) *session.Dia
 
 func (q *sessionOwner) Heard() session.Instant { return q.session.link.Heard() }
 
-func (q *sessionOwner) Health() session.Health { return readHealth(q.session.link.fd) }
+func (q *sessionOwner) Health() session.Health { return q.session.link.health() }
 
 func (q *sessionOwner) Keepalive(on bool) bool {
 	l := q.session.link
-	return l.keepalive.set(l.fd, on)
+	return l.Local != nil || l.keepalive.set(l.fd, on)
 }
 
 func (q *sessionOwner) DropLink() {

@@ -31,6 +31,11 @@ func WithPorts(first, last uint16) Option {
 // which takes io_uring where it is allowed.
 func WithIO(engine string) Option { return Option{"io", engine} }
 
+// WithLocal chooses the link between QPs of one user in one network namespace: "shm" for shared
+// memory, "tcp", or the default "auto", which takes shared memory unless a congestion control,
+// a rate or multipath is set.
+func WithLocal(link string) Option { return Option{"local", link} }
+
 // WithTimeout sets the least time that a silent peer is given before requests
 // to it fail, from a millisecond to a day. The default is 10 seconds.
 func WithTimeout(d time.Duration) Option { return Option{"timeout", d.String()} }

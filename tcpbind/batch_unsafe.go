@@ -41,12 +41,12 @@ func NewBatch(uring bool) (b *Batch, err error) {
 	return b, err
 }
 
-// Send queues a send of up to 1024 parts, none empty. With zeroCopy, which is for
-// a Socket, they are in use until ZeroCopy.Reap says otherwise.
+// Send queues a send of up to 1024 parts, none empty. With zeroCopy, a Socket
+// has them in use until ZeroCopy.Reap says otherwise.
 func (b *Batch) Send(l Link, parts [][]byte, zeroCopy bool) {
 	s, ok := l.(Socket)
 	if !ok {
-		b.record(inTurn(l.Send, parts))
+		b.record(l.(Vectored).Gather(parts, zeroCopy))
 		return
 	}
 	op := b.queue(s, parts)
@@ -59,7 +59,7 @@ func (b *Batch) Send(l Link, parts [][]byte, zeroCopy bool) {
 func (b *Batch) Receive(l Link, parts [][]byte) {
 	s, ok := l.(Socket)
 	if !ok {
-		b.record(inTurn(l.Receive, parts))
+		b.record(l.(Vectored).Scatter(parts))
 		return
 	}
 	op := b.queue(s, parts)
@@ -67,8 +67,8 @@ func (b *Batch) Receive(l Link, parts [][]byte) {
 }
 
 // record notes the result of an operation that needs no system call of the batch's.
-func (b *Batch) record(result int32) {
-	b.places[b.taken], b.results[BatchSize+b.taken] = uint8(BatchSize+b.taken), result
+func (b *Batch) record(n int, errno unix.Errno) {
+	b.places[b.taken], b.results[BatchSize+b.taken] = uint8(BatchSize+b.taken), int32(n)-int32(errno)
 	b.taken++
 }
 

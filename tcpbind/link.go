@@ -8,7 +8,7 @@ import (
 
 // Link carries a byte stream each way between two QPs. None of its methods blocks.
 type Link interface {
-	// FD returns a descriptor that polls as readable when Receive has something to say, and as writable when Send has room.
+	// FD returns the descriptor to wait on.
 	FD() int
 	// Send takes the start of p, which is not empty. With no room it fails with EAGAIN.
 	Send(p []byte) (int, unix.Errno)
@@ -18,6 +18,12 @@ type Link interface {
 	Abort()
 	// Close sends rest and closes the link, in the background. The channel closes on delivery, on failure or at the limit.
 	Close(rest []byte, limit time.Duration) <-chan struct{}
+}
+
+// Vectored is a Link that is no Socket, and so moves many parts itself. None of them is empty.
+type Vectored interface {
+	Gather(parts [][]byte, lend bool) (int, unix.Errno)
+	Scatter(parts [][]byte) (int, unix.Errno)
 }
 
 // Socket is a connected TCP socket, as a Link. A Batch drives these through io_uring.
@@ -42,17 +48,4 @@ func (s Socket) Abort() { Abort(int(s)) }
 // Close is Linger.
 func (s Socket) Close(rest []byte, limit time.Duration) <-chan struct{} {
 	return Linger(int(s), rest, limit)
-}
-
-// inTurn moves one part after another until one falls short. It returns a count, or an errno negated.
-func inTurn(move func([]byte) (int, unix.Errno), parts [][]byte) (total int32) {
-	for _, p := range parts {
-		n, errno := move(p)
-		if total += int32(n); total == 0 {
-			return -int32(errno)
-		} else if n < len(p) {
-			break
-		}
-	}
-	return total
 }

@@ -30,7 +30,8 @@ type QPStats struct {
 
 	PeerGID     GID    // zero for UD, and before RTR
 	PeerQPN     uint32 // likewise
-	Connections int    // open TCP connections: at most one, but for UD
+	Connections int    // open ones: at most one, but for UD
+	Link        Link   // what those are, or else what the last one was
 
 	Cap        QPCap
 	SendQueued int // requests posted and not yet finished
@@ -51,8 +52,18 @@ type QPStats struct {
 	ZeroCopySends uint64
 	LastError     string // why the QP last failed, or empty
 
-	TCP TCPStats // of one open connection; zero if there is none
+	TCP TCPStats // of one open TCP connection; zero if there is none
 }
+
+// Link names what carries a QP's traffic. It is empty before the first connection.
+type Link string
+
+// The links.
+const (
+	LinkTCP          Link = "tcp"
+	LinkSharedMemory Link = "shm"
+	LinkBoth         Link = "tcp+shm" // a UD queue pair with peers of each kind
+)
 
 // TCPStats is the kernel's view of a connection.
 type TCPStats struct {

@@ -29,6 +29,16 @@ const (
 	IOEpoll IO = "epoll"
 )
 
+// Local names what carries traffic within a host.
+type Local string
+
+// The choices.
+const (
+	LocalAuto   Local = "auto" // shared memory, unless one of TCP's controls is set
+	LocalShared Local = "shm"
+	LocalTCP    Local = "tcp"
+)
+
 // PortRange is a range of TCP ports that includes both ends.
 type PortRange struct{ First, Last uint16 }
 
@@ -44,6 +54,7 @@ type Settings struct {
 	Addr      string    // an IP address or an interface; empty picks one
 	Ports     PortRange // at least two ports
 	IO        IO
+	Local     Local
 	Timeout   time.Duration // the least time given to a silent peer
 	Log       diag.Level
 	KeyFile   string         // empty for plain text
@@ -55,7 +66,7 @@ type Settings struct {
 
 // Default returns the settings of an empty environment.
 func Default() Settings {
-	return Settings{Ports: PortRange{24000, 26047}, IO: IOAuto, Timeout: 10 * time.Second, Log: diag.Warn}
+	return Settings{Ports: PortRange{24000, 26047}, IO: IOAuto, Local: LocalAuto, Timeout: 10 * time.Second, Log: diag.Warn}
 }
 
 // A Definition describes one setting.
@@ -106,6 +117,8 @@ var definitions = []Definition{
 		func(s *Settings) *PortRange { return &s.Ports }, parsePorts, PortRange.String),
 	define(Definition{Name: "io", Arg: "ENGINE", Usage: "I/O engine: auto, uring or epoll", Choices: []string{"auto", "uring", "epoll"}},
 		func(s *Settings) *IO { return &s.IO }, parseIO, asIs),
+	define(Definition{Name: "local", Arg: "LINK", Usage: "link between QPs of one host: auto, shm or tcp", Choices: []string{"auto", "shm", "tcp"}},
+		func(s *Settings) *Local { return &s.Local }, parseLocal, asIs),
 	define(Definition{Name: "timeout", Arg: "DURATION", Usage: "least time given to a silent peer"},
 		func(s *Settings) *time.Duration { return &s.Timeout }, parseTimeout, time.Duration.String),
 	define(Definition{Name: "log", Arg: "LEVEL", Usage: "messages on standard error: error, warn, info or debug", Choices: []string{"error", "warn", "info", "debug"}},

@@ -102,6 +102,13 @@ func parseIO(s string) (IO, error) {
 	return "", errors.New("want auto, uring or epoll")
 }
 
+func parseLocal(s string) (Local, error) {
+	if local := Local(strings.ToLower(s)); local == LocalAuto || local == LocalShared || local == LocalTCP {
+		return local, nil
+	}
+	return "", errors.New("want auto, shm or tcp")
+}
+
 func parseTimeout(s string) (time.Duration, error) {
 	number, unit := splitNumber(strings.ToLower(s))
 	switch unit {

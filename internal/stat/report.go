@@ -35,6 +35,7 @@ type QP struct {
 	PeerAddr    string `json:"peer_addr"`
 	PeerQPN     uint32 `json:"peer_qpn"`
 	Connections int    `json:"connections"`
+	Link        string `json:"link"`
 
 	SendQueued   int    `json:"send_queued"`
 	SendCapacity uint32 `json:"send_capacity"`
@@ -75,7 +76,7 @@ func newDevice(s Snapshot) Device {
 
 func newQP(s *verbs.QPStats) QP {
 	q := QP{
-		QPN: s.QPN, Type: s.Type.String(), State: s.State.String(), PeerQPN: s.PeerQPN, Connections: s.Connections,
+		QPN: s.QPN, Type: s.Type.String(), State: s.State.String(), PeerQPN: s.PeerQPN, Connections: s.Connections, Link: string(s.Link),
 		SendQueued: s.SendQueued, SendCapacity: s.Cap.MaxSendWR, RecvQueued: s.RecvQueued, RecvCapacity: s.Cap.MaxRecvWR,
 		SentMessages: s.SentMessages, SentBytes: s.SentBytes, ReceivedMessages: s.ReceivedMessages, ReceivedBytes: s.ReceivedBytes,
 		RNRWaits: s.RNRWaits, RNRRefusals: s.RNRRefusals, Dropped: s.Dropped, Reconnects: s.Reconnects,

@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"crypto/rand"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"net"
 	"os"
 	"slices"
 	"strconv"
@@ -24,10 +22,8 @@ import (
 // a slash and a random word, so that nobody can take the name first.
 const SocketPrefix = "@tcpverbs/stat/"
 
-const (
-	writeLimit  = 10 * time.Second       // for a reader to take its answer
-	acceptPause = 100 * time.Millisecond // while descriptors or memory are short
-)
+// writeLimit is how long a reader has to take its answer.
+const writeLimit = 10 * time.Second
 
 // A Source is an open device. Snapshot is called from another goroutine, and
 // may be running, or about to, when the Source is unregistered.
@@ -54,9 +50,10 @@ func Register(s Source) (unregister func()) {
 	defer registry.Unlock()
 	registry.sources = append(registry.sources, &s)
 	if registry.listener == nil {
-		if l, err := listen(); err == nil {
+		name := fmt.Sprintf("%s%d/%s", SocketPrefix, os.Getpid(), rand.Text())
+		if l, err := fds.ListenUnix(&unix.SockaddrUnix{Name: name}); err == nil {
 			registry.listener = l
-			go serve(l)
+			go l.ServeUnix(answer)
 		}
 	}
 	return func() {
@@ -66,47 +63,6 @@ func Register(s Source) (unregister func()) {
 		if len(registry.sources) == 0 && registry.listener != nil {
 			_ = registry.listener.Close()
 			registry.listener = nil
-		}
-	}
-}
-
-func listen() (*fds.Socket, error) {
-	fd, err := fds.Open(func() (int, error) {
-		return unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-	})
-	if err != nil {
-		return nil, err
-	}
-	name := fmt.Sprintf("%s%d/%s", SocketPrefix, os.Getpid(), rand.Text())
-	if err = unix.Bind(fd, &unix.SockaddrUnix{Name: name}); err == nil {
-		err = unix.Listen(fd, 64)
-	}
-	if err != nil {
-		_ = fds.Close(fd)
-		return nil, err
-	}
-	return fds.NewSocket(fd), nil
-}
-
-func serve(l *fds.Socket) {
-	for {
-		var fd int
-		err := l.WhenReadable(func(listener int) (err error) {
-			fd, err = fds.Open(func() (int, error) {
-				fd, _, err := unix.Accept4(listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
-				return fd, err
-			})
-			return err
-		})
-		switch {
-		case errors.Is(err, net.ErrClosed), errors.Is(err, unix.EBADF), errors.Is(err, unix.ENOTSOCK):
-			return // by us, or by a program that closes descriptors behind libc's back
-		case err != nil:
-			time.Sleep(acceptPause)
-		case !mayRead(fd):
-			_ = fds.Close(fd)
-		default:
-			go answer(fds.NewSocket(fd))
 		}
 	}
 }
@@ -135,8 +91,12 @@ func readLine(path string) string {
 	return strings.TrimSuffix(string(text), "\n")
 }
 
-func answer(conn *fds.Socket) {
+func answer(fd int) {
+	conn := fds.NewSocket(fd)
 	defer conn.Close()
+	if !mayRead(fd) {
+		return
+	}
 	registry.Lock()
 	sources := slices.Clone(registry.sources)
 	registry.Unlock() // a device may hold its own lock while it unregisters

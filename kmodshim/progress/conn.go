@@ -7,6 +7,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
 	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/shmbind"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
@@ -19,13 +20,14 @@ const lingerTime = 10 * time.Second
 // Conn is a greeted link, and the stream that is bound to it. Its owner sets the exported fields before Attach.
 type Conn struct {
 	Link   tcpbind.Link
+	Local  *shmbind.Link  // the same, if it is in shared memory
 	TLS    *secure.Stream // or nil
 	QP     *QP
 	Stream qp.Stream
 	// Broken hears that the connection has failed, and has been closed.
 	Broken   func(why error)
 	Looped   bool // it leads back to its own QP, which needs no goodbye
-	ZeroCopy bool // it is a socket that may be lent registered memory
+	ZeroCopy bool // it may be lent registered memory
 
 	fd     int
 	closed bool
@@ -34,6 +36,10 @@ type Conn struct {
 	blocked      bool       // only the poller's word will send more
 	watchingRoom bool       // the poller is asked for that word
 	listed       [qp.Frames + 1]bool
+	below        [qp.Frames + 1]*Conn
+
+	recent bool // it is in Group.recent
+	roused bool // it is in shared memory, and has work for which no bell may ring
 
 	heard pace.Instant // when input last came, or 0
 
@@ -46,6 +52,12 @@ type Conn struct {
 }
 
 func (l *Conn) interest() (i tcpbind.Interest) {
+	switch {
+	case l.roused: // its socket always has room
+		return tcpbind.Readable | tcpbind.Writable
+	case l.Local != nil:
+		return tcpbind.Readable
+	}
 	if l.stash == nil {
 		i = tcpbind.Readable
 	}
@@ -71,8 +83,13 @@ func (g *Group) Attach(l *Conn, greeting []byte) {
 		return
 	}
 	g.conns[l.fd] = l
-	if l.TLS != nil || !l.ZeroCopy {
+	if l.TLS != nil || l.Local != nil || !l.ZeroCopy {
 		l.zeroCopy.Stop()
+	}
+	if l.Local != nil {
+		l.Local.Grew = func() { l.QP.Group().grew(l) }
+		g.remember(l)
+		g.listen(l)
 	}
 	if len(greeting) > 0 {
 		l.out = g.work().output(batchSize)
@@ -92,7 +109,8 @@ func (g *Group) detach(l *Conn) {
 	g.poller.Remove(l.fd)
 	delete(g.conns, l.fd)
 	delete(g.holders, l)
-	if l.watchingRoom {
+	delete(g.grown, l)
+	if g.forget(l); l.watchingRoom && l.Local == nil {
 		g.blocked--
 	}
 	if g.hot == l {
@@ -127,7 +145,7 @@ func (g *Group) Break(l *Conn, why error) {
 func (g *Group) HangUp(l *Conn, last func(*qp.Output)) {
 	final := g.Collect(last)
 	// Only a reset takes back memory that the program may now change.
-	if l.Looped || !l.awaitRelease(Now()+releaseTime/10) || l.out != nil && !l.out.Detach() {
+	if l.Looped || !l.awaitRelease(Now()+releaseTime/10) || !l.detachOutput() {
 		g.Abort(l)
 		return
 	}
@@ -137,6 +155,17 @@ func (g *Group) HangUp(l *Conn, last func(*qp.Output)) {
 	}
 	g.detach(l)
 	g.engine.linger(l, rest, final)
+}
+
+// detachOutput copies what is unsent of l's batch, and reports whether it could.
+func (l *Conn) detachOutput() bool {
+	if l.out != nil && l.Local != nil {
+		sent := l.Local.Recall()
+		if l.out.Advance(max(sent, 0)); sent < 0 {
+			return false
+		}
+	}
+	return l.out == nil || l.out.Detach()
 }
 
 // Collect returns the bytes that fill adds to a batch.

@@ -24,12 +24,15 @@ func (g *Group) posted(q *QP) {
 		q.deferred, g.deferred = true, append(g.deferred, q)
 		return
 	}
-	if l := q.Conn; l != nil && q.watched && len(g.deferred)+len(g.due[qp.Frames].links) == 0 {
+	if l := q.Conn; l != nil && q.watched && len(g.deferred) == 0 && g.due[qp.Frames].top == nil {
 		g.rules.Took(q.Machine.TakeSends())
 		g.sendAlone(l)
 	} else {
 		q.take(g)
 		g.Flush(qp.Frames)
+	}
+	if length <= long && g.rules.Replied() {
+		return
 	}
 	// UC and UD sends complete at once, so a program that streams them never finds its CQ empty.
 	if g.rules.Posted(g.Clock()); g.rules.Streaming() && q.sendCQ.wasPolled() {
@@ -52,10 +55,10 @@ func (g *Group) takeDeferred() {
 // progress does the I/O that a poll calls for when it finds c empty.
 func (g *Group) progress(c *CQ) {
 	// During a lease, a reading that is a few polls old will do, unless an acknowledgement waits.
-	if !g.rules.Leased() || g.passes%4 == 0 || len(g.due[qp.WantedAck].links) > 0 {
+	if !g.rules.Leased() || g.passes%4 == 0 || g.due[qp.WantedAck].top != nil {
 		g.Clock()
 	}
-	if len(g.deferred)+len(g.due[qp.Frames].links) > 0 {
+	if len(g.deferred) > 0 || g.due[qp.Frames].top != nil {
 		g.takeDeferred()
 		g.rules.Poll(g.now)
 		g.Flush(qp.Frames)
@@ -76,21 +79,23 @@ func (g *Group) drive(c *CQ) {
 	overdue := g.rules.Overdue(g.now)
 	if !g.engine.exiting.Load() && g.rules.Drive(g.now, g.armed > 0) {
 		g.worker.poller.Change(g.poller.FD(), 0)
+		g.startSpinning()
 		if g.wantTick(); c != nil && c.channel != nil {
 			c.channel.noteLease(c)
 		}
 	}
 	worked := g.pass(c, overdue)
-	if !worked && len(g.due[qp.Frames].links)+len(g.due[qp.WantedAck].links)+len(g.due[qp.LazyAck].links) == 0 {
+	if !worked && g.due[qp.Frames].top == nil && g.due[qp.WantedAck].top == nil && g.due[qp.LazyAck].top == nil {
 		return
 	}
-	if len(g.due[qp.Frames].links) > 0 {
+	if g.due[qp.Frames].top != nil {
 		g.Flush(qp.Frames)
 	}
 	switch lazy, wanted := &g.due[qp.LazyAck], &g.due[qp.WantedAck]; {
-	case !g.rules.Leased(), len(lazy.links) > 0 && g.now-lazy.since > pace.LazyAck && g.owes(qp.LazyAck):
+	case !g.rules.Leased(), lazy.top != nil && g.now-lazy.since > pace.LazyAck && g.owes(qp.LazyAck):
 		g.Flush(qp.LazyAck)
-	case len(wanted.links) > 0 && g.owes(qp.WantedAck) && !g.rules.CallerHolds(g.now, wanted.since, c != nil && c.queue.Len() == 0, g.backlog):
+	case wanted.top == nil, g.rules.InGrace(g.now, wanted.since):
+	case g.owes(qp.WantedAck) && !g.rules.CallerHolds(g.now, wanted.since, c != nil && c.queue.Len() == 0, g.backlog):
 		g.Flush(qp.WantedAck)
 	}
 	if worked {
@@ -117,7 +122,7 @@ func (g *Group) release() {
 
 func (g *Group) endLease() {
 	g.rules.Release()
-	g.reviewBusyPoll()
+	g.stopSpinning()
 	g.worker.watch(g)
 }
 
@@ -134,6 +139,9 @@ func (g *Group) wantTick() {
 func (g *Group) serve(askPoller bool) (worked, spin bool) {
 	if g.rules.Leased() || g.poller == nil {
 		return false, false
+	}
+	if !askPoller && !g.spinning {
+		g.startSpinning()
 	}
 	armed := g.armed
 	g.Clock()
@@ -153,12 +161,24 @@ func (g *Group) serve(askPoller bool) (worked, spin bool) {
 	return worked, !holding && (ForeignCallers || armed == 0)
 }
 
+// rest says that the worker has stopped spinning on g.
+func (g *Group) rest() {
+	if g.Lock(); !g.rules.Leased() {
+		g.stopSpinning()
+	}
+	g.Unlock()
+}
+
 // tick is the worker's look at a group that is leased or has something waiting.
 // It clears g.ticking unless it should look again.
 func (g *Group) tick() {
 	if g.rules.Absent(g.Clock(), len(g.deferred) > 0 || g.owes(qp.Frames), g.armed > 0) {
 		g.endLease()
 		g.Flush(qp.Frames)
+	}
+	// Callers that poll only memory do not hear of a peer's death.
+	if g.rules.Leased() && len(g.recent) > 0 && len(g.poller.Ready(g.work().events[:1])) > 0 {
+		g.crowded++
 	}
 	g.serve(true)
 	g.ticking = g.rules.Leased() || g.owes(qp.WantedAck) || g.owes(qp.LazyAck) || len(g.stalled) > 0

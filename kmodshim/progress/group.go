@@ -32,13 +32,16 @@ type Group struct {
 	workspace     *workspace   // borrowed until unlock
 	lastWorkspace int
 
-	hot      *Conn // the last to bring input
-	streak   int   // its reads in a row
-	polled   *Conn // the link that is not in the poller
-	crowded  int   // passes left in which to ask the poller each time
+	spinning bool    // a caller or the worker is; see busypoll.go
+	hot      *Conn   // the last socket to bring input
+	streak   int     // its reads in a row
+	polled   *Conn   // the socket that is not in the poller
+	recent   []*Conn // links in shared memory that have brought input
+	hand     int     // the last of them that was offered to another
+	crowded  int     // passes left in which to ask the poller each time
 	passes   uint
 	backlog  bool                  // the last pass left input unread
-	blocked  int                   // links that wait for room
+	blocked  int                   // sockets that wait for room
 	due      [qp.Frames + 1]duties // links with output, by urgency
 	stalled  []*Conn
 	deferred []*QP // their posts ring no doorbell, and wait for the next flush
@@ -50,6 +53,9 @@ type Group struct {
 	watchdog *time.Timer
 	checkDue pace.Instant
 
+	grown   map[*Conn]struct{} // links in shared memory with pages to give back
+	trimmer *time.Timer
+
 	// What unlock has still to do.
 	unfinished bool
 	ended      []*QP
@@ -58,8 +64,9 @@ type Group struct {
 	signals    []*Channel
 }
 
+// duties is a stack of links, through their Conn.below.
 type duties struct {
-	links []*Conn
+	top   *Conn
 	since pace.Instant
 }
 

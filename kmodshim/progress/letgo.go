@@ -78,7 +78,9 @@ func (g *Group) letGo(l *Conn, r *mem.Range, deadline pace.Instant) {
 	case !l.out.MayBorrow(r) && !slices.ContainsFunc(l.lent, func(o *qp.Output) bool { return o.MayBorrow(r) }):
 	case !l.awaitRelease(deadline):
 		g.Break(l, errHeldMemory) // and the session resumes
-	case l.out != nil && !l.out.Detach():
+	case !l.detachOutput():
 		g.sourceGone(l)
+	case l.Local != nil: // the end of a loan rings no bell
+		g.listen(l)
 	}
 }

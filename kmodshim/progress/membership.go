@@ -86,7 +86,7 @@ func (g *Group) retire() {
 		g.worker.drop(g)
 		g.poller.Close()
 	}
-	g.poller, g.worker, g.ticking, g.rules, g.due = nil, nil, false, pace.Rules{}, [len(g.due)]duties{}
+	g.poller, g.worker, g.ticking, g.spinning, g.rules, g.due = nil, nil, false, false, pace.Rules{}, [len(g.due)]duties{}
 }
 
 // merge makes one group of two CQs' groups, and returns it locked. The caller
@@ -103,6 +103,7 @@ func merge(a, b *CQ) *Group {
 	defer other.Unlock()
 	for _, each := range []*Group{g, other} {
 		each.release()
+		each.stopSpinning()
 		each.Finish()
 	}
 	for c := range other.cqs {
@@ -118,10 +119,10 @@ func merge(a, b *CQ) *Group {
 	}
 	for _, l := range other.conns {
 		other.poller.Remove(l.fd)
-		if l.watchingRoom {
+		if l.watchingRoom && l.Local == nil {
 			g.blocked++
 		}
-		g.conns[l.fd], l.listed = l, [len(l.listed)]bool{}
+		g.conns[l.fd], l.listed, l.recent = l, [len(l.listed)]bool{}, false
 		if err := g.poller.Add(l.fd, l.interest()); err != nil {
 			g.Break(l, err)
 		}
@@ -130,6 +131,11 @@ func merge(a, b *CQ) *Group {
 	for l := range other.holders {
 		g.hold(l)
 	}
+	for l := range other.grown {
+		if !l.closed {
+			g.grew(l)
+		}
+	}
 	g.armed += other.armed
 	g.stalled = append(g.stalled, other.stalled...)
 	if g.Flush(qp.LazyAck); len(g.stalled) > 0 {
@@ -137,6 +143,7 @@ func merge(a, b *CQ) *Group {
 	}
 	other.retire()
 	other.cqs, other.qps, other.conns, other.watched, other.stalled, other.hot = nil, nil, nil, nil, nil, nil
+	other.recent, other.grown = nil, nil
 	other.end()
 	return g
 }

@@ -41,6 +41,9 @@ func (c choppy) some(p []byte) []byte {
 func (c choppy) Send(p []byte) (int, unix.Errno)    { return c.Socket.Send(c.some(p)) }
 func (c choppy) Receive(p []byte) (int, unix.Errno) { return c.Socket.Receive(c.some(p)) }
 
+func (c choppy) Gather(parts [][]byte, _ bool) (int, unix.Errno) { return c.Send(parts[0]) }
+func (c choppy) Scatter(parts [][]byte) (int, unix.Errno)        { return c.Receive(parts[0]) }
+
 // end is an RC queue pair with a device to itself, and no session.
 type end struct {
 	progress.QP

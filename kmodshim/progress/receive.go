@@ -48,23 +48,47 @@ func (g *Group) pass(c *CQ, askPoller bool) (worked bool) {
 		g.reviewBusyPoll()
 	}
 	g.passes++
-	l, k := g.hot, g.work()
-	switch {
-	case l == nil || askPoller || g.blocked+g.crowded > 0 || g.passes%askEvery == 0 && len(g.conns) > 1 || l.zeroCopy.Busy():
-		ready, heard := g.ask(k)
-		return g.readRounds(c, ready) || heard || worked
-	case l.QP.Machine.Bulk() || l.stash != nil:
+	if len(g.recent) > 0 {
+		worked = g.scan(c) || worked
+		if g.spinning && !askPoller && g.blocked+g.crowded == 0 && (len(g.recent) == len(g.conns) || g.hot == nil && g.passes%askEvery != 0) {
+			return worked
+		}
+	}
+	if l := g.hot; l != nil && !askPoller && g.blocked+g.crowded == 0 && (g.passes%askEvery != 0 || len(g.conns) == 1) && !l.zeroCopy.Busy() {
+		return g.read(c, l) || worked // the last busy socket is tried unasked
+	}
+	k := g.work()
+	ready, heard := g.ask(k)
+	worked = g.readRounds(c, ready) || heard || worked
+	for _, l := range k.rung {
+		g.listen(l)
+	}
+	clear(k.rung)
+	k.rung = k.rung[:0]
+	return worked
+}
+
+// read reads one link, by a plain call unless large payloads are arriving. It reports whether any bytes came.
+func (g *Group) read(c *CQ, l *Conn) bool {
+	k := g.work()
+	if l.QP.Machine.Bulk() || l.stash != nil {
 		k.ready = append(k.ready[:0], l)
-		return g.readRounds(c, k.ready) || worked
+		return g.readRounds(c, k.ready)
 	}
-	// The last busy link is tried unasked, by a plain call.
-	buffer := k.buffer(0)
-	n, errno := l.Link.Receive(buffer)
-	if g.backlog = n == len(buffer); errno == unix.EAGAIN {
-		return worked
+	var n int
+	var errno unix.Errno
+	buffer := k.first[:]
+	if s, ok := l.Link.(tcpbind.Socket); ok {
+		n, errno = s.Receive(buffer)
+	} else {
+		n, errno = l.Link.Receive(buffer)
 	}
-	g.received(l, errno, 0, buffer[:n])
-	return n > 0 || worked
+	if g.backlog = n == len(buffer); n > 0 {
+		g.arrived(l, 0, buffer[:n])
+	} else if errno != unix.EAGAIN {
+		g.received(l, errno, 0, nil)
+	}
+	return n > 0
 }
 
 // ask returns the links that the poller finds readable, and whether it had anything to say.
@@ -108,6 +132,17 @@ func (g *Group) readRounds(c *CQ, ready []*Conn) (worked bool) {
 
 // sort acts on the poller's word about l, and adds l to ready if it has input.
 func (g *Group) sort(l *Conn, event *tcpbind.Event, ready []*Conn) []*Conn {
+	if l.Local != nil {
+		if event.Has(tcpbind.Readable | tcpbind.Trouble) {
+			l.Local.Answer()
+		}
+		if l.blocked && l.Local.Room() {
+			l.blocked = false
+			g.list(l, qp.Frames)
+		}
+		g.workspace.rung = append(g.workspace.rung, l)
+		return append(ready, l)
+	}
 	if l.zeroCopy.Busy() && event.Has(tcpbind.Trouble) {
 		g.reap(l)
 	}
@@ -189,11 +224,11 @@ func (g *Group) arrived(l *Conn, placed int, p []byte) {
 	if placed > 0 {
 		l.Stream.Placed(placed)
 	}
-	if l.TLS == nil {
-		g.consume(l, p)
-	} else {
+	if l.TLS != nil {
 		l.TLS.Feed(p)
 		g.open(l)
+	} else if len(p) > 0 {
+		g.consume(l, p)
 	}
 	g.untimed += callCost + placed + len(p)
 	g.rules.Worked(g.roughClock(), machine.Delivered() != before)
@@ -228,7 +263,7 @@ func (g *Group) consume(l *Conn, p []byte) {
 		g.Break(l, err)
 	} else if n < len(p) {
 		l.stash, l.stashAt = slices.Clone(p[n:]), g.Clock()
-		g.poller.Change(l.fd, l.interest())
+		g.watch(l)
 		g.stalled = append(g.stalled, l)
 		g.wantTick()
 	}
@@ -251,7 +286,7 @@ func (g *Group) unstall() (worked bool) {
 			g.Break(l, err)
 		} else if len(l.stash) == 0 {
 			l.stash = nil
-			g.poller.Change(l.fd, l.interest())
+			g.watch(l)
 		}
 		return l.stash == nil
 	})

@@ -31,29 +31,26 @@ func (g *Group) list(l *Conn, u qp.Urgency) {
 		return
 	}
 	d := &g.due[u]
-	if len(d.links) == 0 {
+	if d.top == nil {
 		d.since = g.now
 	}
-	l.listed[u], d.links = true, append(d.links, l)
+	l.listed[u], l.below[u], d.top = true, d.top, l
 }
 
 // owes reports whether some link has output of just that urgency. It forgets
 // those whose acknowledgements have found a ride.
 func (g *Group) owes(u qp.Urgency) bool {
-	d := &g.due[u]
-	for n := len(d.links); n > 0; n-- {
-		if l := d.links[n-1]; !l.closed && !l.blocked && l.Stream.Urgency() >= u {
+	for d := &g.due[u]; d.top != nil; d.pop(u) {
+		if l := d.top; !l.closed && !l.blocked && l.Stream.Urgency() >= u {
 			return true
 		}
-		d.pop(u)
 	}
 	return false
 }
 
 func (d *duties) pop(u qp.Urgency) *Conn {
-	last := len(d.links) - 1
-	l := d.links[last]
-	d.links[last], d.links, l.listed[u] = nil, d.links[:last], false
+	l := d.top
+	d.top, l.below[u], l.listed[u] = l.below[u], nil, false
 	return l
 }
 
@@ -63,8 +60,8 @@ func (g *Group) Flush(least qp.Urgency) {
 		g.takeDeferred()
 	}
 	for u := qp.Frames; u >= least; u-- {
-		for d := &g.due[u]; len(d.links) > 0; {
-			if len(d.links) == 1 {
+		for d := &g.due[u]; d.top != nil; {
+			if d.top.below[u] == nil || d.top.Local != nil {
 				g.sendAlone(d.pop(u))
 			} else {
 				g.sendTogether(d, u)
@@ -77,7 +74,7 @@ func (g *Group) Flush(least qp.Urgency) {
 func (g *Group) sendTogether(d *duties, u qp.Urgency) {
 	var sending [tcpbind.BatchSize]*Conn
 	n := 0
-	for len(d.links) > 0 && n < len(sending) {
+	for d.top != nil && n < len(sending) {
 		if l := d.pop(u); !l.blocked && g.prepare(l) {
 			sending[n] = l
 			n++
@@ -88,7 +85,7 @@ func (g *Group) sendTogether(d *duties, u qp.Urgency) {
 
 // sendAlone sends a batch on one link. The usual one is a single piece, which leaves whole.
 func (g *Group) sendAlone(l *Conn) {
-	if l.out != nil || l.TLS != nil || l.closed || g.blocked > 0 {
+	if l.out != nil || l.TLS != nil || l.closed || l.watchingRoom || g.blocked > 0 {
 		if !l.blocked && g.prepare(l) {
 			g.send([]*Conn{l})
 		}
@@ -103,7 +100,7 @@ func (g *Group) sendAlone(l *Conn) {
 		l.out = k.output(batchSize)
 		g.send([]*Conn{l})
 	} else if len(p) > 0 {
-		n, errno := l.Link.Send(p)
+		n, errno := l.send(p)
 		if g.untimed += callCost + n; n == len(p) {
 			out.Clear()
 			l.Stream.Sent()
@@ -117,12 +114,21 @@ func (g *Group) sendAlone(l *Conn) {
 	}
 }
 
+// send spares a socket the call through the interface.
+func (l *Conn) send(p []byte) (int, unix.Errno) {
+	if s, ok := l.Link.(tcpbind.Socket); ok {
+		return s.Send(p)
+	}
+	return l.Link.Send(p)
+}
+
 // rode forgets l's acknowledgements, which have left with its frames, if that is cheap. Otherwise owes does.
 func (g *Group) rode(l *Conn) {
-	for u := qp.LazyAck; u < qp.Frames; u++ {
-		if d := &g.due[u]; l.listed[u] && d.links[len(d.links)-1] == l {
-			d.pop(u)
-		}
+	if d := &g.due[qp.WantedAck]; d.top == l {
+		d.pop(qp.WantedAck)
+	}
+	if d := &g.due[qp.LazyAck]; d.top == l {
+		d.pop(qp.LazyAck)
 	}
 }
 
@@ -133,7 +139,7 @@ func (g *Group) send(links []*Conn) {
 	batch := g.work().batch
 	for i, l := range links {
 		lending[i] = l.out.Borrowed() >= zeroCopyFrom && len(l.lent) < maxLent && l.zeroCopy.Usable(l.fd)
-		batch.Send(l.Link, l.out.Parts(), lending[i])
+		batch.Send(l.Link, l.out.Parts(), lending[i] || l.Local != nil && l.ZeroCopy && l.out.Borrowed() > 0)
 	}
 	batch.Run()
 	for i, l := range links {
@@ -222,7 +228,7 @@ func (g *Group) sendFailed(l *Conn, errno unix.Errno) {
 	if errno == unix.EFAULT {
 		g.sourceGone(l)
 	}
-	for !l.closed && g.readLinks([]*Conn{l}) > 0 {
+	for !l.closed && errno != unix.EPROTO && g.readLinks([]*Conn{l}) > 0 {
 	}
 	g.Break(l, errno)
 }
@@ -237,17 +243,30 @@ func (g *Group) sourceGone(l *Conn) {
 }
 
 func (g *Group) setBlocked(l *Conn, blocked bool) {
-	l.blocked = blocked
-	if l.watchingRoom == blocked {
-		return
-	}
-	if l.watchingRoom = blocked; blocked {
-		g.blocked++
+	changed := l.watchingRoom != blocked
+	if l.blocked, l.watchingRoom = blocked, blocked; changed && blocked {
 		g.hold(l)
-	} else {
-		g.blocked--
 	}
-	g.poller.Change(l.fd, l.interest())
+	switch {
+	case l.Local != nil && blocked:
+		g.listen(l)
+	case l.Local != nil, !changed:
+	case blocked:
+		g.blocked++
+		g.poller.Change(l.fd, l.interest())
+	default:
+		g.blocked--
+		g.poller.Change(l.fd, l.interest())
+	}
+}
+
+// watch follows a change in whether l takes input.
+func (g *Group) watch(l *Conn) {
+	if l.Local != nil {
+		g.listen(l)
+	} else {
+		g.poller.Change(l.fd, l.interest())
+	}
 }
 
 // reap takes back the batches that the kernel has let go of.

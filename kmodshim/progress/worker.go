@@ -136,7 +136,7 @@ func (w *worker) run() {
 		at := Now()
 		w.runTicks(at)
 		if w.spinning != nil && (at > w.spinUntil || !w.yielding.Allowed(at)) {
-			w.spinning = nil
+			w.spinOn(nil)
 		}
 		switch {
 		case w.spinning == nil:
@@ -215,14 +215,21 @@ func (w *worker) serve(g *Group, askPoller bool) bool {
 	worked, spin := g.serve(askPoller)
 	g.Unlock()
 	if !spin && w.spinning == g {
-		w.spinning = nil
+		w.spinOn(nil)
 	}
 	if worked {
 		if w.spinUntil, w.lastYield = w.streak.Worked(Now()), 0; spin {
-			w.spinning = g
+			w.spinOn(g)
 		}
 	}
 	return worked
+}
+
+func (w *worker) spinOn(g *Group) {
+	if w.spinning != nil && w.spinning != g {
+		w.spinning.rest()
+	}
+	w.spinning = g
 }
 
 func (w *worker) runTicks(at pace.Instant) {

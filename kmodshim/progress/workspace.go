@@ -17,6 +17,7 @@ type workspace struct {
 	busy  atomic.Bool
 	batch *tcpbind.Batch
 
+	first   *[readSize]byte // is buffers[0]
 	buffers [tcpbind.BatchSize][]byte
 	reads   [tcpbind.BatchSize]read
 	plain   []byte // what TLS has opened
@@ -24,6 +25,7 @@ type workspace struct {
 	parts   [][]byte
 	events  [64]tcpbind.Event
 	ready   []*Conn
+	rung    []*Conn // links in shared memory whose bells have been answered
 	spare   []*qp.Output
 }
 
@@ -54,7 +56,8 @@ func (p *workspaces) take(hint int) (*workspace, int, error) {
 	if err != nil {
 		return nil, 0, err
 	}
-	k := &workspace{batch: batch}
+	k := &workspace{batch: batch, first: new([readSize]byte)}
+	k.buffers[0] = k.first[:]
 	k.busy.Store(true)
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -82,10 +85,10 @@ func (g *Group) borrowWorkspace() {
 	}
 }
 
-// keepsWorkspace reports whether g keeps its workspace from call to call, as a few may during a lease.
+// keepsWorkspace reports whether g keeps its workspace from call to call, as a few may while they are spun on.
 func (g *Group) keepsWorkspace() bool {
 	const most = 8
-	return g.rules.Leased() && g.lastWorkspace < most && g.workspace.batch.Lost() == nil
+	return g.spinning && g.lastWorkspace < most && g.workspace.batch.Lost() == nil
 }
 
 // returnWorkspace gives back g's workspace. One that has lost its ring is never lent again.

@@ -17,7 +17,7 @@ var qpMetrics = []struct {
 	name, help string
 	value      func(*stat.QP) any
 }{
-	{"connections", "Open TCP connections.", func(q *stat.QP) any { return q.Connections }},
+	{"connections", "Open connections.", func(q *stat.QP) any { return q.Connections }},
 	{"send_queued", "Requests posted and not yet finished.", func(q *stat.QP) any { return q.SendQueued }},
 	{"send_capacity", "Size of the send queue.", func(q *stat.QP) any { return q.SendCapacity }},
 	{"recv_queued", "Receives posted and not yet used.", func(q *stat.QP) any { return q.RecvQueued }},
@@ -70,10 +70,10 @@ func Prometheus(r collect.Report) string {
 	fmt.Fprintln(&out, name, len(r.Processes))
 	name = family("unread_processes", "Processes that use tcpverbs and could not be read.")
 	fmt.Fprintln(&out, name, len(r.Unread))
-	name = family("qp_info", "A QP's type, state and peer.")
+	name = family("qp_info", "A QP's type, state, peer and link.")
 	for _, s := range all {
-		fmt.Fprintf(&out, "%s{%s,type=%s,state=%s,peer_addr=%s,peer_qpn=\"%s\"} 1\n",
-			name, s.labels, label(s.qp.Type), label(s.qp.State), label(s.qp.PeerAddr), qpn(s.qp.PeerQPN))
+		fmt.Fprintf(&out, "%s{%s,type=%s,state=%s,peer_addr=%s,peer_qpn=\"%s\",link=%s} 1\n",
+			name, s.labels, label(s.qp.Type), label(s.qp.State), label(s.qp.PeerAddr), qpn(s.qp.PeerQPN), label(s.qp.Link))
 	}
 	for _, m := range qpMetrics {
 		name = family("qp_"+m.name, m.help)

@@ -3,6 +3,7 @@
 package render
 
 import (
+	"cmp"
 	"fmt"
 	"strconv"
 	"strings"
@@ -49,17 +50,17 @@ func qpRows(qps []stat.QP) string {
 	}
 	var out strings.Builder
 	w := tabwriter.NewWriter(&out, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(w, "QPN\tTYPE\tSTATE\tPEER\tSQ\tRQ\tSENT\tBYTES\tRCVD\tBYTES\tRNR\tRECONN\tRTT\tCWND\tRETRANS")
+	fmt.Fprintln(w, "QPN\tTYPE\tSTATE\tPEER\tLINK\tSQ\tRQ\tSENT\tBYTES\tRCVD\tBYTES\tRNR\tRECONN\tRTT\tCWND\tRETRANS")
 	for _, q := range qps {
 		peer, tcp := "-", "-\t-\t-"
 		if q.PeerAddr != "" {
 			peer = diag.Escape(q.PeerAddr) + "/" + qpn(q.PeerQPN)
 		}
-		if q.Connections > 0 {
+		if q.TCP != (stat.TCP{}) {
 			tcp = fmt.Sprintf("%s\t%d\t%d", micros(q.TCP.RTTMicros), q.TCP.Window, q.TCP.Retransmits)
 		}
-		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%d/%d\t%s\t%s\t%s\t%s\t%s\t%s\t%d\t%s\n",
-			qpn(q.QPN), diag.Escape(q.Type), diag.Escape(q.State), peer, q.SendQueued, q.SendCapacity, recvDepth(q),
+		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%d/%d\t%s\t%s\t%s\t%s\t%s\t%s\t%d\t%s\n",
+			qpn(q.QPN), diag.Escape(q.Type), diag.Escape(q.State), peer, diag.Escape(cmp.Or(q.Link, "-")), q.SendQueued, q.SendCapacity, recvDepth(q),
 			short(q.SentMessages), short(q.SentBytes), short(q.ReceivedMessages), short(q.ReceivedBytes),
 			short(q.RNRWaits), q.Reconnects, tcp)
 	}

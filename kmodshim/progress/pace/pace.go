@@ -86,6 +86,17 @@ func (r *Rules) Posted(now Instant) {
 	r.lastCall, r.lastWork, r.answered = now, now, true
 }
 
+// Replied is Posted with no time, and reports whether that will do: it does for the first post
+// after a delivery, from a program that is known to reply at once.
+func (r *Rules) Replied() bool {
+	if r.answered || !r.leased || !r.replies.on() {
+		return false
+	}
+	r.replies.confirm()
+	r.answered = true
+	return true
+}
+
 // Post notes a doorbell for n requests, the first of which has this length. It returns how many
 // more may be posted to the queue while they all wait for the next poll, or 0 to send them now.
 // A queue that was already waiting has used that up.
@@ -142,6 +153,9 @@ func (r *Rules) Worked(now Instant, delivered bool) {
 
 // Idle reports whether polls have found nothing for a while.
 func (r *Rules) Idle(now Instant) bool { return now-r.lastWork > idleBeforeYield }
+
+// InGrace reports whether CallerHolds would surely hold.
+func (r *Rules) InGrace(now, since Instant) bool { return r.replies.on() && now-since <= ackGrace }
 
 // CallerHolds reports whether a polling caller may go on holding the
 // acknowledgements that have been owed since then.

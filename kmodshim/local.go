@@ -1,0 +1,128 @@
+package kmodshim
+
+import (
+	"cmp"
+	"errors"
+	"net/netip"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/settings"
+	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/shmbind"
+	"github.com/tcpverbs/tcpverbs/tcpbind"
+)
+
+// This file moves a connection within the host to shared memory.
+
+var errWantsTCP = errors.New("the QP's settings now ask for TCP")
+
+// prefersMemory reports whether a connection with these options should be in shared memory.
+func (d *Device) prefersMemory(peer netip.Addr, o tcpbind.Options) bool {
+	switch local := d.host.Settings.Local; {
+	case local == settings.LocalTCP, !d.host.IsLocal(peer):
+		return false
+	case local == settings.LocalAuto:
+		return o.CC == "" && o.Rate == 0 && !o.Multipath
+	}
+	return true
+}
+
+// stayOnTCP says why a connection is not in shared memory after all.
+func (d *Device) stayOnTCP(why error) {
+	say := d.log.Debugf
+	if !d.stayed.Swap(true) {
+		if say = d.log.Infof; d.host.Settings.Local == settings.LocalShared {
+			say = d.log.Warnf
+		}
+	}
+	say("a connection within this host stays on TCP: %v", why)
+}
+
+// offerMemory adds a ticket to a greeting. Settle follows, with the answer if that was
+// accepted, and returns the link if the answer takes the offer up.
+func (d *dial) offerMemory(ours *framing.Greeting) (settle func(answer *framing.Greeting) *link) {
+	none := func(*framing.Greeting) *link { return nil }
+	if !d.dev.prefersMemory(d.to.addr.Addr(), d.options) {
+		return none
+	}
+	offer, err := d.dev.desk.Offer()
+	if err != nil {
+		d.dev.stayOnTCP(err)
+		return none
+	}
+	ours.Features, ours.Ticket = ours.Features|framing.FeatureSharedMemory, offer.Ticket
+	return func(answer *framing.Greeting) *link {
+		local, err := offer.Take()
+		switch {
+		case answer == nil:
+		case local != nil && answer.Features&framing.FeatureSharedMemory != 0:
+			return newLocalLink(local)
+		default:
+			d.dev.stayOnTCP(cmp.Or(err, errDeclined))
+		}
+		if local != nil {
+			local.Abort()
+		}
+		return nil
+	}
+}
+
+var errDeclined = errors.New("the peer asks for TCP, belongs to another user, is an older release, or is short of memory")
+
+// arrival is a greeted connection that has not been given to a QP.
+type arrival struct {
+	*greet.Conn
+	greeting framing.Greeting
+	local    *shmbind.Link // the dialler's memory, until take
+}
+
+// claimMemory fetches what the greeting offers, if the QP wants it.
+func (q *QP) claimMemory(a *arrival) {
+	if a.greeting.Features&framing.FeatureSharedMemory == 0 {
+		return
+	}
+	g := q.LockAsleep()
+	wanted := q.dev.prefersMemory(a.Peer().Addr(), q.currentOptions())
+	if g.Unlock(); wanted {
+		var err error
+		if a.local, err = shmbind.Claim(&a.greeting.Ticket, q.dev.host.Settings.Timeout); err != nil {
+			q.dev.stayOnTCP(err)
+		}
+	}
+}
+
+// take returns the link that an arrival becomes, under the group's lock.
+func (q *QP) take(a *arrival) (*link, error) {
+	if local := a.local; local != nil && q.dev.prefersMemory(a.Peer().Addr(), q.currentOptions()) {
+		a.local = nil
+		return newLocalLink(local), nil
+	}
+	fd, tls, err := a.Detach()
+	return newLink(fd, tls), err
+}
+
+// answer sends the answer for a link that take returned, or else returns it, to go ahead of the frames.
+func (a *arrival) answer(l *link, answer framing.Greeting) []byte {
+	if l.Local == nil {
+		return answer.Append(nil)
+	}
+	answer.Features |= framing.FeatureSharedMemory
+	_ = a.WriteGreeting(answer) // it fits a new socket, and a dialler that misses it closes the link
+	return nil
+}
+
+func (a *arrival) close() {
+	if _ = a.Close(); a.local != nil {
+		a.local.Abort()
+	}
+}
+
+// leaveMemory breaks the links that the QP's options now want on TCP. The next connection will be.
+func (q *QP) leaveMemory(g *progress.Group) {
+	for l := range q.links {
+		if l.Local != nil && !q.dev.prefersMemory(q.dev.host.Addr, q.currentOptions()) {
+			g.Break(&l.Conn, errWantsTCP)
+		}
+	}
+}
