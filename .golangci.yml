@@ -20,6 +20,7 @@ linters:
             - "**/framing/**"
             - "**/kmodshim/**"
             - "**/qp/**"
+            - "**/shmbind/**"
             - "**/tcpbind/**"
             - "**/verbs/**"
             - "!$test"

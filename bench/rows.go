@@ -40,6 +40,7 @@ func tables() []table {
 		{"scale", scaleRows()},
 		{"habits", habitRows()},
 		{"crowded", crowdedRows()},
+		{"shm", sharedRows()},
 		{"epoll", epollRows()},
 		{"veth", vethRows()},
 		{"go", goRows()},
@@ -133,8 +134,30 @@ func habitRows() []row {
 
 func crowdedRows() []row {
 	const busy = 4
-	ours, other := figure{probe.CrowdedRping(busy), probe.Mean}, figure{probe.CrowdedTCP(busy), probe.Mean}
-	return []row{{"rping", "`rping`, mean round", "blocking TCP, the same trips", delay, ours, other, 2, 1.2}}
+	ours := figure{probe.CrowdedRping(busy), probe.Mean}
+	return []row{
+		{"rping", "`rping`, mean round", "blocking TCP, the same trips", delay, ours, figure{probe.CrowdedTCP("rounds", busy), probe.Mean}, 2, 1.2},
+		{"threads", "`rping`, mean round", "the same, with `rping`'s two threads", delay, ours, figure{probe.CrowdedTCP("relay", busy), probe.Mean}, 0, 0},
+	}
+}
+
+func sharedRows() []row {
+	ours := func(test string, size int) probe.Probe {
+		return probe.Perftest{Test: test, Size: size, Settings: probe.Shared}.Probe()
+	}
+	const small, crowd = "pingpong_small_p50", "crowd_p50"
+	ucx, idle := probe.UCXShared, probe.Scale(1000, probe.Shared...)
+	return []row{
+		{"send-lat", "`ib_send_lat`, 64 B", "UCX `tag_lat`", delay, p50(ours("ib_send_lat", 64)), p50(ucx("tag_lat", 64)), 3, 1.2},
+		{"write-lat", "`ib_write_lat`, 64 B", "UCX `ucp_put_lat`", delay, p50(ours("ib_write_lat", 64)), p50(ucx("ucp_put_lat", 64)), 3, 1.2},
+		{"send-64", "`ib_send_bw`, 64 B", "UCX `tag_bw`", messages, rate(ours("ib_send_bw", 64)), rate(ucx("tag_bw", 64)), 0.6, 1.5},
+		{"write-1m", "`ib_write_bw`, 1 MiB", "UCX `tag_bw`", throughput, bandwidth(ours("ib_write_bw", mib)), bandwidth(ucx("tag_bw", mib)), 1, 1.3},
+		{"mpi", "Open MPI ping-pong, 8 B", "tcpverbs on TCP", delay, figure{probe.MPIOverVerbs(probe.Shared...), small}, figure{probe.MPIOverVerbs(), small}, 0.25, 0.1},
+		{"crowd", "Four spinning pollers on each core: one way", "tcpverbs on TCP", delay, figure{probe.Habits(probe.Shared...), crowd}, figure{probe.Habits(), crowd}, 1, 0},
+		{"idle-latency", "Latency among 1,000 idle QPs", "a lone QP", delay, p50(idle), figure{idle, "lone_p50"}, 0, 0},
+		{"memory", "Memory of an idle QP of depth 16", "", memory, figure{idle, "memory"}, figure{}, 64 * kib, 0},
+		{"idle-cpu", "CPU of an idle process with 1,000 QPs", "", share, figure{idle, "idle_cpu"}, figure{}, 0.1, 0},
+	}
 }
 
 func epollRows() []row {

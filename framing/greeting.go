@@ -91,8 +91,13 @@ type Position struct {
 	Offset uint32
 }
 
-// FeatureSharedMemory moves the frames to shared memory, and closes the connection after the answer.
-const FeatureSharedMemory = 1 << 0
+// The features.
+const (
+	// FeatureSharedMemory moves the frames to shared memory, and closes the connection after the answer.
+	FeatureSharedMemory = 1 << 0
+	// FeatureDeepReads raises MaxReads to MaxDeepReads, each way.
+	FeatureDeepReads = 1 << 1
+)
 
 // Ticket lets the other end fetch a dialler's shared memory. Its parts are random.
 type Ticket struct {

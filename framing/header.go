@@ -18,6 +18,8 @@ const (
 	MaxDatagram = 4096
 	// MaxReads bounds the reads and atomics that await their responses.
 	MaxReads = 16
+	// MaxDeepReads takes its place with FeatureDeepReads.
+	MaxDeepReads = 64
 )
 
 // MSN is a message sequence number. Each direction of a session counts its

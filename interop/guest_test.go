@@ -23,8 +23,7 @@ var guestCases = []string{
 func TestLivingInAnothersProcess(t *testing.T) {
 	guest := compile(t, "guest.c")
 	for _, name := range guestCases {
-		t.Run(name, func(t *testing.T) {
-			h := testenv.Loopback(t)
+		onLoopback(t, name, func(t *testing.T, h *testenv.Host) {
 			out := h.Start(h.Verbs([]string{"TCPVERBS_LOG=warn"}, guest, name)).Finish()
 			if name != "faults" && name != "orphan" {
 				assert.Empty(t, out)

@@ -199,7 +199,7 @@ func TestFallBackFromIOUringIsReported(t *testing.T) {
 	testenv.Engines(t, func(t *testing.T, io string) {
 		for _, call := range []string{"setup", "enter"} {
 			h := testenv.Loopback(t)
-			out := h.Start(h.Role([]string{"TCPVERBS_IO=" + io}, ringlessRole, call)).Finish()
+			out := h.Start(h.Role([]string{"TCPVERBS_IO=" + io, "TCPVERBS_LOCAL=tcp"}, ringlessRole, call)).Finish()
 			assert.Contains(t, out, "from "+io+" to epoll")
 			assert.Equal(t, "epoll", testenv.Total(out).IO)
 			assert.Equal(t, io == "uring", strings.Contains(out, "using epoll from now on, since io_uring has failed: io_uring_"+call))

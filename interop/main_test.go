@@ -62,6 +62,29 @@ func (d duo) run(t *testing.T, a, b *testenv.Host) (server, client string) {
 	return server, client
 }
 
+// onLinks runs test between two hosts, which is over TCP, and on one, which is in shared memory.
+func onLinks(t *testing.T, name string, test func(t *testing.T, a, b *testenv.Host) (output string)) {
+	t.Run(name+"/tcp", func(t *testing.T) {
+		a, b := testenv.TwoHosts(t)
+		requireLink(t, "tcp", test(t, a, b))
+	})
+	t.Run(name+"/shm", func(t *testing.T) {
+		h := oneHost(t)
+		requireLink(t, "shm", test(t, h, h))
+	})
+}
+
+// onLoopback runs test on the test's own machine, once for each link.
+func onLoopback(t *testing.T, name string, test func(t *testing.T, h *testenv.Host)) {
+	for _, link := range testenv.Links {
+		t.Run(name+"/"+link, func(t *testing.T) {
+			h := testenv.Loopback(t)
+			h.Env = append(h.Env, "TCPVERBS_LOCAL="+link)
+			test(t, h)
+		})
+	}
+}
+
 func requireMoved(t *testing.T, output string, least uint64) {
 	t.Helper()
 	total := testenv.Total(output)

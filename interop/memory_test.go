@@ -15,7 +15,10 @@ func TestMemoryThatLeavesItsRegion(t *testing.T) {
 	program, container := compile(t, "unmap.c"), testenv.CompileC(t, "testdata/container.c")
 	key := filepath.Join(t.TempDir(), "key")
 	testenv.Loopback(t).Run(testenv.Built(t, "bin/tcpverbs"), "keygen", key)
-	for place, wrapper := range map[string][]string{"plain": nil, "container": {container}, "key": {"env", "TCPVERBS_KEY_FILE=" + key}} {
+	for place, wrapper := range map[string][]string{
+		"shm": nil, "tcp": {"env", "TCPVERBS_LOCAL=tcp"}, "container": {"env", "TCPVERBS_LOCAL=tcp", container},
+		"key": {"env", "TCPVERBS_LOCAL=tcp", "TCPVERBS_KEY_FILE=" + key},
+	} {
 		run := func(t *testing.T, args ...string) string {
 			t.Parallel()
 			h := testenv.Loopback(t)
@@ -37,15 +40,14 @@ func TestMemoryThatLeavesItsRegion(t *testing.T) {
 }
 
 func TestWordsDoNotTear(t *testing.T) {
-	h := testenv.Loopback(t)
-	h.Start(h.Verbs(nil, compile(t, "words.c"))).Finish()
+	program := compile(t, "words.c")
+	onLoopback(t, "words", func(_ *testing.T, h *testenv.Host) { h.Start(h.Verbs(nil, program)).Finish() })
 }
 
 func TestReceiverThatEndsAtOnceHasAcknowledged(t *testing.T) {
 	program := compile(t, "ending.c")
 	for _, way := range []string{"quick_exit", "execl", "execlp", "execle", "execv", "execvp", "execve", "execvpe", "fexecve", "execveat"} {
-		t.Run(way, func(t *testing.T) {
-			h := testenv.Loopback(t)
+		onLoopback(t, way, func(t *testing.T, h *testenv.Host) {
 			h.Start(h.Verbs(nil, program, way)).Finish()
 		})
 	}

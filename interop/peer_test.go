@@ -159,7 +159,7 @@ func TestTrafficSurvivesARelay(t *testing.T) {
 		relay(t, addrs[1], addrs[3], addrs[0], ports.First)
 		var ends [2]*pair.End
 		for i := range ends {
-			ends[i] = pair.Open(t, pair.Config{IO: engine, Ports: ports, Options: []provider.Option{provider.WithAddr(addrs[2*i])}})
+			ends[i] = pair.Open(t, pair.Config{IO: engine, Ports: ports, Options: []provider.Option{provider.WithAddr(addrs[2*i]), provider.WithLocal("tcp")}})
 		}
 		var rounds atomic.Int64
 		stop, cancel := context.WithCancel(t.Context())

@@ -20,6 +20,15 @@ const (
 // TestPyverbs runs rdma-core's own suite, less its vendor modules. Every test in
 // pyverbs-passing.txt must pass, and no other may fail.
 func TestPyverbs(t *testing.T) {
+	for _, link := range testenv.Links {
+		t.Run(link, func(t *testing.T) {
+			t.Parallel()
+			pyverbs(t, link)
+		})
+	}
+}
+
+func pyverbs(t *testing.T, link string) {
 	testenv.Need(t, python, "gunzip")
 	if found, _ := filepath.Glob(pyverbsHome + "/test_qp.py*"); len(found) == 0 {
 		testenv.Skip(t, "%s is missing; reinstall python3-pyverbs with its documentation", pyverbsHome)
@@ -27,7 +36,7 @@ func TestPyverbs(t *testing.T) {
 	a, _ := testenv.TwoHosts(t)
 	dir := t.TempDir()
 	a.Run("sh", "-c", `cd "$1" && cp -r "$2" tests && gunzip tests/*.gz && rm tests/test_mlx5* tests/test_efa* tests/test_cuda*`, "sh", dir, pyverbsHome)
-	cmd := a.Verbs([]string{"TCPVERBS_LOG=error"}, python, filepath.Join(testenv.Root(t), "interop/testdata/pyverbs_suite.py"))
+	cmd := a.Verbs([]string{"TCPVERBS_LOG=error", "TCPVERBS_LOCAL=" + link}, python, filepath.Join(testenv.Root(t), "interop/testdata/pyverbs_suite.py"))
 	cmd.Dir = dir
 	suite := a.Start(cmd)
 	suite.Patience = 3 * testenv.Patience

@@ -11,8 +11,7 @@ import (
 func TestSharedQueues(t *testing.T) {
 	program := compile(t, "queues.c")
 	for _, name := range []string{"order_and_depth", "states", "short_polls", "extended", "slots", "destroyed", "forked", "threads", "racing_posts", "growth", "batches", "resized_srq", "refusals", "withdrawals"} {
-		t.Run(name, func(t *testing.T) {
-			h := testenv.Loopback(t)
+		onLoopback(t, name, func(t *testing.T, h *testenv.Host) {
 			h.Start(h.Verbs(nil, program, name)).Finish()
 		})
 	}

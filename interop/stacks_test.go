@@ -26,13 +26,13 @@ func ucxPerftest(t *testing.T, program string, env ...string) {
 		{"ucp_put_lat", 8, 200}, {"ucp_put_bw", 100000, 50}, {"ucp_get", 100000, 50},
 		{"ucp_fadd", 8, 200}, {"ucp_cswap", 8, 200}, {"ucp_swap", 8, 200}, {"ucp_add", 8, 200},
 	} {
-		t.Run(c.test, func(t *testing.T) {
-			a, b := testenv.TwoHosts(t)
+		onLinks(t, c.test, func(t *testing.T, a, b *testenv.Host) string {
 			server, client := duo{
 				server: program, client: fmt.Sprintf("%s PEER -t %s -s %d -n %d -w 5", program, c.test, c.size, c.count),
 				port: ucxPort, env: env, moved: uint64(c.size * c.count),
 			}.run(t, a, b)
 			assert.NotContains(t, server+client, "ERROR")
+			return server + client
 		})
 	}
 }
@@ -56,9 +56,9 @@ func TestUCX(t *testing.T) {
 
 func fiPingpong(t *testing.T, env ...string) {
 	for endpoint, moved := range map[string]uint64{"msg": 1 << 20, "rdm": 1 << 20, "dgram": 10000} {
-		t.Run(endpoint, func(t *testing.T) {
-			a, b := testenv.TwoHosts(t)
-			duo{server: "fi_pingpong -p verbs -c -S all -I 3 -e " + endpoint, port: libfabricPort, env: env, moved: moved}.run(t, a, b)
+		onLinks(t, endpoint, func(t *testing.T, a, b *testenv.Host) string {
+			server, _ := duo{server: "fi_pingpong -p verbs -c -S all -I 3 -e " + endpoint, port: libfabricPort, env: env, moved: moved}.run(t, a, b)
+			return server
 		})
 	}
 }
@@ -85,8 +85,11 @@ var mpiStacks = map[string]string{
 
 // mpirun starts one rank on each of four hosts, with an agent in place of ssh.
 func mpirun(t *testing.T, flags string, args ...string) *testenv.Process {
+	return mpirunOn(t, testenv.NewNetwork(t, 4, testenv.Options{}).Hosts, flags, args...)
+}
+
+func mpirunOn(t *testing.T, hosts []*testenv.Host, flags string, args ...string) *testenv.Process {
 	testenv.Need(t, "mpirun", "mpicc")
-	hosts := testenv.NewNetwork(t, 4, testenv.Options{}).Hosts
 	program := filepath.Join(t.TempDir(), "mpi")
 	hosts[0].Run("mpicc", "-O2", "-Wall", "-Wextra", "-Werror", "-o", program, filepath.Join(testenv.Root(t), "interop/testdata/mpi.c"))
 	agent, names := "#!/bin/sh\nhost=$1\nshift\ncase $host in\n", []string{}

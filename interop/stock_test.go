@@ -21,18 +21,18 @@ func TestDevinfo(t *testing.T) {
 	assert.NotContains(t, out, "tcpverbs:")
 }
 
-func TestReliableProgramsOnBothEngines(t *testing.T) {
+func TestReliablePrograms(t *testing.T) {
 	lines := []string{"ibv_rc_pingpong", "ibv_rc_pingpong -c -s 100000 -n 50", "ibv_rc_pingpong -e"}
 	for _, verb := range []string{"send", "write", "read", "atomic"} {
 		lines = append(lines, "ib_"+verb+"_lat -F -n 200", "ib_"+verb+"_bw -F -n 200")
 	}
 	testenv.Engines(t, func(t *testing.T, io string) {
 		for _, line := range lines {
-			t.Run(line, func(t *testing.T) {
-				a, b := testenv.TwoHosts(t)
+			onLinks(t, line, func(t *testing.T, a, b *testenv.Host) string {
 				server, client := duo{server: line, port: perftestPort, env: []string{"TCPVERBS_IO=" + io}, moved: 400}.run(t, a, b)
 				assert.Equal(t, io, testenv.Total(client).IO)
 				assert.NotContains(t, server, "invalid data")
+				return server + client
 			})
 		}
 	})
@@ -47,8 +47,7 @@ func TestOtherTransportsAndVerbs(t *testing.T) {
 		"ib_send_bw -F --use-srq -q 4 -n 200", "ib_send_bw -F -b -n 200", "ib_send_lat -F -e", "ib_write_bw -F -l 16 -s 8 -n 1600",
 		"ib_send_lat -F -R", "ib_write_bw -F -R -q 4 -n 100", "ib_read_lat -F -R",
 	} {
-		t.Run(line, func(t *testing.T) {
-			a, b := testenv.TwoHosts(t)
+		onLinks(t, line, func(t *testing.T, a, b *testenv.Host) string {
 			d := duo{server: line, port: perftestPort, moved: 1000}
 			if strings.Contains(line, " -R") {
 				d.port = overCM
@@ -56,6 +55,7 @@ func TestOtherTransportsAndVerbs(t *testing.T) {
 			server, _ := d.run(t, a, b)
 			assert.NotContains(t, server, "invalid data")
 			assert.NotContains(t, server, "Did not get Message")
+			return server
 		})
 	}
 }
@@ -71,11 +71,11 @@ func TestConnectionManagerPrograms(t *testing.T) {
 		{server: "rstream -T v -S 65536 -C 20 -I 2", client: "rstream -T v -S 65536 -C 20 -I 2 -s PEER", moved: 5e6},
 		{server: "rstream -T v -T b -S 100 -C 50 -I 5", client: "rstream -T v -T b -S 100 -C 50 -I 5 -s PEER", moved: 50_000},
 	} {
-		t.Run(d.server, func(t *testing.T) {
-			a, b := testenv.TwoHosts(t)
+		onLinks(t, d.server, func(t *testing.T, a, b *testenv.Host) string {
 			server, client := d.run(t, a, b)
 			assert.NotContains(t, server+client, "mismatch")
 			assert.NotContains(t, server+client, "verification failed")
+			return server + client
 		})
 	}
 }

@@ -42,7 +42,7 @@ $(BENCH_GO): $(BENCH)/%: FORCE
 
 $(BENCH)/tcp: bench/programs/tcp.c $(BENCH_COMMON)
 	@mkdir -p $(@D)
-	$(CC) $(BENCH_CFLAGS) -o $@ $(filter %.c,$^)
+	$(CC) $(BENCH_CFLAGS) -pthread -o $@ $(filter %.c,$^)
 
 $(BENCH)/mpi: bench/programs/mpi.c $(BENCH_COMMON)
 	@mkdir -p $(@D)

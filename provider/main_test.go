@@ -16,7 +16,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-func TestMain(m *testing.M) { testenv.Main(m) }
+func TestMain(m *testing.M) { testenv.MainOnLinks(m) }
 
 // moment is how long a test watches for something that must not happen. A slow machine can make
 // such a check miss a fault, but never fail.

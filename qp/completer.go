@@ -73,7 +73,8 @@ func (q *QP) placeResponse(p []byte) {
 
 func (q *QP) finishResponse() {
 	r := &q.req
-	r.fetches, r.refusals, r.result.done = r.fetches-1, 0, 0
+	r.count(q.sq.Front(), -1)
+	r.refusals, r.result.done = 0, 0
 	q.finishSend(verbs.Success)
 	q.advance()
 }

@@ -64,7 +64,7 @@ func (q *QP) framePredicted(out *Output) (ok bool) {
 			be.PutUint64(h[16:], w.Addr)
 			be.PutUint64(h[24:], uint64(w.Key)<<32|w.Total)
 		case verbs.OpRead:
-			if r.fetches >= int(q.attr.MaxRdAtomic) || w.Count == 0 || q.find(w, verbs.AccessLocalWrite) == 0 {
+			if !q.mayFetch(w) || w.Count == 0 || q.find(w, verbs.AccessLocalWrite) == 0 {
 				return true
 			}
 			opcode, extension, n = framing.OpRead, rangeSize, 0
@@ -80,7 +80,7 @@ func (q *QP) framePredicted(out *Output) (ok bool) {
 		start += framing.HeaderSize + extension
 		frames := out.buf[:start+n]
 		if opcode == framing.OpRead {
-			r.fetches++
+			r.count(w, 1)
 		} else if w.Count == 0 {
 			copy(frames[start:], w.Inline())
 		} else if source := q.find(w, 0); source != 0 {
@@ -208,7 +208,7 @@ func (q *QP) acknowledged(ack framing.MSN) bool {
 func (q *QP) readPredicted(p []byte) int {
 	const size = framing.HeaderSize + rangeSize
 	be, s := binary.BigEndian, &q.resp
-	if len(p) < size || !s.started || !s.established || s.responses.Tail()-s.unsent >= framing.MaxReads {
+	if len(p) < size || !s.started || !s.established || s.responses.Tail()-s.unsent >= q.maxReplies() {
 		return 0
 	}
 	first, second := be.Uint64(p), be.Uint64(p[8:])
@@ -222,7 +222,7 @@ func (q *QP) readPredicted(p []byte) int {
 		return 0
 	}
 	source.Load(s.nextCopy(sge.Length))
-	s.queueRead(sge)
+	q.queueRead(sge)
 	q.carriedOut(framing.Flags(first>>48), 0)
 	return size
 }

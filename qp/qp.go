@@ -72,6 +72,7 @@ type QP struct {
 	frame   frameKind // where the payload of the frame being read goes
 	midway  bool      // the decoder is inside a frame
 	bulk    bool      // the last payload was worth placing directly
+	deep    bool      // see Agree
 	wary    bool      // see Faulted
 
 	queued    int  // bytes of datagrams in this QP's paths

@@ -12,7 +12,7 @@ import (
 // replies is what the responder owes the peer. No acknowledgement or refusal
 // passes a response that has not been sent.
 type replies struct {
-	// responses keeps the last framing.MaxReads, sent or not: after a broken
+	// responses keeps the last maxReplies, sent or not: after a broken
 	// connection the peer may lack any of them, and an atomic cannot be repeated.
 	responses fifo.Queue[reply]
 	unsent    uint32 // the first of them that is not all sent,
@@ -61,17 +61,28 @@ func (s *responder) told(ack framing.MSN) {
 	s.ackWanted = s.ackWanted && ack != framing.MSN(s.expect)
 }
 
+func (q *QP) maxReplies() uint32 {
+	if q.deep {
+		return framing.MaxDeepReads
+	}
+	return framing.MaxReads
+}
+
+// Agree tells the QP of the features that its peer has too.
+func (q *QP) Agree(features uint32) { q.deep = features&framing.FeatureDeepReads != 0 }
+
 func (q *QP) hasRoomToReply() bool {
 	s := &q.resp
-	if s.responses.Tail()-s.unsent < framing.MaxReads {
+	if s.responses.Tail()-s.unsent < q.maxReplies() {
 		return true
 	}
-	q.refuse(framing.NakInvalidRequest, 0, fmt.Errorf("the peer has more than %d reads and atomics in flight", framing.MaxReads))
+	q.refuse(framing.NakInvalidRequest, 0, fmt.Errorf("the peer has more than %d reads and atomics in flight", q.maxReplies()))
 	return false
 }
 
-func (s *responder) queueReply() *reply {
-	if s.responses.Len() == framing.MaxReads {
+func (q *QP) queueReply() *reply {
+	s := &q.resp
+	if s.responses.Len() >= int(q.maxReplies()) {
 		s.responses.Pop()
 	}
 	r := s.responses.Push()
@@ -79,8 +90,8 @@ func (s *responder) queueReply() *reply {
 	return r
 }
 
-func (s *responder) queueAtomic(old uint64) {
-	r := s.queueReply()
+func (q *QP) queueAtomic(old uint64) {
+	r := q.queueReply()
 	r.atomic, r.value = true, old
 }
 
@@ -90,8 +101,8 @@ func (s *responder) nextCopy(n uint32) []byte {
 	return s.spare
 }
 
-func (s *responder) queueRead(source verbs.SGE) {
-	r := s.queueReply()
+func (q *QP) queueRead(source verbs.SGE) {
+	r, s := q.queueReply(), &q.resp
 	if r.source[0] = source; source.Length <= copyLimit {
 		r.copied, s.spare = s.spare, r.copied
 	}

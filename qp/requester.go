@@ -16,6 +16,7 @@ type requester struct {
 	begun   uint64 // the first request of which nothing has ever gone
 	nextMSN framing.MSN
 	fetches int  // reads and atomics between head and next
+	long    int  // those of them that the peer does not carry out as they arrive
 	started bool // this connection has carried OpStart
 
 	// A local fault in the request at next waits here until that is the oldest.
@@ -45,10 +46,25 @@ func (q *QP) sendable() *queue.SendWQE {
 		return nil
 	}
 	w := q.sq.At(r.next)
-	if r.fetches > 0 && (w.Has(verbs.SendFence) || w.Class == fetching && r.fetches >= int(q.attr.MaxRdAtomic)) {
+	if r.fetches > 0 && (w.Has(verbs.SendFence) || w.Class == fetching && !q.mayFetch(w)) {
 		return nil
 	}
 	return w
+}
+
+// mayFetch reports whether a read or an atomic may join those in flight. Short ones are carried out
+// as they arrive, so a program that has asked for the most cannot tell if more are on their way.
+func (q *QP) mayFetch(w *queue.SendWQE) bool {
+	r := &q.req
+	return r.fetches < int(q.attr.MaxRdAtomic) ||
+		q.deep && q.attr.MaxRdAtomic == framing.MaxReads && r.fetches < framing.MaxDeepReads && r.long == 0 && w.Total <= copyLimit
+}
+
+// count adds a read or an atomic to those in flight, or with -1 takes it away.
+func (r *requester) count(w *queue.SendWQE, change int) {
+	if r.fetches += change; w.Total > copyLimit {
+		r.long += change
+	}
 }
 
 // advance does whatever needs no connection: datagrams, local requests, and the
@@ -161,7 +177,7 @@ func (q *QP) frameRequest(out *Output, w *queue.SendWQE) error {
 	if r.offset += h.Length; ends {
 		r.next, r.offset = r.next+1, 0
 		if w.Class == fetching {
-			r.fetches++
+			r.count(w, 1)
 		}
 	}
 	return nil
@@ -173,10 +189,10 @@ func (q *QP) rewind(pos uint64, offset uint32) {
 	if pos != r.next {
 		r.why = nil // it will be found again
 	}
-	r.next, r.offset, r.fetches = pos, offset, 0
+	r.next, r.offset, r.fetches, r.long = pos, offset, 0, 0
 	for at := q.sq.Head(); at != pos; at++ {
-		if q.sq.At(at).Class == fetching {
-			r.fetches++
+		if w := q.sq.At(at); w.Class == fetching {
+			r.count(w, 1)
 		}
 	}
 }

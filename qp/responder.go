@@ -228,7 +228,7 @@ func (q *QP) read(h *framing.Header) {
 		q.denied("read", q.user.Explain(source, verbs.AccessRemoteRead))
 		return
 	}
-	q.resp.queueRead(source)
+	q.queueRead(source)
 	q.carriedOut(h.Flags, 0)
 }
 
@@ -264,7 +264,7 @@ func (q *QP) atomic(h *framing.Header) {
 		return
 	}
 	if h.Opcode != framing.OpAtomicWrite {
-		q.resp.queueAtomic(old)
+		q.queueAtomic(old)
 	}
 	q.carriedOut(h.Flags, 0)
 }

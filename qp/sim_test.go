@@ -44,8 +44,16 @@ func simulate(t *rapid.T) {
 	memory := rapid.SampledFrom([]int{64, 3000, 3 * DirectFrom}).Draw(t, "memory")
 	first := rapid.SampledFrom([]uint64{0, 1<<15 - 5, 1<<16 - 5, 1<<32 - 5}).Draw(t, "first MSN")
 	reads := rapid.Uint8Range(0, framing.MaxReads).Draw(t, "max_rd_atomic")
+	deep := rapid.Bool().Draw(t, "deep reads")
+	if deep {
+		reads = framing.MaxReads
+	}
 	faulty := rapid.Bool().Draw(t, "faulty")
 	a, b := newWorld(t, first, func(attr *verbs.QPAttr) { attr.MaxRdAtomic = reads })
+	if deep {
+		a.qp.Agree(framing.FeatureDeepReads)
+		b.qp.Agree(framing.FeatureDeepReads)
+	}
 	programs := []*program{newProgram(a, memory), newProgram(b, memory)}
 	amount := rapid.OneOf(rapid.IntRange(0, 50), rapid.IntRange(0, memory), rapid.Just(2*memory))
 	frame := rapid.SampledFrom([]int{memory/9 + 1, memory / 2, framing.MaxPayload})
@@ -53,6 +61,10 @@ func simulate(t *rapid.T) {
 	for range rapid.IntRange(20, 300).Draw(t, "steps") {
 		p := programs[rapid.IntRange(0, 1).Draw(t, "side")]
 		switch action := rapid.Uint64().Draw(t, "action") * 0x9E3779B97F4A7C15 >> 32 % 100; {
+		case action == 1 && p.qp.sq.Len() < 100 && p.qp.config.SendCQ.Len() < 100:
+			for range framing.MaxDeepReads + 5 {
+				p.issue(verbs.OpFetchAdd, 0, 8, 0, false)
+			}
 		case action < 22:
 			p.issue(rapid.SampledFrom(simulatedOps).Draw(t, "op"), rapid.IntRange(0, memory/2).Draw(t, "offset"), amount.Draw(t, "size"),
 				verbs.SendFlags(rapid.IntRange(0, 3).Draw(t, "flags")), faulty && action == 21)

@@ -15,7 +15,7 @@ import (
 // record, and the receiver reads it with process_vm_readv.
 
 // LendFrom is the length from which a part is worth a system call.
-const LendFrom = 32 << 10
+const LendFrom = 64 << 10
 
 // loan is the start of such a record's payload. The extents follow it.
 type loan struct {
@@ -111,10 +111,10 @@ func (l *Link) Recall() int {
 type borrower struct {
 	borrowed *loan
 	// extents has the mark's, and then what is still to be read.
-	extents       []extent
-	read, total   uint64
-	wanted, found uint64 // the mark
-	into          []unix.Iovec
+	extents, storage []extent
+	read, total      uint64
+	wanted, found    uint64 // the mark
+	into             []unix.Iovec
 }
 
 // beginLoan copies the record at the head, and reports whether it makes sense.
@@ -123,7 +123,8 @@ func (l *Link) beginLoan(length uint64) bool {
 		return false
 	}
 	record, extents := loanAt(l.in, l.head, (length-loanSize)/extentSize)
-	l.extents = append(append(make([]extent, 0, 1+len(extents)), extent{}), extents...)
+	l.extents = append(append(l.storage[:0], extent{}), extents...)
+	l.storage = l.extents
 	l.extents[0], l.wanted, l.read, l.total = extent{record.markAt, 8}, record.mark, 0, 0
 	for _, e := range l.extents[1:] {
 		if l.total += e.length; e.length-1 >= maxLoan || l.total > maxLoan {
@@ -174,14 +175,24 @@ func (l *Link) readPeer(c *cursor) int {
 	}
 	l.found = ^l.wanted
 	l.into = append(l.into[:0], unix.Iovec{Base: (*byte)(unsafe.Pointer(&l.found)), Len: 8})
+	room := uint64(8)
 	for i, p := range c.parts[:min(len(c.parts), maxVectors-1)] {
 		if i == 0 {
 			p = c.front()
 		}
 		l.into = append(l.into, unix.Iovec{Base: &p[0], Len: uint64(len(p))})
+		room += uint64(len(p))
 	}
+	// The kernel pins all of an extent, however little of it there is room for.
+	last := 0
+	for ; last < len(l.extents)-1 && room > l.extents[last].length; last++ {
+		room -= l.extents[last].length
+	}
+	whole := l.extents[last].length
+	l.extents[last].length = min(whole, room)
 	n, _, errno := syscall.RawSyscall6(unix.SYS_PROCESS_VM_READV, uintptr(l.peer),
-		uintptr(unsafe.Pointer(&l.into[0])), uintptr(len(l.into)), uintptr(unsafe.Pointer(&l.extents[0])), uintptr(len(l.extents)), 0)
+		uintptr(unsafe.Pointer(&l.into[0])), uintptr(len(l.into)), uintptr(unsafe.Pointer(&l.extents[0])), uintptr(last+1), 0)
+	l.extents[last].length = whole
 	if clear(l.into); errno != 0 {
 		return 0
 	}

@@ -1,5 +1,5 @@
 // Command profile writes the CPU profile that guides the compiler to standard
-// output. It runs both ends of each test of tcpverbs-perf, on loopback.
+// output. It runs both ends of each test of tcpverbs-perf, on each link within a host.
 package main
 
 import (
@@ -17,13 +17,17 @@ import (
 )
 
 func main() {
-	if err := run(); err != nil {
+	err := pprof.StartCPUProfile(os.Stdout)
+	if err == nil {
+		err = errors.Join(run("tcp"), run("shm"))
+	}
+	if pprof.StopCPUProfile(); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run() error {
-	device, err := provider.Open(provider.WithAddr("127.0.0.1"))
+func run(link string) error {
+	device, err := provider.Open(provider.WithAddr("127.0.0.1"), provider.WithLocal(link))
 	if err != nil {
 		return err
 	}
@@ -32,17 +36,13 @@ func run() error {
 	if err != nil {
 		return err
 	}
-	if err := pprof.StartCPUProfile(os.Stdout); err != nil {
-		return err
-	}
-	defer pprof.StopCPUProfile()
 	for _, test := range perf.Tests {
 		// Only for small messages is the time ours rather than the kernel's.
 		spec := perf.Spec{Test: test, Size: 64, QPs: 1, Depth: 128}
 		if strings.HasPrefix(test, "atomic") {
 			spec.Size = 8
 		}
-		if _, err := client.Measure(context.Background(), spec, perf.Length{Duration: 10 * time.Second}); err != nil {
+		if _, err := client.Measure(context.Background(), spec, perf.Length{Duration: 2500 * time.Millisecond}); err != nil {
 			return err
 		}
 	}

@@ -11,7 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { ROUND_TRIPS = 8000, SETTLE_MS = 200, IDLE_MS = 400 };
+enum { ROUND_TRIPS = 8000, SETTLE_MS = 800, IDLE_MS = 400 };
 
 static double resident_bytes(void)
 {

@@ -3,12 +3,15 @@
  *
  *   tcp spin|block SIZE COUNT PORT [HOST]    ping-pong, on non-blocking or blocking calls
  *   tcp rounds SIZE COUNT PORT [HOST]        blocking ping-pong for ever, with a line every COUNT
+ *   tcp relay SIZE COUNT PORT [HOST]         the same, with a second thread that receives
  *   tcp stream SIZE COUNT PORT [HOST]        one write for each message, spinning
  *   tcp window CC FROM UNTIL PORT [HOST]     bytes that arrive between two clock readings
  */
 #include "common.h"
 
 #include <errno.h>
+#include <pthread.h>
+#include <semaphore.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -64,20 +67,43 @@ static void ping_pong(int fd, bool client, size_t size, size_t count, int flags)
 }
 
 /* The line is as long as that of "rping -v", so that both fill their output's buffer as often. */
-static _Noreturn void rounds(int fd, bool client, size_t size, size_t count)
+struct inbox {
+	int fd;
+	size_t size;
+	sem_t arrived;
+};
+
+static void *relay(void *argument)
+{
+	struct inbox *in = argument;
+
+	for (char *p = buffer(in->size);; sem_post(&in->arrived))
+		recv_all(in->fd, p, in->size, 0);
+	return NULL;
+}
+
+static _Noreturn void rounds(int fd, bool client, size_t size, size_t count, bool relayed)
 {
 	char *p = buffer(size);
+	struct inbox in = { .fd = fd, .size = size };
+	pthread_t thread;
 
+	MUST(!relayed || (!sem_init(&in.arrived, 0, 0) && !pthread_create(&thread, NULL, relay, &in)));
 	for (long round = 0;; round++) {
 		for (size_t i = 0; i < count; i++) {
 			if (client)
 				send_all(fd, p, size, 0);
-			recv_all(fd, p, size, 0);
+			if (relayed)
+				MUST(!sem_wait(&in.arrived));
+			else
+				recv_all(fd, p, size, 0);
 			if (!client)
 				send_all(fd, p, size, 0);
 		}
-		if (client)
+		if (client) {
 			printf("%74ld\n", round);
+			fflush(stdout);
+		}
 	}
 }
 
@@ -142,8 +168,8 @@ int main(int argc, char **argv)
 
 	if (strcmp(mode, "stream") == 0)
 		stream(fd, argc > 5, size, count);
-	else if (strcmp(mode, "rounds") == 0)
-		rounds(fd, argc > 5, size, count);
+	else if (strcmp(mode, "rounds") == 0 || strcmp(mode, "relay") == 0)
+		rounds(fd, argc > 5, size, count, strcmp(mode, "relay") == 0);
 	else
 		ping_pong(fd, argc > 5, size, count, strcmp(mode, "spin") == 0 ? MSG_DONTWAIT : 0);
 	return 0;

@@ -75,7 +75,7 @@ func columns(res *perf.Result) []column {
 	} else {
 		all = append(all, column{"BW average[MB/sec]", fixed(res.BytesPerSecond/(1<<20), 2)}, column{"MsgRate[Mpps]", fixed(res.MessagesPerSecond/1e6, 6)})
 	}
-	return append(all, column{"CPU[usec/msg]", fixed(res.CPUMicrosPerMessage, 2)}, column{"CPU[sec/GB]", fixed(res.CPUSecondsPerGB, 2)}, column{"over", res.Transport})
+	return append(all, column{"CPU[usec/msg]", fixed(res.CPUMicrosPerMessage, 2)}, column{"CPU[sec/GB]", fixed(res.CPUSecondsPerGB, 2)}, column{"link", string(res.Link)}, column{"over", res.Transport})
 }
 
 func (r *report) add(res perf.Result) {
@@ -114,7 +114,7 @@ func (r *report) finish() error {
 }
 
 func (r *report) draw() ([]byte, error) {
-	lines := []perfplot.Line{{Label: "tcpverbs"}}
+	lines := []perfplot.Line{{Label: "tcpverbs, " + string(r.Results[0].Link)}}
 	if r.test.baseline {
 		lines = append(lines, perfplot.Line{Label: "bare TCP"})
 	}

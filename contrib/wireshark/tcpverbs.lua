@@ -101,11 +101,11 @@ local function frame(bytes, tree)
 end
 
 -- Says what starts at the beginning of bytes, and its length, or else nothing. The three cannot be
--- mistaken for each other: no opcode is "T", and SEND_FIRST's flags are never a greeting's 56.
+-- mistaken for each other: no opcode is "T", and SEND_FIRST's flags are never a greeting's length.
 local function identify(bytes)
 	if bytes:len() < 8 then return frame end
 	if bytes(0, 4):string() == "TCPV" then return preamble, 8 end
-	if bytes(0, 2):uint() == 56 then return greeting, 56 end
+	if bytes(0, 2):uint() >= 56 and bytes(0, 2):uint() < 256 then return greeting, bytes(0, 2):uint() end
 	if not opcodes[bytes(0, 1):uint()] then return end
 	if bytes:len() < 16 then return frame end
 	local length = bytes(8, 4):uint()

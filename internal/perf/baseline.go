@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // requestSize is what the baseline sends to ask for a read or an atomic.
@@ -78,3 +80,5 @@ func (b *bareEnd) move(ctx context.Context, fd, send, receive int) error {
 	}
 	return nil
 }
+
+func (*bareEnd) link() verbs.Link { return verbs.LinkTCP }

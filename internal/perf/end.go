@@ -110,6 +110,8 @@ func (e *end) close() {
 	}
 }
 
+func (e *end) link() verbs.Link { return e.lanes[0].qp.Stats().Link }
+
 func (e *end) place() *place {
 	p := &place{Addr: e.mr.Addr(), RKey: e.mr.RKey()}
 	for _, l := range e.lanes {

@@ -5,6 +5,8 @@ import (
 	"math/rand/v2"
 	"slices"
 	"time"
+
+	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // maxSamples bounds the latencies that are kept. Beyond it they are a random sample.
@@ -12,13 +14,14 @@ const maxSamples = 1 << 22
 
 // Result is one measurement. Its JSON names are kept for good.
 type Result struct {
-	Transport         string   `json:"transport"` // "verbs" or "tcp"
-	Size              int      `json:"size"`
-	Iterations        int      `json:"iterations"` // on all QPs, in both directions
-	Seconds           float64  `json:"seconds"`
-	BytesPerSecond    float64  `json:"bytes_per_second"`
-	MessagesPerSecond float64  `json:"messages_per_second"`
-	Latency           *Latency `json:"latency_us,omitempty"`
+	Transport         string     `json:"transport"` // "verbs" or "tcp"
+	Link              verbs.Link `json:"link"`      // "tcp" or "shm"
+	Size              int        `json:"size"`
+	Iterations        int        `json:"iterations"` // on all QPs, in both directions
+	Seconds           float64    `json:"seconds"`
+	BytesPerSecond    float64    `json:"bytes_per_second"`
+	MessagesPerSecond float64    `json:"messages_per_second"`
+	Latency           *Latency   `json:"latency_us,omitempty"`
 	// The CPU time is that of both processes together.
 	CPUMicrosPerMessage float64 `json:"cpu_us_per_message"`
 	CPUSecondsPerGB     float64 `json:"cpu_seconds_per_gb"`
@@ -66,8 +69,8 @@ func (t *tally) sample(d time.Duration) {
 	}
 }
 
-func (t *tally) result(spec *Spec) Result {
-	r := Result{Transport: "verbs", Size: spec.Size, Iterations: t.iterations * spec.QPs, Seconds: t.elapsed.Seconds()}
+func (t *tally) result(spec *Spec, link verbs.Link) Result {
+	r := Result{Transport: "verbs", Link: link, Size: spec.Size, Iterations: t.iterations * spec.QPs, Seconds: t.elapsed.Seconds()}
 	if spec.Baseline {
 		r.Transport = "tcp"
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/provider"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // runner is one end of a measurement.
@@ -19,6 +20,7 @@ type runner interface {
 	connect(*place) error
 	// run does n iterations on each QP. The client's gives each latency to sample.
 	run(ctx context.Context, n int, sample func(time.Duration)) error
+	link() verbs.Link
 	close()
 }
 
@@ -139,7 +141,7 @@ func (cl *Client) Measure(ctx context.Context, spec Spec, length Length) (Result
 	if err != nil {
 		return Result{}, fmt.Errorf("%s at %d bytes: %w", spec.Test, spec.Size, err)
 	}
-	return total.result(&spec), nil
+	return total.result(&spec, r.link()), nil
 }
 
 // batches measures in stretches of about a quarter of a second, after two short

@@ -39,6 +39,24 @@ var errNotIsolated = errors.New("TestMain does not call testenv.Main")
 // the caller is root, and exits. Only loopback is up there, so packages can run side by side.
 // Where namespaces are forbidden the tests run in place, and those that need them skip.
 func Main(m *testing.M) {
+	isolate()
+	os.Exit(m.Run())
+}
+
+// MainOnLinks is Main that runs the tests once for each link within a host.
+func MainOnLinks(m *testing.M) {
+	isolate()
+	for _, link := range Links {
+		_ = os.Setenv("TCPVERBS_LOCAL", link)
+		if code := m.Run(); code != 0 {
+			fmt.Println("That was with TCPVERBS_LOCAL=" + link)
+			os.Exit(code)
+		}
+	}
+}
+
+// isolate returns only in the process that is to run the tests.
+func isolate() {
 	runRole()
 	switch os.Getenv(stageVar) {
 	case stageTests:
@@ -53,7 +71,6 @@ func Main(m *testing.M) {
 		}
 		errNotIsolated = err
 	}
-	os.Exit(m.Run())
 }
 
 // NeedNamespaces skips the test unless it runs in namespaces of its own, where it may change the

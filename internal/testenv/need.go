@@ -31,6 +31,9 @@ func Need(t testing.TB, programs ...string) {
 	}
 }
 
+// Links holds the values of TCPVERBS_LOCAL that name a link.
+var Links = []string{"tcp", "shm"}
+
 // Engines runs test once for each I/O engine, as a subtest. io is a value of TCPVERBS_IO.
 func Engines(t *testing.T, test func(t *testing.T, io string)) {
 	t.Helper()

@@ -13,6 +13,7 @@ type Summary struct {
 	SentMessages, SentBytes         uint64
 	ReceivedMessages, ReceivedBytes uint64
 	Reconnects, ZerocopySends       uint64
+	TCPLinks, SharedLinks           uint64
 	IO                              string
 }
 
@@ -27,7 +28,7 @@ func Summaries(output string) []Summary {
 		counters := map[string]*uint64{
 			"pid": &s.PID, "qps": &s.QPs, "sent_messages": &s.SentMessages, "sent_bytes": &s.SentBytes,
 			"received_messages": &s.ReceivedMessages, "received_bytes": &s.ReceivedBytes,
-			"reconnects": &s.Reconnects, "zerocopy_sends": &s.ZerocopySends,
+			"reconnects": &s.Reconnects, "zerocopy_sends": &s.ZerocopySends, "tcp_links": &s.TCPLinks, "shm_links": &s.SharedLinks,
 		}
 		for field := range strings.FieldsSeq(match[1]) {
 			name, value, _ := strings.Cut(field, "=")
@@ -47,6 +48,8 @@ func Total(output string) Summary {
 	var sum Summary
 	for _, s := range Summaries(output) {
 		sum.PID, sum.IO = s.PID, s.IO
+		sum.TCPLinks += s.TCPLinks
+		sum.SharedLinks += s.SharedLinks
 		sum.QPs += s.QPs
 		sum.SentMessages += s.SentMessages
 		sum.SentBytes += s.SentBytes

@@ -29,7 +29,7 @@ func (g *Group) startSpinning() {
 // stopSpinning makes every link wake the poller again.
 func (g *Group) stopSpinning() {
 	if g.spinning {
-		g.spinning = false
+		g.spinning, g.unfinished = false, true
 		g.reviewBusyPoll()
 		for _, l := range g.recent {
 			g.listen(l)

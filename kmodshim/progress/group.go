@@ -56,7 +56,7 @@ type Group struct {
 	grown   map[*Conn]struct{} // links in shared memory with pages to give back
 	trimmer *time.Timer
 
-	// What unlock has still to do.
+	// What Unlock has still to do, besides seeing whether the workspace must go back.
 	unfinished bool
 	ended      []*QP
 	overrun    []*CQ
@@ -140,7 +140,7 @@ func (g *Group) LockAsleep() {
 // Unlock finishes what callbacks have left, and signals events once the woken
 // thread will not find the lock taken.
 func (g *Group) Unlock() {
-	if g.unfinished || g.workspace != nil && !g.keepsWorkspace() {
+	if g.unfinished {
 		g.unlockSlowly()
 	} else {
 		g.mu.Unlock()
@@ -149,13 +149,10 @@ func (g *Group) Unlock() {
 
 func (g *Group) unlockSlowly() {
 	var few [4]*Channel
-	signals := few[:0]
-	if g.unfinished {
-		g.Finish()
-		signals = append(signals, g.signals...)
-		clear(g.signals)
-		g.signals, g.unfinished = g.signals[:0], false
-	}
+	g.Finish()
+	signals := append(few[:0], g.signals...)
+	clear(g.signals)
+	g.signals, g.unfinished = g.signals[:0], false
 	if g.workspace != nil && !g.keepsWorkspace() {
 		g.returnWorkspace()
 	}
@@ -192,10 +189,10 @@ func (g *Group) Clock() pace.Instant {
 // A send or receive takes about as long as copying callCost bytes.
 const callCost = 8 << 10
 
-// roughClock is clock, except that the last reading will do after one small send
-// or receive. A reading would add most of a hundredth to a message's latency.
+// roughClock is clock, except that the last reading will do after a few small sends
+// and receives. A reading would add most of a hundredth to a message's latency.
 func (g *Group) roughClock() pace.Instant {
-	if g.untimed >= 2*callCost {
+	if g.untimed >= 8*callCost {
 		g.Clock()
 	}
 	return g.now

@@ -82,11 +82,12 @@ func (g *Group) Leave(q *QP) {
 
 // retire gives up the poller and the worker.
 func (g *Group) retire() {
+	g.stopSpinning()
 	if g.poller != nil {
 		g.worker.drop(g)
 		g.poller.Close()
 	}
-	g.poller, g.worker, g.ticking, g.spinning, g.rules, g.due = nil, nil, false, false, pace.Rules{}, [len(g.due)]duties{}
+	g.poller, g.worker, g.ticking, g.rules, g.due = nil, nil, false, pace.Rules{}, [len(g.due)]duties{}
 }
 
 // merge makes one group of two CQs' groups, and returns it locked. The caller

@@ -169,7 +169,7 @@ func (g *Group) readLinks(links []*Conn) (total int) {
 			k.batch.Receive(l.Link, k.plan(r, k.buffer(i)))
 		}
 	}
-	k.batch.Run()
+	g.run()
 	for i, op := 0, 0; i < len(links); i++ {
 		if r := &k.reads[i]; r.link != nil {
 			r.n, r.errno = k.batch.Result(op)
@@ -227,12 +227,16 @@ func (g *Group) arrived(l *Conn, placed int, p []byte) {
 	if l.TLS != nil {
 		l.TLS.Feed(p)
 		g.open(l)
-	} else if len(p) > 0 {
+	} else if l.stash != nil {
 		g.consume(l, p)
+	} else if n, err := l.Stream.Receive(p); n < len(p) || err != nil {
+		g.leftOver(l, p[n:], err)
 	}
 	g.untimed += callCost + placed + len(p)
 	g.rules.Worked(g.roughClock(), machine.Delivered() != before)
-	g.Note(l)
+	if !l.blocked && !l.closed {
+		g.list(l, l.Stream.Urgency())
+	}
 }
 
 // open decrypts all that l's TLS stream has been fed.
@@ -258,15 +262,21 @@ func (g *Group) consume(l *Conn, p []byte) {
 		l.stash = append(l.stash, p...)
 		return
 	}
-	n, err := l.Stream.Receive(p)
+	if n, err := l.Stream.Receive(p); n < len(p) || err != nil {
+		g.leftOver(l, p[n:], err)
+	}
+}
+
+// leftOver deals with input that l's stream has not taken.
+func (g *Group) leftOver(l *Conn, p []byte, err error) {
 	if err != nil {
 		g.Break(l, err)
-	} else if n < len(p) {
-		l.stash, l.stashAt = slices.Clone(p[n:]), g.Clock()
-		g.watch(l)
-		g.stalled = append(g.stalled, l)
-		g.wantTick()
+		return
 	}
+	l.stash, l.stashAt = slices.Clone(p), g.Clock()
+	g.watch(l)
+	g.stalled = append(g.stalled, l)
+	g.wantTick()
 }
 
 // unstall offers stashed input again, and reports whether any was taken.

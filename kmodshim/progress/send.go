@@ -14,6 +14,9 @@ const (
 	// is small if it is sealed, or if more than a few links have plenty to send.
 	batchSize, smallBatchSize, fewLinks = 2 << 20, 256 << 10, 4
 
+	// The peer in shared memory waits between one batch and the next.
+	localBatchSize = 8 << 20
+
 	// Below zeroCopyFrom, pinning pages costs more than copying them.
 	zeroCopyFrom = 128 << 10
 	maxLent      = 64
@@ -141,7 +144,7 @@ func (g *Group) send(links []*Conn) {
 		lending[i] = l.out.Borrowed() >= zeroCopyFrom && len(l.lent) < maxLent && l.zeroCopy.Usable(l.fd)
 		batch.Send(l.Link, l.out.Parts(), lending[i] || l.Local != nil && l.ZeroCopy && l.out.Borrowed() > 0)
 	}
-	batch.Run()
+	g.run()
 	for i, l := range links {
 		count, errno := batch.Result(i)
 		failed[i] = g.sent(l, count, errno, lending[i])
@@ -161,7 +164,9 @@ func (g *Group) prepare(l *Conn) bool {
 		return !l.closed
 	}
 	limit := batchSize
-	if l.TLS != nil || g.blocked > fewLinks {
+	if l.Local != nil && l.ZeroCopy {
+		limit = localBatchSize
+	} else if l.TLS != nil || g.blocked > fewLinks {
 		limit = smallBatchSize
 	}
 	out := g.work().output(limit)

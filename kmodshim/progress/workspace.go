@@ -79,6 +79,7 @@ func (g *Group) work() *workspace {
 
 func (g *Group) borrowWorkspace() {
 	var err error
+	g.unfinished = true
 	if g.workspace, g.lastWorkspace, err = g.engine.workspaces.Load().take(g.lastWorkspace); err != nil {
 		g.engine.fallBack(err)
 		g.borrowWorkspace()
@@ -89,6 +90,13 @@ func (g *Group) borrowWorkspace() {
 func (g *Group) keepsWorkspace() bool {
 	const most = 8
 	return g.spinning && g.lastWorkspace < most && g.workspace.batch.Lost() == nil
+}
+
+// run carries out the workspace's batch.
+func (g *Group) run() {
+	if g.workspace.batch.Run(); g.workspace.batch.Lost() != nil {
+		g.unfinished = true
+	}
 }
 
 // returnWorkspace gives back g's workspace. One that has lost its ring is never lent again.

@@ -48,13 +48,15 @@ func (s *Session) Accept(now Instant, offer framing.Greeting) (answer framing.Gr
 	if offer.Epoch = s.epoch; s.bind(now, &offer) != nil {
 		return answer, false
 	}
-	return s.greeting(framing.Accepted), true
+	answer = s.greeting(framing.Accepted)
+	answer.Features &= offer.Features
+	return answer, true
 }
 
 // greeting returns this side's, for an offer or an answer.
 func (s *Session) greeting(verdict framing.Verdict) framing.Greeting {
 	g := framing.Greeting{
-		Kind: s.config.Kind, Verdict: verdict, SrcQPN: s.config.Self.QPN, DstQPN: s.peer.QPN,
+		Kind: s.config.Kind, Verdict: verdict, Features: framing.FeatureDeepReads, SrcQPN: s.config.Self.QPN, DstQPN: s.peer.QPN,
 		Session: s.id, PeerSession: s.peerID, Epoch: s.epoch,
 	}
 	g.Requests, g.Responses = s.config.QP.Positions()

@@ -125,7 +125,7 @@ func (s *Session) bind(now Instant, theirs *framing.Greeting) error {
 		s.config.Log.Warnf("%v: dropped a connection: %v", s.owner, err)
 		return err
 	}
-	if s.linked {
+	if s.config.QP.Agree(theirs.Features); s.linked {
 		s.owner.DropLink()
 	}
 	if s.peerID != 0 {

@@ -49,8 +49,7 @@ type CQ struct {
 	entries  []CQE // a power of two long
 	outgrown [][]CQE
 	tail     uint64
-	roomEnd  uint64 // there is surely room up to this position
-	lost     CQE    // stands in for the entry that an overrun has no room for
+	lost     CQE // stands in for the entry that an overrun has no room for
 
 	overrun, watched, withheld bool
 
@@ -85,13 +84,13 @@ func (q *CQ) Resize(size int) error {
 	case size < q.Len():
 		return fault.Invalid("the CQ holds %d entries, more than the new size of %d", q.Len(), size)
 	}
-	q.config.Size, q.roomEnd = size, 0
+	q.config.Size = size
 	return nil
 }
 
 // Reserve returns the next entry, zeroed. The caller fills it in, and calls Commit.
 func (q *CQ) Reserve() *CQE {
-	if q.tail >= q.roomEnd && !q.makeRoom() {
+	if n := q.Len(); (n >= len(q.entries) || n >= q.config.Size || q.overrun) && !q.makeRoom() {
 		return &q.lost
 	}
 	e := q.at(q.tail)
@@ -104,7 +103,6 @@ func (q *CQ) makeRoom() bool {
 		head := q.Shared.Head.Load()
 		switch n := int(q.tail - head/headStep); {
 		case n < min(q.config.Size, len(q.entries)):
-			q.roomEnd = head/headStep + uint64(min(q.config.Size, len(q.entries)))
 			return true
 		case n < q.config.Size:
 			q.grow()

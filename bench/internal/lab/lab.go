@@ -107,6 +107,10 @@ func New(build string) (*Lab, error) {
 	return &Lab{ServerCPU: cpus[0], ClientCPU: cpus[1], Product: build, build: build, paths: map[string]error{}}, nil
 }
 
+// OnTCP gives the flags that keep the product's traffic on TCP within a host. Naming the congestion
+// control that is in use anyway does that, and is understood by every build that can be compared.
+func (l *Lab) OnTCP() []string { return []string{"--cc", CC} }
+
 // Built gives the path of one of the benchmark's own programs.
 func (l *Lab) Built(name string) string { return filepath.Join(l.build, "bench", name) }
 

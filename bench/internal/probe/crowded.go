@@ -25,12 +25,13 @@ func CrowdedRping(busy int) Probe {
 	})
 }
 
-// CrowdedTCP is blocking TCP making the trips of rping's round, among as many busy processes.
-func CrowdedTCP(busy int) Probe {
+// CrowdedTCP is blocking TCP making the trips of rping's round, among as many busy processes. With
+// the mode "relay" in place of "rounds", it has rping's two threads too.
+func CrowdedTCP(mode string, busy int) Probe {
 	// A round has four sends, a read and its response, and a write and its acknowledgement.
 	const roundTrips = "4"
-	return crowded("TCP rounds", busy, func(port int) int { return port }, func(l *lab.Lab, s lab.Side) []string {
-		return slices.Concat([]string{l.Built("tcp"), "rounds", "64", roundTrips, s.Port}, s.Peer)
+	return crowded("TCP "+mode, busy, func(port int) int { return port }, func(l *lab.Lab, s lab.Side) []string {
+		return slices.Concat([]string{l.Built("tcp"), mode, "64", roundTrips, s.Port}, s.Peer)
 	})
 }
 

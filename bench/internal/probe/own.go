@@ -33,17 +33,17 @@ func TLS(size int) Probe {
 func GoAPI(test string, size int) Probe {
 	return paired("tcpverbs-perf "+test, lab.Loopback, isStream(test), size, func(l *lab.Lab, s lab.Side, count string) []string {
 		if s.Peer == nil {
-			return []string{l.Command("tcpverbs-perf"), "serve", "--once", "-p", s.Port}
+			return append([]string{l.Command("tcpverbs-perf"), "serve", "--once", "-p", s.Port}, l.OnTCP()...)
 		}
 		return []string{l.Command("tcpverbs-perf"), test, "--json", "-s", strconv.Itoa(size), "-n", count, "-p", s.Port, s.Peer[0]}
 	}, parseGoAPI)
 }
 
 // Scale is programs/scale.c with that many idle QPs.
-func Scale(qps int) Probe {
-	return fixed(fmt.Sprint(qps, " idle QPs"), "scale", func(ctx context.Context, l *lab.Lab) (string, error) {
+func Scale(qps int, settings ...string) Probe {
+	return fixed(fmt.Sprint(qps, " idle QPs", settings), "scale", func(ctx context.Context, l *lab.Lab) (string, error) {
 		return l.Pair(ctx, lab.Loopback, func(s lab.Side) []string {
-			return append(overVerbs(l, nil, l.Built("scale"), strconv.Itoa(qps), s.Port), s.Peer...)
+			return append(overVerbs(l, settings, l.Built("scale"), strconv.Itoa(qps), s.Port), s.Peer...)
 		})
 	})
 }
@@ -58,10 +58,10 @@ func First(qps int) Probe {
 }
 
 // Habits is programs/habits.c.
-func Habits() Probe {
-	return fixed("habits", "habits", func(ctx context.Context, l *lab.Lab) (string, error) {
+func Habits(settings ...string) Probe {
+	return fixed(fmt.Sprint("habits", settings), "habits", func(ctx context.Context, l *lab.Lab) (string, error) {
 		return l.Pair(ctx, lab.Loopback, func(s lab.Side) []string {
-			return append(overVerbs(l, nil, l.Built("habits"), s.Port), s.Peer...)
+			return append(overVerbs(l, settings, l.Built("habits"), s.Port), s.Peer...)
 		})
 	})
 }

@@ -86,9 +86,12 @@ func fixed(name, work string, run func(context.Context, *lab.Lab) (string, error
 	}}
 }
 
-// overVerbs runs a command through "tcpverbs run" with the given flags.
+// overVerbs runs a command through "tcpverbs run" with the given flags, on TCP unless they say otherwise.
 func overVerbs(l *lab.Lab, flags []string, command ...string) []string {
-	return slices.Concat([]string{l.Command("tcpverbs"), "run"}, flags, []string{"--"}, command)
+	return slices.Concat([]string{l.Command("tcpverbs"), "run"}, l.OnTCP(), flags, []string{"--"}, command)
 }
+
+// Shared is the flags that put a run in shared memory.
+var Shared = []string{"--local", "shm"}
 
 func isStream(test string) bool { return strings.HasSuffix(test, "_bw") }

@@ -2,6 +2,7 @@ package probe
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -109,11 +110,16 @@ func Steps(ctx context.Context, l *lab.Lab, flags ...string) (string, error) {
 }
 
 // UCX is a test of ucx_perftest on UCX's own TCP transport.
-func UCX(path lab.Path, test string, size int) Probe {
-	return paired("UCX "+test, path, isStream(test), size, func(_ *lab.Lab, s lab.Side, count string) []string {
+func UCX(path lab.Path, test string, size int) Probe { return ucx("tcp", path, test, size) }
+
+// UCXShared is one on UCX's shared memory.
+func UCXShared(test string, size int) Probe { return ucx("sm", lab.Loopback, test, size) }
+
+func ucx(transports string, path lab.Path, test string, size int) Probe {
+	return paired("UCX "+transports+" "+test, path, isStream(test), size, func(_ *lab.Lab, s lab.Side, count string) []string {
 		// Its usual warm-up is 10,000 iterations, which would take minutes at the largest sizes.
 		warmUp := min(1000, 32<<20/size)
-		return slices.Concat([]string{"env", "UCX_TLS=tcp", "UCX_NET_DEVICES=" + s.Host.Iface, "ucx_perftest"}, s.Peer,
+		return slices.Concat([]string{"env", "UCX_TLS=" + transports, "UCX_NET_DEVICES=" + s.Host.Iface, "ucx_perftest"}, s.Peer,
 			[]string{"-p", s.Port, "-t", test, "-s", strconv.Itoa(size), "-n", count, "-w", strconv.Itoa(warmUp), "-f", "-v"})
 	}, func(out string) (Figures, error) { return parseUCX(out, size, strings.HasSuffix(test, "_lat")) })
 }
@@ -130,10 +136,10 @@ func Libfabric(size int) Probe {
 }
 
 // MPIOverVerbs is programs/mpi.c on Open MPI, through UCX with no transport but ours.
-func MPIOverVerbs() Probe {
-	return fixed("Open MPI over tcpverbs", "mpi", func(ctx context.Context, l *lab.Lab) (string, error) {
+func MPIOverVerbs(settings ...string) Probe {
+	return fixed(fmt.Sprint("Open MPI over tcpverbs", settings), "mpi", func(ctx context.Context, l *lab.Lab) (string, error) {
 		return mpirun(ctx, l, "--mca pml ucx --mca osc ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any",
-			overVerbs(l, nil, "env", "UCX_TLS=rc_verbs,ud_verbs,self", l.Built("mpi")))
+			overVerbs(l, settings, "env", "UCX_TLS=rc_verbs,ud_verbs,self", l.Built("mpi")))
 	})
 }
 

@@ -1,0 +1,156 @@
+package interop
+
+import (
+	"fmt"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/internal/testenv"
+)
+
+func oneHost(t *testing.T) *testenv.Host { return testenv.NewNetwork(t, 1, testenv.Options{}).Hosts[0] }
+
+// newLocalJob is newJob with both ends on one host.
+func newLocalJob(t *testing.T) *job {
+	h := oneHost(t)
+	return &job{t: t, a: h, b: h}
+}
+
+// requireLink requires every connection in a program's output to have been of one kind.
+func requireLink(t *testing.T, link, output string) {
+	t.Helper()
+	total := testenv.Total(output)
+	require.Equal(t, []bool{link == "tcp", link == "shm"}, []bool{total.TCPLinks > 0, total.SharedLinks > 0}, output)
+}
+
+// cutLinks shuts the sockets of a process's links in shared memory.
+func cutLinks(t *testing.T, p *testenv.Process) {
+	process, err := unix.PidfdOpen(p.Pid(), 0)
+	require.NoError(t, err)
+	defer unix.Close(process)
+	open, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", p.Pid()))
+	require.NoError(t, err)
+	for _, entry := range open {
+		number, _ := strconv.Atoi(entry.Name())
+		if fd, err := unix.PidfdGetfd(process, number, 0); err == nil {
+			theirs, err := unix.Getpeername(fd)
+			ours, _ := unix.Getsockname(fd)
+			if err == nil && strings.Contains(fmt.Sprint(ours, theirs), "@tcpverbs/link/") {
+				_ = unix.Shutdown(fd, unix.SHUT_RDWR)
+			}
+			_ = unix.Close(fd)
+		}
+	}
+}
+
+// withoutRole is "CALL COMMAND...". It runs the command with a system call forbidden.
+var withoutRole = testenv.NewRole("without", func(args []string) error {
+	call, _ := strconv.Atoi(args[0])
+	if err := refuse(unix.EPERM, uint32(call)); err != nil {
+		return err
+	}
+	return syscall.Exec("/usr/bin/env", append([]string{"env"}, args[1:]...), os.Environ())
+})
+
+func TestWhichLinkAHostUses(t *testing.T) {
+	without := func(call int) string { return strings.Join(withoutRole.Args(strconv.Itoa(call)), " ") }
+	key := "env TCPVERBS_KEY_FILE=" + keygen(t)
+	for name, c := range map[string]struct {
+		server, client, link string
+		lends                bool
+	}{
+		"default":            {"", "", "shm", true},
+		"with a key":         {key, key, "shm", true},
+		"server wants tcp":   {"env TCPVERBS_LOCAL=tcp", "", "tcp", false},
+		"client wants tcp":   {"", "env TCPVERBS_LOCAL=tcp", "tcp", false},
+		"congestion control": {"", "env TCPVERBS_CC=reno", "tcp", false},
+		"a rate":             {"env TCPVERBS_RATE=100G", "", "tcp", false},
+		"multipath":          {"", "env TCPVERBS_MULTIPATH=on", "tcp", false},
+		"shm despite a rate": {"", "env TCPVERBS_RATE=1k TCPVERBS_LOCAL=shm", "shm", true},
+		"PID namespaces":     {"unshare -pf", "unshare -pf", "shm", false},
+		"no reading":         {without(unix.SYS_PROCESS_VM_READV), without(unix.SYS_PROCESS_VM_READV), "shm", false},
+		"no memory":          {without(unix.SYS_MEMFD_CREATE), without(unix.SYS_MEMFD_CREATE), "tcp", false},
+		"small files":        {"prlimit --fsize=100000", "prlimit --fsize=100000", "tcp", false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			h, line := oneHost(t), " ibv_rc_pingpong -c -s 300000 -n 20"
+			server, client := duo{server: c.server + line, client: c.client + line + " PEER", port: perftestPort, moved: 12e6}.run(t, h, h)
+			requireLink(t, c.link, server+client)
+			assert.Equal(t, c.lends, testenv.Total(client).ZerocopySends > 0)
+			assert.NotContains(t, server, "invalid data")
+		})
+	}
+	t.Run("two namespaces", func(t *testing.T) {
+		a, b := testenv.TwoHosts(t)
+		_, client := duo{server: "ibv_rc_pingpong", port: perftestPort, env: []string{"TCPVERBS_LOCAL=shm"}}.run(t, a, b)
+		requireLink(t, "tcp", client)
+	})
+	t.Run("two users", func(t *testing.T) {
+		h := oneHost(t)
+		if h.Start(h.Command("setpriv", "--reuid=65534", "true")).Wait() != 0 {
+			t.Skip("only real root has a second user")
+		}
+		h.Run("cp", "-r", testenv.Built(t, "bin"), testenv.Built(t, "lib"), "/dev/shm")
+		server := duo{server: "ibv_rc_pingpong", port: perftestPort}.serve(t, h)
+		out := h.Run("setpriv", "--reuid=65534", "/dev/shm/bin/tcpverbs", "run", "--log", "info", "--", "ibv_rc_pingpong", h.Addr.String())
+		requireLink(t, "tcp", out+server.Finish())
+	})
+}
+
+func TestPollersMakeNoSystemCalls(t *testing.T) {
+	testenv.Need(t, "strace")
+	const messages = 50000
+	h, line := oneHost(t), fmt.Sprint("ib_send_lat -F -n ", messages)
+	// Only the program's own thread is traced. It yields only when its peer is not running.
+	_, client := duo{server: line, client: "strace -c -e trace=!sched_yield " + line + " PEER", port: perftestPort}.run(t, h, h)
+	requireLink(t, "shm", client)
+	calls, err := strconv.Atoi(regexp.MustCompile(`(?m)^100.00 +\S+ +\S+ +(\d+) .*total$`).FindStringSubmatch(client)[1])
+	require.NoError(t, err)
+	assert.Less(t, calls, messages/5, client)
+}
+
+func TestLocalPeerStoppedOrKilled(t *testing.T) {
+	j := newLocalJob(t).start(8<<20, "TCPVERBS_TIMEOUT=500ms")
+	assert.Equal(t, trafficLanes, strings.Count(command(t, j.a, "tcpverbs", "stat", strconv.Itoa(j.ends[0].Pid())).Finish(), " shm "))
+	j.ends[0].Signal(syscall.SIGSTOP)
+	time.Sleep(1500 * time.Millisecond)
+	j.ends[0].Signal(syscall.SIGCONT)
+	j.progress()
+
+	j.ends[0].Kill()
+	assert.Equal(t, 1, j.ends[1].Wait())
+	assert.Regexp(t, "RETRY_EXC_ERR|WR_FLUSH_ERR", j.ends[1].Output())
+	assert.NotContains(t, j.ends[1].Output(), "no answer for", "it must not take the time limit")
+	assert.Empty(t, j.a.Run("ls", "-A", "/dev/shm"))
+}
+
+func TestSpinningProgramHearsOfALocalPeersDeath(t *testing.T) {
+	h := oneHost(t)
+	d := duo{server: "ib_write_bw -F -D 1000", port: perftestPort}
+	server := d.serve(t, h)
+	client := d.dial(h, h)
+	testenv.Eventually(t, "traffic", func() bool { return strings.Contains(command(t, h, "tcpverbs", "stat").Finish(), " shm ") })
+	server.Kill()
+	assert.NotZero(t, client.Wait())
+	assert.Contains(t, client.Output(), "RETRY_EXC_ERR")
+}
+
+func TestOpenMPIOnOneHost(t *testing.T) {
+	for name, flags := range mpiStacks {
+		t.Run(name, func(t *testing.T) {
+			out := mpirunOn(t, slices.Repeat([]*testenv.Host{oneHost(t)}, 4), flags+" --oversubscribe", "short").Finish()
+			assert.Equal(t, 4, strings.Count(out, "all data is right"), out)
+			requireLink(t, "shm", out)
+		})
+	}
+}
