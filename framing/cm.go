@@ -33,6 +33,7 @@ const (
 
 	cmFlagSRQ         = 1 << 0
 	cmFlagFlowControl = 1 << 1
+	cmFlagRouted      = 1 << 2
 )
 
 // CMMessage is the payload of one frame of opcode [OpCM]. Fields that a
@@ -59,6 +60,14 @@ type CMMessage struct {
 
 	// Source and Destination are a CMRequest's addresses in its port space.
 	Source, Destination netip.AddrPort
+
+	// Routed says that the sender knows the next two fields, which follow the private data.
+	Routed bool
+	// Via, if valid, is the sender's address in the port space, which its QP can use in place of GID.
+	// In a CMReply it says that both QPs will.
+	Via netip.Addr
+	// Token, if not zero in a CMReply, says that an address is translated on the way.
+	Token Token
 
 	PrivateData []byte
 }
@@ -95,6 +104,10 @@ func (m *CMMessage) AppendBinary(b []byte) ([]byte, error) {
 	if m.FlowControl {
 		flags |= cmFlagFlowControl
 	}
+	var route []byte
+	if via := m.Via.As16(); m.Routed {
+		flags, route = flags|cmFlagRouted, append(via[:], m.Token[:]...)
+	}
 	b = append(b, byte(m.Type), byte(m.Space))
 	b = binary.BigEndian.AppendUint16(b, m.Reason)
 	b = binary.BigEndian.AppendUint32(b, m.QPN)
@@ -108,11 +121,11 @@ func (m *CMMessage) AppendBinary(b []byte) ([]byte, error) {
 	}
 	b = binary.BigEndian.AppendUint16(b, m.Source.Port())
 	b = binary.BigEndian.AppendUint16(b, m.Destination.Port())
-	return append(b, m.PrivateData...), nil
+	return append(append(b, m.PrivateData...), route...), nil
 }
 
 // UnmarshalBinary decodes a frame's payload into m. It does not keep p, and
-// ignores bytes after the private data, which later versions may use. An error
+// ignores bytes at its end, which later versions may use. An error
 // wraps [ErrMalformed].
 func (m *CMMessage) UnmarshalBinary(p []byte) error {
 	if len(p) < cmFixedLen || len(p) < cmFixedLen+int(p[22]) {
@@ -137,6 +150,12 @@ func (m *CMMessage) UnmarshalBinary(p []byte) error {
 		Source:             netip.AddrPortFrom(cmAddr(p[40:]), be.Uint16(p[72:])),
 		Destination:        netip.AddrPortFrom(cmAddr(p[56:]), be.Uint16(p[74:])),
 		PrivateData:        append([]byte(nil), p[cmFixedLen:cmFixedLen+int(p[22])]...),
+	}
+	if route := p[cmFixedLen+int(p[22]):]; p[21]&cmFlagRouted != 0 {
+		if len(route) < 32 {
+			return malformed("a CM message cut short at %d bytes", len(p))
+		}
+		m.Routed, m.Via, m.Token = true, cmAddr(route), Token(route[16:])
 	}
 	if err := m.check(); err != nil {
 		return malformed("%v", err)

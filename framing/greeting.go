@@ -4,14 +4,13 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
-	"slices"
 	"strconv"
 )
 
 const (
 	// PreambleSize is the length of an encoded Preamble.
 	PreambleSize = 8
-	// GreetingSize is the length of a Greeting with no Ticket.
+	// GreetingSize is the length of a Greeting to which no feature adds.
 	GreetingSize = 56
 	// MaxGreetingSize bounds the greetings of later versions, whose extra
 	// bytes are skipped.
@@ -62,10 +61,11 @@ const (
 	KindUD    Kind = 3
 	KindCM    Kind = 4 // connection manager messages
 	KindProbe Kind = 5 // nothing: the answer shows that the path and the key work
+	KindXRC   Kind = 6
 )
 
 func (k Kind) String() string {
-	if names := [...]string{"RC", "UC", "UD", "CM", "probe"}; k >= KindRC && int(k) <= len(names) {
+	if names := [...]string{"RC", "UC", "UD", "CM", "probe", "XRC"}; k >= KindRC && int(k) <= len(names) {
 		return names[k-1]
 	}
 	return "Kind(" + strconv.Itoa(int(k)) + ")"
@@ -97,7 +97,16 @@ const (
 	FeatureSharedMemory = 1 << 0
 	// FeatureDeepReads raises MaxReads to MaxDeepReads, each way.
 	FeatureDeepReads = 1 << 1
+	// FeatureToken has the dialler known by a Token, in place of its address.
+	FeatureToken = 1 << 2
+	// FeatureEcho has the answer to a probe say which addresses its connection has at that end.
+	FeatureEcho = 1 << 3
+	// FeatureFlush allows OpFlush.
+	FeatureFlush = 1 << 4
 )
+
+// Token is what the connection manager gives two QPs between which an address is translated.
+type Token [16]byte
 
 // Ticket lets the other end fetch a dialler's shared memory. Its parts are random.
 type Ticket struct {
@@ -106,8 +115,19 @@ type Ticket struct {
 	Proof [16]byte // what comes back with the memory
 }
 
-func (g *Greeting) hasTicket() bool {
-	return g.Verdict == Offered && g.Features&FeatureSharedMemory != 0
+// extras returns the fields that the greeting's features add, in their order on the wire.
+func (g *Greeting) extras() (fields []*[16]byte) {
+	offer := g.Verdict == Offered
+	if offer && g.Features&FeatureSharedMemory != 0 {
+		fields = append(fields, &g.Ticket.Name, &g.Ticket.Claim, &g.Ticket.Proof)
+	}
+	if offer && g.Features&FeatureToken != 0 {
+		fields = append(fields, (*[16]byte)(&g.Token))
+	}
+	if g.Verdict == Accepted && g.Features&FeatureEcho != 0 {
+		fields = append(fields, &g.SeenFrom, &g.SeenAt)
+	}
+	return fields
 }
 
 // Greeting says who is calling whom, and where each left off.
@@ -133,14 +153,17 @@ type Greeting struct {
 	Responses Position
 
 	Ticket Ticket // sent with an offer of FeatureSharedMemory
+	Token  Token  // and of FeatureToken
+	// With FeatureEcho, an answer has the source and destination of the connection as it arrived.
+	SeenFrom, SeenAt [16]byte
 }
 
 // Append appends the encoded greeting to b.
 func (g Greeting) Append(b []byte) []byte {
 	be := binary.BigEndian
 	var extra []byte
-	if t := &g.Ticket; g.hasTicket() {
-		extra = slices.Concat(t.Name[:], t.Claim[:], t.Proof[:])
+	for _, field := range g.extras() {
+		extra = append(extra, field[:]...)
 	}
 	b = be.AppendUint16(b, uint16(GreetingSize+len(extra)))
 	b = append(b, Version, byte(g.Kind), byte(g.Verdict), 0, 0, 0)
@@ -185,11 +208,10 @@ func ReadGreeting(r io.Reader) (Greeting, error) {
 	if g.SrcQPN > maxQPN || g.DstQPN > maxQPN {
 		return Greeting{}, malformed("a QP number of more than 24 bits")
 	}
-	if extra := b[GreetingSize:]; g.hasTicket() {
-		if len(extra) < 48 {
-			return Greeting{}, malformed("an offer of shared memory with no ticket")
+	for i, field := range g.extras() {
+		if copy(field[:], b[min(GreetingSize+16*i, len(b)):]) < len(field) {
+			return Greeting{}, malformed("a greeting that lacks what its features add")
 		}
-		g.Ticket = Ticket{[16]byte(extra), [16]byte(extra[16:]), [16]byte(extra[32:])}
 	}
 	return g, nil
 }

@@ -31,6 +31,7 @@ const (
 	OpFetchAdd      Opcode = 0x14 // Addr, Key, Value, Compare (unused)
 	OpSendLastInv   Opcode = 0x16 // Key: the one to invalidate
 	OpSendOnlyInv   Opcode = 0x17 // Key
+	OpFlush         Opcode = 0x1C // Addr, Key, Value: placement types, and 256 for the whole region; Compare: the length
 	OpAtomicWrite   Opcode = 0x1D // Addr, Key, Value
 	OpDatagram      Opcode = 0x64 // QKey, SrcQPN
 	OpDatagramImm   Opcode = 0x65 // QKey, SrcQPN, Imm
@@ -40,6 +41,7 @@ const (
 	OpStart   Opcode = 0xC2 // PSN: precedes the first request of an RC session
 	OpGoodbye Opcode = 0xC3 // the session ends
 	OpCM      Opcode = 0xC4 // the payload is a connection manager message
+	OpSelect  Opcode = 0xC5 // PSN: the number of the SRQ for the next XRC request
 )
 
 // trait is a set of facts about an opcode: the fields of its extension, in the
@@ -96,6 +98,8 @@ var opcodes = [256]opcodeInfo{
 	OpSendLastInv:   {"SEND_LAST_INV", data | ends | hasKey},
 	OpSendOnlyInv:   {"SEND_ONLY_INV", data | whole | hasKey},
 	OpAtomicWrite:   {"ATOMIC_WRITE", request | whole | hasAddr | hasKey | hasValue},
+	OpFlush:         {"FLUSH", request | whole | hasAddr | hasKey | hasValue | hasCompare},
+	OpSelect:        {"SELECT", whole | hasPSN},
 	OpDatagram:      {"DATAGRAM", hasPayload | whole | hasDatagram},
 	OpDatagramImm:   {"DATAGRAM_IMM", hasPayload | whole | hasDatagram | hasImm},
 	OpNak:           {"NAK", whole | hasNak},

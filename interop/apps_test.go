@@ -174,3 +174,9 @@ func TestSocketProgramOverRsocket(t *testing.T) {
 	a, b := testenv.TwoHosts(t)
 	duo{server: testenv.CompileC(t, "testdata/echo.c"), env: []string{"LD_PRELOAD=" + preload[0]}, moved: 6 << 20}.run(t, a, b)
 }
+
+func TestLibrpma(t *testing.T) {
+	a, b := testenv.TwoHosts(t)
+	program := compile(t, "rpma.c", "-lrpma")
+	duo{server: program + " PEER", client: program + " PEER client", moved: 2 << 20}.run(t, a, b)
+}

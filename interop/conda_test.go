@@ -4,6 +4,7 @@ package interop
 
 import (
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -25,9 +26,32 @@ func TestConda(t *testing.T) {
 			d.run(t, a, b)
 		})
 	}
-	// For its strong fence UCX reads with a key that only mlx5 devices have.
-	t.Run("UCX", func(t *testing.T) {
-		ucxPerftest(t, bin+"ucx_perftest", "UCX_TLS=rc_verbs,ud_verbs", "UCX_FENCE_MODE=weak")
+	t.Run("UCX", func(t *testing.T) { ucxPerftest(t, bin+"ucx_perftest", "UCX_TLS=rc_verbs,ud_verbs") })
+	t.Run("UCX with no variable", func(t *testing.T) {
+		a, b := testenv.TwoHosts(t)
+		server, client := duo{server: bin + "ucx_perftest", client: bin + "ucx_perftest PEER -t ucp_put_bw -s 100000 -n 50 -w 5", port: ucxPort, moved: 5e6}.run(t, a, b)
+		assert.NotRegexp(t, "WARN|ERROR", server+client)
+	})
+	t.Run("MPICH", func(t *testing.T) {
+		hosts := testenv.NewNetwork(t, 2, testenv.Options{}).Hosts
+		h, program := hosts[0], filepath.Join(t.TempDir(), "mpi")
+		h.Run("env", "MPICH_CC=cc", bin+"mpicc", "-O2", "-Wl,-rpath,"+bin+"../lib", "-o", program, "testdata/mpi.c")
+		out := h.Start(h.Verbs(nil, bin+"mpiexec", "-launcher", "rsh", "-launcher-exec", agentFor(t, hosts), "-hosts", "host0,host1", program, "short")).Finish()
+		assert.Equal(t, 2, strings.Count(out, "all data is right"), out)
+		assert.NotContains(t, out, "WARN")
+		requireMoved(t, out, 8<<20)
+		command(t, h, "tcpverbs", "run", "--require", "--", bin+"mpiexec", "-n", "2", program, "short").Finish()
+	})
+	t.Run("iperf3 on rsockets", func(t *testing.T) {
+		a, b := testenv.TwoHosts(t)
+		duo{
+			server: "iperf3 -s -1 -4", client: "iperf3 -c PEER -n 20M", moved: 15 << 20,
+			env: []string{"LD_PRELOAD=" + filepath.Join(bin, "../lib/rsocket/librspreload.so")},
+		}.run(t, a, b)
+	})
+	t.Run("the verbs of newer headers", func(t *testing.T) {
+		h := testenv.Loopback(t)
+		h.Start(h.Verbs(nil, compile(t, "newer.c", "-I"+bin+"../include", "-L"+bin+"../lib", "-Wl,-rpath,"+bin+"../lib", "-lrdmacm"))).Finish()
 	})
 	t.Run("libfabric", func(t *testing.T) { // the package has the library alone
 		library := "LD_PRELOAD=" + filepath.Join(bin, "../lib/libfabric.so.1")

@@ -79,28 +79,43 @@ func TestEverySymbolBindsAtLoad(t *testing.T) {
 
 // The flags of docs/deployment.md.
 var mpiStacks = map[string]string{
-	"UCX":       "--mca pml ucx --mca osc ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs,self",
+	"UCX":       "",
 	"libfabric": "--mca pml cm --mca mtl ofi --mca osc pt2pt --mca btl self --mca mtl_ofi_provider_include verbs;ofi_rxm",
 }
 
-// mpirun starts one rank on each of four hosts, with an agent in place of ssh.
+// mpirun starts one rank on each of four hosts.
 func mpirun(t *testing.T, flags string, args ...string) *testenv.Process {
 	return mpirunOn(t, testenv.NewNetwork(t, 4, testenv.Options{}).Hosts, flags, args...)
 }
 
-func mpirunOn(t *testing.T, hosts []*testenv.Host, flags string, args ...string) *testenv.Process {
-	testenv.Need(t, "mpirun", "mpicc")
-	program := filepath.Join(t.TempDir(), "mpi")
-	hosts[0].Run("mpicc", "-O2", "-Wall", "-Wextra", "-Werror", "-o", program, filepath.Join(testenv.Root(t), "interop/testdata/mpi.c"))
-	agent, names := "#!/bin/sh\nhost=$1\nshift\ncase $host in\n", []string{}
+// agentFor returns a program to use in place of ssh, which also passes no environment on.
+func agentFor(t *testing.T, hosts []*testenv.Host) string {
+	agent := "#!/bin/sh\nhost=$1\nshift\ncase $host in\n"
 	for _, h := range hosts {
-		agent += fmt.Sprintf("%s) exec '%s' sh -c \"$*\" ;;\n", h.Name, strings.Join(h.Prefix(), "' '"))
+		agent += fmt.Sprintf("%s) exec env -i \"PATH=$PATH\" '%s' sh -c \"$*\" ;;\n", h.Name, strings.Join(h.Prefix(), "' '"))
+	}
+	return write(t, "agent", agent+"esac\n")
+}
+
+// mpiLine returns the words of mpirun for one rank on each of hosts, and the program.
+func mpiLine(t *testing.T, hosts []*testenv.Host) (launcher []string, program string) {
+	testenv.Need(t, "mpirun", "mpicc")
+	program = filepath.Join(t.TempDir(), "mpi")
+	hosts[0].Run("mpicc", "-O2", "-Wall", "-Wextra", "-Werror", "-o", program, filepath.Join(testenv.Root(t), "interop/testdata/mpi.c"))
+	var names []string
+	for _, h := range hosts {
 		names = append(names, h.Name)
 	}
+	return []string{
+		"mpirun", "--allow-run-as-root", "--bind-to", "none", "--mca", "plm_rsh_agent", agentFor(t, hosts),
+		"--mca", "orte_tmpdir_base", t.TempDir(), "-n", strconv.Itoa(len(hosts)), "--host", strings.Join(names, ","),
+	}, program
+}
+
+func mpirunOn(t *testing.T, hosts []*testenv.Host, flags string, args ...string) *testenv.Process {
+	launcher, program := mpiLine(t, hosts)
 	p := hosts[0].Start(hosts[0].Command(slices.Concat(
-		[]string{"mpirun", "--allow-run-as-root", "--bind-to", "none", "--mca", "plm_rsh_agent", write(t, "agent", agent+"esac\n")},
-		[]string{"--mca", "orte_tmpdir_base", t.TempDir(), "-n", strconv.Itoa(len(hosts)), "--host", strings.Join(names, ",")},
-		strings.Fields(flags), []string{testenv.Built(t, "bin/tcpverbs"), "run", "--log", "info", "--", program}, args)...))
+		launcher, strings.Fields(flags), []string{testenv.Built(t, "bin/tcpverbs"), "run", "--log", "info", "--", program}, args)...))
 	p.Patience = 2 * testenv.Patience
 	return p
 }
@@ -120,7 +135,7 @@ func TestOpenMPI(t *testing.T) {
 		})
 	}
 	t.Run("UCX on UD alone", func(t *testing.T) {
-		out := mpirun(t, strings.Replace(mpiStacks["UCX"], "rc_verbs,", "", 1), "short").Finish()
+		out := mpirun(t, "-x UCX_TLS=ud_verbs,self", "short").Finish()
 		assert.Equal(t, 4, strings.Count(out, "all data is right"), out)
 		requireMoved(t, out, 2*4*3<<20)
 	})

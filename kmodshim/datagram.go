@@ -24,6 +24,7 @@ const (
 type address struct {
 	gid verbs.GID
 	qpn uint32
+	own uint8 // the index of our GID
 }
 
 // route is a UD queue pair's dealings with one other. Each has its own queue and
@@ -87,10 +88,14 @@ func (p *datagrams) forget(r *route) {
 }
 
 func (p *datagrams) route(q *QP, dest *verbs.Dest) *qp.Path {
-	to, r := address{dest.GID, dest.QPN}, p.last
+	to, r := address{dest.GID, dest.QPN, dest.SGIDIndex}, p.last
 	if r == nil || r.address != to {
 		if r = p.routes[to]; r == nil {
-			r = p.add(&route{address: to, path: q.Machine.NewPath(dest.GID)})
+			own := q.dev.SourceGID(to.own)
+			if own == (verbs.GID{}) {
+				return nil
+			}
+			r = p.add(&route{address: to, path: q.Machine.NewPath(own, dest.GID)})
 		}
 		p.last = r
 	}
@@ -121,7 +126,7 @@ func (p *datagrams) kick(q *QP, g *progress.Group) {
 		case r.gid.IsMulticast():
 			q.sendMulticast(g, r)
 		case r.dial == nil:
-			r.dial, r.lastHeard = q.dev.newDial(session.Address{GID: r.gid, QPN: r.qpn}, r.options(q.currentOptions())), progress.Now()
+			r.dial, r.lastHeard = q.dev.newDial(q.dev.SourceGID(r.own), session.Address{GID: r.gid, QPN: r.qpn}, r.options(q.currentOptions())), progress.Now()
 			q.dev.dialling.Add(1)
 			go q.dialRoute(r, r.dial)
 		}
@@ -201,13 +206,14 @@ func (q *QP) acceptDatagrams(conn *arrival) framing.Verdict {
 	if q.Closed || len(p.links) >= maxDatagramLinks {
 		return framing.Gone
 	}
-	from := address{verbs.GIDOf(conn.Peer().Addr()), conn.greeting.SrcQPN}
+	own, _ := q.dev.host.GIDIndex(conn.Local().Addr().WithZone(""))
+	from := address{verbs.GIDOf(conn.Peer().Addr()), conn.greeting.SrcQPN, uint8(own)}
 	l, err := q.take(conn)
 	if err != nil {
 		q.dev.log.Warnf("%v: cannot take a connection: %v", q, err)
 		return framing.Accepted
 	}
-	r := &route{address: from, path: q.Machine.NewPath(from.gid)}
+	r := &route{address: from, path: q.Machine.NewPath(q.dev.SourceGID(from.own), from.gid)}
 	if old := p.routes[from]; old == nil || old.link == nil && old.dial == nil || old.link != nil && progress.Now()-old.bound > session.Stall {
 		p.last = nil
 		p.add(r)

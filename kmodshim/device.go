@@ -7,7 +7,6 @@
 package kmodshim
 
 import (
-	"errors"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -38,7 +37,8 @@ const (
 	MaxQP = indexes - 3
 )
 
-// Event is an asynchronous event. Owner is what its CQ, QP or SRQ was made with.
+// Event is an asynchronous event. Owner is what its CQ, QP or SRQ was made with,
+// or nil for the port.
 type Event struct {
 	Type  verbs.EventType
 	Owner any
@@ -50,8 +50,9 @@ type Device struct {
 	GID    verbs.GID
 	Events notify.Queue[Event]
 
-	host *host.Host
-	log  *diag.Logger
+	host         *host.Host
+	log          *diag.Logger
+	stopWatching func()
 
 	dialling atomic.Int32 // dials that carry completed datagrams
 
@@ -62,9 +63,10 @@ type Device struct {
 	tcpLinks, localLinks atomic.Uint64 // that have been made
 
 	mu         sync.Mutex
-	listener   *greet.Listener // from the first QP on
+	listeners  map[netip.Addr]*greet.Listener // from the first QP on
 	slot       int
-	index      uint32 // of the last QP number
+	index      uint32          // of the last QP number
+	reserved   map[uint32]bool // the numbers of XRC's SRQs
 	qps        map[uint32]*QP
 	totals     totals // of closed QPs
 	summarized bool
@@ -74,7 +76,7 @@ type Device struct {
 func Open(h *host.Host) (*Device, error) {
 	d := &Device{
 		GID: verbs.GIDOf(h.Addr), host: h, log: h.Log,
-		qps:   map[uint32]*QP{},
+		qps: map[uint32]*QP{}, reserved: map[uint32]bool{}, listeners: map[netip.Addr]*greet.Listener{},
 		index: rand.Uint32N(indexes), // a later process will have the same slot
 	}
 	config := progress.Config{
@@ -92,6 +94,7 @@ func Open(h *host.Host) (*Device, error) {
 		}
 	}
 	d.Engine = progress.New(config)
+	d.stopWatching = h.Watch(d.portChanged)
 	opened.add(d)
 	return d, nil
 }
@@ -117,7 +120,7 @@ func (d *Device) loopback() netip.Addr {
 
 // nextQPN returns a free QP number. The caller holds d.mu.
 func (d *Device) nextQPN() (uint32, error) {
-	if len(d.qps) == MaxQP {
+	if len(d.qps)+len(d.reserved) == MaxQP {
 		return 0, fault.Limit(syscall.ENOMEM, "the device has its limit of %d QPs", MaxQP)
 	}
 	if err := d.claimSlot(); err != nil {
@@ -126,31 +129,10 @@ func (d *Device) nextQPN() (uint32, error) {
 	for {
 		d.index = (d.index + 1) % indexes
 		qpn := uint32(d.slot)<<framing.IndexBits | d.index
-		if d.index > 1 && d.index < indexes-1 && d.qps[qpn] == nil {
+		if d.index > 1 && d.index < indexes-1 && d.qps[qpn] == nil && !d.reserved[qpn] {
 			return qpn, nil
 		}
 	}
-}
-
-func (d *Device) claimSlot() (err error) {
-	at := d.host.Addr
-	if d.host.Settings.Multipath && !at.IsLoopback() { // further paths arrive at the host's other addresses
-		if at = netip.IPv6Unspecified(); d.host.Addr.Is4() {
-			at = netip.IPv4Unspecified()
-		}
-	}
-	for slot := 0; d.listener == nil; slot++ {
-		if slot == d.host.Slots() {
-			return fault.New(syscall.EADDRINUSE, "TCP ports %d to %d of %v are all taken; each open device needs one, so widen TCPVERBS_PORTS",
-				d.host.SlotPort(0), d.host.SlotPort(slot-1), d.host.Addr)
-		}
-		d.slot = slot
-		d.listener, err = greet.Listen(d.host, netip.AddrPortFrom(at, d.host.SlotPort(slot)), d.answer)
-		if err != nil && !errors.Is(err, syscall.EADDRINUSE) {
-			return err
-		}
-	}
-	return nil
 }
 
 func (d *Device) find(qpn uint32) *QP {
@@ -206,12 +188,10 @@ func (d *Device) Stats() []verbs.QPStats {
 // their last bytes to reach the peers.
 func (d *Device) Close() {
 	d.await(d.delivered)
+	d.stopWatching()
 	d.mu.Lock()
-	listener := d.listener
+	d.stopListening()
 	d.mu.Unlock()
-	if listener != nil {
-		_ = listener.Close()
-	}
 	d.desk.Close()
 	d.Events.Close()
 	opened.remove(d)

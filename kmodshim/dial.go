@@ -9,12 +9,14 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/kmodshim/session"
 	"github.com/tcpverbs/tcpverbs/shmbind"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // dialsAtOnce is how many connections a device has between SYN and answer at one port.
@@ -60,6 +62,7 @@ func (s *remotePorts) release(p *remotePort) {
 type dial struct {
 	session.Dial
 	dev     *Device
+	from    *host.Host
 	to      *remotePort
 	ctx     context.Context
 	options tcpbind.Options
@@ -67,14 +70,14 @@ type dial struct {
 }
 
 // newDial returns a dial for a goroutine that will call end.
-func (d *Device) newDial(to session.Address, o tcpbind.Options) *dial {
+func (d *Device) newDial(from verbs.GID, to session.Address, o tcpbind.Options) *dial {
 	var addr netip.AddrPort // none, if the QP number is beyond the range
 	if slot := framing.Slot(to.QPN); slot < d.host.Slots() {
 		addr = netip.AddrPortFrom(to.GID.Addr(), d.host.SlotPort(slot))
 	}
 	port := d.remotes.acquire(addr)
 	ctx, cancel := context.WithCancel(context.Background())
-	return &dial{Dial: session.Dial{Port: &port.Port, Cancel: cancel}, dev: d, to: port, ctx: ctx, options: o}
+	return &dial{Dial: session.Dial{Port: &port.Port, Cancel: cancel}, dev: d, from: d.host.From(from.Addr()), to: port, ctx: ctx, options: o}
 }
 
 func (d *dial) end() {
@@ -142,14 +145,14 @@ func (d *dial) connect() (*greet.Conn, error) {
 	began := progress.Now()
 	ctx, cancel := context.WithTimeout(d.ctx, d.ConnectLimit())
 	defer cancel()
-	conn, err := greet.Connect(ctx, d.dev.host, d.to.addr, d.options)
+	conn, err := greet.Connect(ctx, d.from, d.to.addr, d.options)
 	switch {
 	case err == nil:
 		d.Connected(began, progress.Now())
 	case d.ctx.Err() != nil, d.shortage(err):
 	default:
 		if d.ConnectFailed(began, progress.Now(), err); errors.Is(err, context.DeadlineExceeded) {
-			err = fmt.Errorf("%v did not answer; is a firewall closing the ports of TCPVERBS_PORTS?", d.to.addr)
+			err = fmt.Errorf("%v did not answer; is a firewall closing the ports of TCPVERBS_PORTS, or is it behind address translation?", d.to.addr)
 		}
 	}
 	return conn, err

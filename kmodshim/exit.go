@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
@@ -94,22 +95,6 @@ func LetGo(r *mem.Range) {
 	}
 }
 
-// SyncAcks sends the acknowledgements that a QP of this process holds, and reads
-// those that have come for it. If the peer is leaving it waits, for up to
-// leaveTime, for those still on their way: its goodbye is behind the last.
-func SyncAcks(gid verbs.GID, qpn uint32, peerLeaves bool) {
-	for _, d := range opened.list() {
-		if q := d.find(qpn); q != nil && d.GID == gid {
-			d.await(func() bool {
-				g := q.Lock()
-				defer g.Unlock()
-				g.Sync()
-				return !peerLeaves || q.session.link == nil || !q.Machine.InFlight()
-			})
-		}
-	}
-}
-
 type totals struct {
 	qps int
 	verbs.QPStats
@@ -124,19 +109,40 @@ func (t *totals) add(s *verbs.QPStats) {
 	t.ZeroCopySends += s.ZeroCopySends
 }
 
+// Traffic returns what the device has carried, unless that has gone into its address's ledger.
+func (d *Device) Traffic() stat.Traffic {
+	t, retired := d.total(false)
+	if retired {
+		return stat.Traffic{}
+	}
+	return t.traffic()
+}
+
+func (t *totals) traffic() stat.Traffic {
+	return stat.Traffic{SentMessages: t.SentMessages, SentBytes: t.SentBytes, ReceivedMessages: t.ReceivedMessages, ReceivedBytes: t.ReceivedBytes}
+}
+
+// total adds up the device's QPs, and reports whether an earlier call was the final one.
+func (d *Device) total(final bool) (t totals, retired bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	t, retired = d.totals, d.summarized
+	d.summarized = retired || final
+	for _, q := range d.qps {
+		g := q.Lock()
+		t.add(new(q.counters()))
+		g.Unlock()
+	}
+	return t, retired
+}
+
 // summarize logs what a device with QPs has carried, once.
 func (d *Device) summarize() {
-	open := d.Stats()
-	d.mu.Lock()
-	t, done := d.totals, d.summarized
-	d.summarized = true
-	d.mu.Unlock()
+	t, done := d.total(true)
 	if done || t.qps == 0 {
 		return
 	}
-	for i := range open {
-		t.add(&open[i])
-	}
+	stat.Retire(d.host.Addr.String(), t.traffic())
 	d.log.Infof("summary: pid=%d qps=%d sent_messages=%d sent_bytes=%d received_messages=%d received_bytes=%d reconnects=%d zerocopy_sends=%d io=%s tcp_links=%d shm_links=%d",
 		os.Getpid(), t.qps, t.SentMessages, t.SentBytes, t.ReceivedMessages, t.ReceivedBytes, t.Reconnects, t.ZeroCopySends, d.IO(),
 		d.tcpLinks.Load(), d.localLinks.Load())

@@ -12,7 +12,7 @@ import (
 // qpOwner has the methods that the state machine calls, under the group's lock.
 type qpOwner QP
 
-func (q *qpOwner) Raise(t verbs.EventType) { q.dev.Events.Push(Event{t, q.owner}) }
+func (q *qpOwner) Raise(t verbs.EventType) { q.dev.Events.Push(Event{t, q.owners[0]}) }
 
 func (q *qpOwner) Failed(err error) { q.dev.log.Errorf("%v: %v", (*QP)(q), err) }
 

@@ -3,6 +3,7 @@ package kmodshim
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
@@ -19,18 +20,18 @@ const (
 	datagram   = framing.KindUD
 )
 
-var kinds = map[verbs.QPType]framing.Kind{verbs.RC: reliable, verbs.UC: unreliable, verbs.UD: datagram}
+var kinds = map[verbs.QPType]framing.Kind{verbs.RC: reliable, verbs.UC: unreliable, verbs.UD: datagram, verbs.XRCSend: framing.KindXRC, verbs.XRCRecv: framing.KindXRC}
 
 // QP is a queue pair and its connections.
 type QP struct {
 	progress.QP
-	owner any // named in its events
-	dev   *Device
-	num   uint32
-	kind  framing.Kind
+	dev  *Device
+	num  uint32
+	kind framing.Kind
 
 	// The group's lock guards the rest.
-	timer *time.Timer
+	owners []any // its handles, of which events name the first
+	timer  *time.Timer
 
 	options      tcpbind.Options // the device's, with what was set for this QP
 	trafficClass *uint8          // in place of the address vector's
@@ -41,16 +42,16 @@ type QP struct {
 	paths   datagrams // of UD
 }
 
-// NewQP returns a QP in RESET. It fills in the number, the GID and the CQs of config.
+// NewQP returns a QP in RESET. It fills in the number, the GIDs and the CQs of config.
 func (d *Device) NewQP(config qp.Config, sendCQ, recvCQ *progress.CQ, owner any) (*QP, error) {
-	q := &QP{owner: owner, dev: d, kind: kinds[config.Type], options: d.host.Options()}
+	q := &QP{owners: []any{owner}, dev: d, kind: kinds[config.Type], options: d.host.Options()}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	var err error
 	if q.num, err = d.nextQPN(); err != nil {
 		return nil, err
 	}
-	config.Num, config.GID, config.SendCQ, config.RecvCQ = q.num, d.GID, sendCQ.Queue(), recvCQ.Queue()
+	config.Num, config.Sources, config.SendCQ, config.RecvCQ = q.num, d.SourceGID, sendCQ.Queue(), recvCQ.Queue()
 	if q.Machine, err = qp.New(config, (*qpOwner)(q)); err != nil {
 		return nil, err
 	}
@@ -132,6 +133,7 @@ func (q *QP) tune(attr *verbs.QPAttr) (err error) {
 
 // attach starts driving a link that is ready but for that.
 func (q *QP) attach(g *progress.Group, l *link, greeting []byte) {
+	witness()
 	if q.lastLink = l.kind(); l.Local == nil {
 		q.dev.tcpLinks.Add(1)
 		g.Attach(&l.Conn, greeting)
@@ -208,12 +210,35 @@ func (q *QP) counters() verbs.QPStats {
 	return s
 }
 
-// Close says goodbye to the peer, and withdraws the QP's completions and events.
-// Its memory is not touched afterwards.
-func (q *QP) Close() {
+// OwnerOf returns a handle of the QP that has a number, or nil.
+func (d *Device) OwnerOf(qpn uint32) any {
+	q := d.find(qpn)
+	if q == nil {
+		return nil
+	}
+	defer q.Lock().Unlock()
+	return q.owners[0]
+}
+
+// AddOwner gives the QP another handle.
+func (q *QP) AddOwner(owner any) {
+	defer q.Lock().Unlock()
+	q.owners = append(q.owners, owner)
+}
+
+// Close withdraws a handle's events. After the last, it says goodbye to the peer and withdraws the
+// QP's completions, and its memory is not touched again.
+func (q *QP) Close(owner any) {
 	d := q.dev
+	defer d.Withdraw(owner)
 	d.mu.Lock()
+	defer d.mu.Unlock()
 	g := q.Lock()
+	defer g.Unlock()
+	if len(q.owners) > 1 {
+		q.owners = slices.DeleteFunc(q.owners, func(o any) bool { return o == owner })
+		return
+	}
 	g.Flush(qp.Frames)
 	q.endSession(g)
 	q.paths.close(q, g)
@@ -225,10 +250,7 @@ func (q *QP) Close() {
 	}
 	g.Finish()
 	g.Leave(&q.QP)
-	g.Unlock()
 	delete(d.qps, q.num)
-	d.mu.Unlock()
-	d.Withdraw(q.owner)
 }
 
 func (q *QP) String() string {

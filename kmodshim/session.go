@@ -22,11 +22,9 @@ type connected struct {
 
 func (q *QP) initSession() {
 	q.session.Session = session.New(session.Config{
-		QP: q.Machine, Kind: q.kind, Self: q.address(), Timeout: q.dev.host.Settings.Timeout, Log: q.dev.log,
+		QP: q.Machine, Kind: q.kind, QPN: q.num, Timeout: q.dev.host.Settings.Timeout, Log: q.dev.log,
 	}, (*sessionOwner)(q))
 }
-
-func (q *QP) address() session.Address { return session.Address{GID: q.dev.GID, QPN: q.num} }
 
 func (q *QP) beginSession() {
 	s := &q.session
@@ -109,9 +107,12 @@ func (q *QP) bind(g *progress.Group, l *link, answer []byte) {
 		q.dev.log.Warnf("%v: %v", q, err)
 	}
 	peer, _ := q.Machine.Peer()
-	l.QP, l.Stream, l.ZeroCopy = &q.QP, q.Machine, q.kind == reliable && (l.Local != nil || !q.dev.host.IsLocal(peer.Addr()))
+	l.QP, l.Stream, l.ZeroCopy = &q.QP, q.Machine, q.kind != unreliable && (l.Local != nil || !q.dev.host.IsLocal(peer.Addr()))
 	l.Broken = func(why error) { q.session.LinkFailed(progress.Now(), why) }
 	q.session.link, q.Conn = l, &l.Conn
+	if q.session.KeepsLink() { // a translator forgets a quiet connection, and the peer cannot dial
+		(*sessionOwner)(q).Keepalive(true)
+	}
 	q.attach(g, l, answer)
 }
 
@@ -134,9 +135,9 @@ func (q *sessionOwner) StartTimer(d time.Duration) {
 }
 
 func (q *sessionOwner) StartDial(to session.Address, resuming bool) *session.Dial {
-	d := q.dev.newDial(to, (*QP)(q).currentOptions())
+	d := q.dev.newDial(q.Machine.Source(), to, (*QP)(q).currentOptions())
 	d.Resuming = resuming
-	go (*QP)(q).keepDialling(d, to == (*QP)(q).address())
+	go (*QP)(q).keepDialling(d, to == session.Address{GID: q.Machine.Source(), QPN: q.num} && !q.session.KeepsLink())
 	return &d.Dial
 }
 
@@ -146,6 +147,7 @@ func (q *sessionOwner) Health() session.Health { return q.session.link.health() 
 
 func (q *sessionOwner) Keepalive(on bool) bool {
 	l := q.session.link
+	on = on || q.session.KeepsLink()
 	return l.Local != nil || l.keepalive.set(l.fd, on)
 }
 

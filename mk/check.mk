@@ -31,13 +31,24 @@ test: ## set up, build, and run every test (PKG=./framing TESTFLAGS=-race)
 $(BUILD)/tools/tgt:
 	-mkdir -p $@.tmp && cd $@.tmp && apt-get -qq download tgt 2>/dev/null && dpkg -x tgt_*.deb . && mv ../tgt.tmp ../tgt
 
-test-conda: ## run conda-forge's newer rdma-core, UCX and libfabric (needs micromamba)
+test-conda: ## run conda-forge's newer rdma-core, UCX, libfabric and MPICH (needs micromamba)
 	@scripts/install-packages build demo test
 	@$(MAKE) all
 	@if command -v micromamba >/dev/null; then \
-		{ [ -d $(BUILD)/conda ] || micromamba create -qy -p $(abspath $(BUILD))/conda --override-channels -c conda-forge rdma-core ucx 'libfabric>=2'; } && \
+		{ [ -x $(BUILD)/conda/bin/mpiexec ] || micromamba create -qy -p $(abspath $(BUILD))/conda --override-channels -c conda-forge rdma-core ucx mpich 'libfabric>=2'; } && \
 		TESTENV_BUILT=1 $(GO) test -count=1 -tags conda -run Conda ./interop; \
 	else echo "Not run: micromamba is not installed."; fi
+
+test-torch: ## run PyTorch RPC on its ibv transport (a large install)
+	@scripts/install-packages build demo test test-torch
+	@$(MAKE) all
+	TESTENV_BUILT=1 $(GO) test -count=1 -tags torch -run Torch ./interop
+
+test-kernel: ## test beside the kernel's own RDMA device and dma-buf exporter, in a QEMU guest
+	@scripts/install-packages build demo test test-kernel
+	@$(MAKE) all
+	scripts/in-guest --prepare
+	TESTENV_BUILT=1 $(GO) test -count=1 -tags kernel -run Kernel ./interop
 
 test-released: ## run stock programs between this build and the last release, both ways
 	@scripts/install-packages build demo test

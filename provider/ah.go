@@ -17,7 +17,10 @@ type AH struct {
 func (pd *PD) CreateAH(attr verbs.AHAttr) (*AH, error) {
 	ah := &AH{dest: verbs.Dest{TrafficClass: attr.TrafficClass, SL: attr.SL}}
 	return made(ah, pd.dev.create(&ah.object, kindAH, []*object{&pd.object}, func() (_ func() error, err error) {
-		ah.dest.GID, err = qp.Destination(pd.dev.GID(), &attr)
+		if attr.Global {
+			ah.dest.SGIDIndex = attr.SGIDIndex
+		}
+		_, ah.dest.GID, err = qp.Sources(pd.dev.shim.SourceGID).Resolve(&attr)
 		if err == nil {
 			pd.dev.shim.Host().Invite(ah.dest.GID.Addr())
 		}

@@ -60,11 +60,18 @@ func newConn() *Conn {
 	return &Conn{events: make(chan cm.Event, mostEvents), done: make(chan struct{})}
 }
 
+// hear passes over a lost address, which may come back before the connection's time limit.
+func (c *Conn) hear(e cm.Event) {
+	if e.Type != cm.AddrChange {
+		c.events <- e
+	}
+}
+
 // Dial connects to a listener, in Go or C, at "host:port". The port is one of
 // rdma_cm's, and no TCP port. The context bounds the connecting alone.
 func (pd *PD) Dial(ctx context.Context, address string, attr ConnAttr) (*Conn, error) {
 	c := newConn()
-	c.id = pd.dev.manager.NewID(framing.CMSpaceTCP, func(e cm.Event) { c.events <- e })
+	c.id = pd.dev.manager.NewID(framing.CMSpaceTCP, c.hear)
 	if err := c.finish(pd, c.dial(ctx, pd, address, attr)); err != nil {
 		return nil, fmt.Errorf("dial %s: %w", address, err)
 	}
@@ -77,7 +84,7 @@ func (c *Conn) dial(ctx context.Context, pd *PD, address string, attr ConnAttr) 
 		return err
 	}
 	return firstError(
-		func() error { return c.id.ResolveAddr(netip.AddrPort{}, to) },
+		func() error { return c.id.ResolveAddr(netip.AddrPort{}, to, pd.dev.shim.Host().Settings.Timeout) },
 		c.expect(ctx, cm.AddrResolved),
 		c.id.ResolveRoute,
 		c.expect(ctx, cm.RouteResolved),

@@ -1,14 +1,15 @@
 package provider
 
 import (
-	"cmp"
 	"context"
-	"hash/fnv"
 	"net/netip"
+	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
@@ -23,11 +24,11 @@ const maxMcastAttach = 1024
 
 var limits = [kindCount]int{
 	kindListener: 1 << 16, kindConn: kmodshim.MaxQP, kindQP: kmodshim.MaxQP, kindSRQ: 1 << 16, kindCQ: 1 << 16, kindChannel: 1 << 16,
-	kindMW: mem.MaxKeys / 2, kindMR: mem.MaxKeys / 2, kindAH: 1 << 20, kindPD: 1 << 16,
+	kindMW: mem.MaxKeys / 2, kindMR: mem.MaxKeys / 2, kindAH: 1 << 20, kindPD: 1 << 16, kindXRCD: 1 << 16,
 }
 
-// Device is an open tcpverbs device, as an ibv_context is. It has one port and one
-// GID, and takes one TCP port from its first QP on.
+// Device is an open tcpverbs device, as an ibv_context is. It has one port, and takes one TCP port
+// from its first QP on.
 type Device struct {
 	shim       *kmodshim.Device
 	keys       mem.Table
@@ -40,17 +41,47 @@ type Device struct {
 	closed   bool
 }
 
-// Open opens the device with the TCPVERBS_ settings of the environment, and then
-// opts. Each call gives an independent device.
-func Open(opts ...Option) (*Device, error) {
+// DeviceInfo describes a device that can be opened.
+type DeviceInfo struct {
+	Name      string
+	Interface string
+	Addr      netip.Addr // its first GID
+	GUID      uint64
+}
+
+// Devices lists the devices of the TCPVERBS_ settings of the environment, and then opts.
+// There is one, unless [WithAddr] or its variable names more.
+func Devices(opts ...Option) ([]DeviceInfo, error) {
+	hosts, err := findHosts(opts)
+	var list []DeviceInfo
+	for _, h := range hosts {
+		list = append(list, DeviceInfo{Name: h.Name, Interface: h.Iface.Name, Addr: h.Addr, GUID: h.GUID()})
+	}
+	return list, err
+}
+
+func findHosts(opts []Option) ([]*host.Host, error) {
 	settings, err := resolve(opts)
 	if err != nil {
 		return nil, err
 	}
-	h, err := host.New(settings)
+	return host.All(settings)
+}
+
+// Open opens the first of the Devices. Each call gives an independent device.
+func Open(opts ...Option) (*Device, error) { return OpenDevice("tcpverbs0", opts...) }
+
+// OpenDevice opens the one of the Devices that has a name, or is on the interface of that name.
+func OpenDevice(name string, opts ...Option) (*Device, error) {
+	hosts, err := findHosts(opts)
 	if err != nil {
 		return nil, err
 	}
+	i := slices.IndexFunc(hosts, func(h *host.Host) bool { return h.Name == name || h.Iface.Name == name })
+	if i < 0 {
+		return nil, fault.New(syscall.ENODEV, "there is no device %q among the %d of TCPVERBS_ADDR", name, len(hosts))
+	}
+	h := hosts[i]
 	d := new(Device)
 	if d.shim, err = kmodshim.Open(h); err != nil {
 		return nil, err
@@ -58,7 +89,7 @@ func Open(opts ...Option) (*Device, error) {
 	for k := range d.objects {
 		d.objects[k] = map[*object]struct{}{}
 	}
-	d.manager = cm.New(h, func(qpn uint32, peerLeaves bool) { kmodshim.SyncAcks(d.GID(), qpn, peerLeaves) })
+	d.manager = cm.New(hosts[i:i+1], kmodshim.QPs{})
 	d.unregister = stat.Register(statSource{d})
 	return d, nil
 }
@@ -83,12 +114,12 @@ func (d *Device) Close() error {
 }
 
 // Name returns the name by which verbs programs know the device.
-func (d *Device) Name() string { return "tcpverbs0" }
+func (d *Device) Name() string { return d.shim.Host().Name }
 
-// Addr returns the device's IP address.
+// Addr returns the device's first IP address.
 func (d *Device) Addr() netip.Addr { return d.shim.Host().Addr }
 
-// GID returns the device's address as a GID.
+// GID returns that address as a GID.
 func (d *Device) GID() verbs.GID { return d.shim.GID }
 
 // IO returns the I/O engine in use: "uring" or "epoll".
@@ -96,17 +127,24 @@ func (d *Device) IO() string { return string(d.shim.IO()) }
 
 // Attr returns the device's identity and limits.
 func (d *Device) Attr() verbs.DeviceAttr {
-	const guessedMbps = 10_000
-	const localOUI = 0x027476 // locally administered, so it is nobody's
-	iface, sum := d.shim.Host().Iface, fnv.New64a()
-	_, _ = sum.Write(d.shim.GID[:])
+	h := d.shim.Host()
 	return verbs.DeviceAttr{
-		GUID: localOUI<<40 | sum.Sum64()>>24, Interface: iface.Name, SpeedMbps: cmp.Or(iface.SpeedMbps, guessedMbps), MTU: verbs.MTU4096,
+		GUID: h.GUID(), Interface: h.Iface.Name, SpeedMbps: h.Port().Speed(), MTU: verbs.MTU4096,
 		MaxMessage: framing.MaxMessage, MaxInline: qp.MaxInline, MaxSGE: qp.MaxSGE, MaxWR: qp.MaxWR, MaxCQE: queue.MaxCQE,
 		MaxRdAtomic: framing.MaxReads, MaxMcastAttach: maxMcastAttach,
 		MaxQP: limits[kindQP], MaxCQ: limits[kindCQ], MaxPD: limits[kindPD], MaxMR: limits[kindMR], MaxMW: limits[kindMW],
 		MaxSRQ: limits[kindSRQ], MaxAH: limits[kindAH],
 	}
+}
+
+// Port returns the state of the device's port.
+func (d *Device) Port() verbs.PortAttr {
+	p := d.shim.Host().Port()
+	attr := verbs.PortAttr{Active: p.Up, SpeedMbps: p.Speed(), GIDs: make([]verbs.GID, len(p.GIDs))}
+	for i, addr := range p.GIDs {
+		attr.GIDs[i] = verbs.GIDOf(addr)
+	}
+	return attr
 }
 
 var clockStart = time.Now()
@@ -120,7 +158,7 @@ func (d *Device) Clock() time.Duration {
 // Stats returns a snapshot of every QP of the device.
 func (d *Device) Stats() []verbs.QPStats { return d.shim.Stats() }
 
-// AsyncEvent is an asynchronous event. One of the three objects is set.
+// AsyncEvent is an asynchronous event. One of the three objects is set, unless it is the port's.
 type AsyncEvent struct {
 	Type verbs.EventType
 	QP   *QP
@@ -142,5 +180,5 @@ func (d *Device) NextEvent(ctx context.Context) (AsyncEvent, error) {
 type statSource struct{ d *Device }
 
 func (s statSource) Snapshot() stat.Snapshot {
-	return stat.Snapshot{Device: s.d.Name(), Addr: s.d.Addr().String(), IO: s.d.IO(), QPs: s.d.Stats()}
+	return stat.Snapshot{Device: s.d.Name(), Addr: s.d.Addr().String(), IO: s.d.IO(), Traffic: s.d.shim.Traffic(), QPs: s.d.Stats()}
 }

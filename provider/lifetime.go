@@ -21,12 +21,14 @@ const (
 	kindMW
 	kindMR
 	kindAH
+	kindXRCD
 	kindPD
 	kindCount
 )
 
 var kindNames = [kindCount]string{
-	"listener", "connection", "QP", "SRQ", "CQ", "completion channel", "memory window", "memory region", "address handle", "protection domain",
+	"listener", "connection", "QP", "SRQ", "CQ", "completion channel", "memory window", "memory region", "address handle",
+	"XRC domain", "protection domain",
 }
 
 // object is the place of a verbs object among those of its device. Device.mu

@@ -50,7 +50,7 @@ func (l *Listener) handle(e cm.Event) {
 		c.id, c.peerData, l.conns[e.ID] = e.ID, e.Peer.PrivateData, c
 		l.requests.Push(&ConnRequest{listener: l, conn: c})
 	} else if c := l.conns[e.ID]; c != nil {
-		c.events <- e
+		c.hear(e)
 	}
 }
 

@@ -47,10 +47,17 @@ func (pd *PD) RegMRIOVA(buf []byte, iova uint64, access verbs.Access) (*MR, erro
 	return pd.register(span, access)
 }
 
+// AllocNullMR returns a region for local use at any address. It reads as zeros, and discards what is written.
+func (pd *PD) AllocNullMR() (*MR, error) { return pd.newMR(pd.domain.RegisterNull) }
+
 func (pd *PD) register(span mem.Range, access verbs.Access) (*MR, error) {
+	return pd.newMR(func() (*mem.Region, error) { return pd.domain.Register(span, access) })
+}
+
+func (pd *PD) newMR(register func() (*mem.Region, error), uses ...*object) (*MR, error) {
 	mr := &MR{domain: pd.domain}
-	return made(mr, pd.dev.create(&mr.object, kindMR, []*object{&pd.object}, func() (_ func() error, err error) {
-		if mr.region, err = pd.domain.Register(span, access); err == nil {
+	return made(mr, pd.dev.create(&mr.object, kindMR, append(uses, &pd.object), func() (_ func() error, err error) {
+		if mr.region, err = register(); err == nil {
 			mr.describe()
 		}
 		return func() error { return mr.settled(mr.region.Close()) }, err

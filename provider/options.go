@@ -18,7 +18,7 @@ import (
 type Option struct{ name, value string }
 
 // WithAddr sets the device's IP address, given as such or as the name of an
-// interface. The default is the source address of the default route.
+// interface. A list with commas between, or "all", gives several [Devices]. The default is the source address of the default route.
 func WithAddr(addr string) Option { return Option{"addr", addr} }
 
 // WithPorts sets the range of TCP ports, ends included, which must be the same

@@ -44,6 +44,9 @@ func (pd *PD) CreateQP(attr QPInitAttr) (_ *QP, err error) {
 		Type: cmp.Or(attr.Type, verbs.RC), SignalAll: attr.SignalAll, Domain: pd.domain,
 		Cap: cmp.Or(attr.Cap, verbs.QPCap{MaxSendWR: 128, MaxRecvWR: 128, MaxSendSGE: 4, MaxRecvSGE: 4}),
 	}
+	if attr.Type == verbs.XRCSend { // it has no receives
+		attr.RecvCQ, attr.SRQ = attr.SendCQ, nil
+	}
 	var own []*CQ
 	for _, c := range []**CQ{&attr.SendCQ, &attr.RecvCQ} {
 		if *c == nil && err == nil {
@@ -77,7 +80,7 @@ func (q *QP) destroy(own []*CQ) error {
 	if q.attached > 0 && !q.dev.closed {
 		return fault.New(syscall.EBUSY, "the QP is still attached to a multicast group")
 	}
-	q.shim.Close()
+	q.shim.Close(q)
 	q.use()
 	for _, c := range own {
 		_ = c.closeLocked() // unless the program has given it to another QP

@@ -12,18 +12,25 @@ type SRQ struct {
 	object
 	tag
 	queue *qp.RecvQueue
+	num   uint32
 }
 
 // CreateSRQ returns a shared receive queue.
 func (pd *PD) CreateSRQ(attr verbs.SRQAttr) (*SRQ, error) {
-	s, shim := new(SRQ), pd.dev.shim
-	return made(s, pd.dev.create(&s.object, kindSRQ, []*object{&pd.object}, func() (_ func() error, err error) {
-		s.queue, err = qp.NewShared(pd.domain, attr, func() { shim.Events.Push(kmodshim.Event{Type: verbs.EventSRQLimit, Owner: s}) })
-		return always(func() {
-			s.queue.Close()
-			shim.Withdraw(s)
-		}), err
+	s := new(SRQ)
+	return made(s, pd.dev.create(&s.object, kindSRQ, []*object{&pd.object}, func() (func() error, error) {
+		return always(s.destroy), s.init(pd, attr)
 	}))
+}
+
+func (s *SRQ) init(pd *PD, attr verbs.SRQAttr) (err error) {
+	s.queue, err = qp.NewShared(pd.domain, attr, func() { s.dev.shim.Events.Push(kmodshim.Event{Type: verbs.EventSRQLimit, Owner: s}) })
+	return err
+}
+
+func (s *SRQ) destroy() {
+	s.queue.Close()
+	s.dev.shim.Withdraw(s)
 }
 
 // PostRecv posts receives. An error is a *PostError.

@@ -326,7 +326,7 @@ func TestStatsCountWhatMoved(t *testing.T) {
 		assert.Equal(t, []uint64{2, 5100, 0, 5100}, []uint64{sa.SentMessages, sa.SentBytes, sa.ReceivedBytes, sb.ReceivedBytes})
 		assert.Equal(t, []int{1, 0, 1}, []int{sa.Connections, sa.SendQueued, sb.RecvQueued})
 		assert.Equal(t, []any{verbs.StateRTS, b.QP.Num(), b.Device.GID()}, []any{sa.State, sa.PeerQPN, sa.PeerGID})
-		assert.NotEmpty(t, sa.TCP.CongestionControl)
+		assert.Equal(t, sa.Link == verbs.LinkTCP, sa.TCP.CongestionControl != "")
 		assert.Len(t, a.Device.Stats(), 1)
 	})
 }

@@ -28,8 +28,8 @@ type Path struct {
 	partial []byte // the payload so far, where the stream cut it
 }
 
-// NewPath returns a path to the port that has the GID peer.
-func (q *QP) NewPath(peer verbs.GID) *Path { return &Path{q: q, from: peer, to: q.config.GID} }
+// NewPath returns a path between one of the port's GIDs and a peer's.
+func (q *QP) NewPath(own, peer verbs.GID) *Path { return &Path{q: q, from: peer, to: own} }
 
 // sendDatagrams copies each posted datagram to its path, and completes it.
 func (q *QP) sendDatagrams() {

@@ -39,9 +39,11 @@ var transitions = map[transition]struct{ needs, takes verbs.QPAttrMask }{
 
 // foreign holds the attributes that a transport does not have.
 var foreign = map[verbs.QPType]verbs.QPAttrMask{
-	verbs.RC: verbs.AttrQKey,
-	verbs.UC: verbs.AttrQKey | retryAttrs | replyAttrs,
-	verbs.UD: verbs.AttrAccess | pathAttrs | retryAttrs | replyAttrs | verbs.AttrPathMigState,
+	verbs.RC:      verbs.AttrQKey,
+	verbs.XRCSend: verbs.AttrQKey | replyAttrs,
+	verbs.XRCRecv: verbs.AttrQKey | retryAttrs&^verbs.AttrTimeout,
+	verbs.UC:      verbs.AttrQKey | retryAttrs | replyAttrs,
+	verbs.UD:      verbs.AttrAccess | pathAttrs | retryAttrs | replyAttrs | verbs.AttrPathMigState,
 }
 
 // Needs returns the attributes that a transport needs to climb one state, to `to`.
@@ -60,21 +62,24 @@ func (q *QP) Query() verbs.QPAttr {
 // why it is refused. It changes nothing.
 func (q *QP) Check(a verbs.QPAttr, mask verbs.QPAttrMask) (verbs.QPAttr, error) {
 	from, next := q.attr.State, q.attr
+	if q.typ != q.config.Type { // Linux passes over the attributes of XRC's other half
+		mask &^= foreign[q.typ] &^ verbs.AttrQKey
+	}
 	if mask&verbs.AttrState != 0 {
 		next.State = a.State
 	}
 	rule, allowed := transitions[transition{from, next.State}]
-	needs := rule.needs &^ foreign[q.config.Type]
-	extra := mask &^ (verbs.AttrState | needs | rule.takes&^foreign[q.config.Type])
+	needs := rule.needs &^ foreign[q.typ]
+	extra := mask &^ (verbs.AttrState | needs | rule.takes&^foreign[q.typ])
 	switch {
 	case !allowed && next.State != verbs.StateReset && next.State != verbs.StateErr:
 		return next, fault.Invalid("a QP cannot move from %v to %v", from, next.State)
 	case mask&verbs.AttrAltPath != 0:
 		return next, fault.Limit(syscall.EOPNOTSUPP, "IBV_QP_ALT_PATH is not supported")
 	case needs&^mask != 0:
-		return next, fault.Invalid("moving an %v QP from %v to %v needs %v", q.config.Type, from, next.State, needs&^mask)
+		return next, fault.Invalid("moving an %v QP from %v to %v needs %v", q.typ, from, next.State, needs&^mask)
 	case extra != 0:
-		return next, fault.Invalid("moving an %v QP from %v to %v does not take %v", q.config.Type, from, next.State, extra)
+		return next, fault.Invalid("moving an %v QP from %v to %v does not take %v", q.typ, from, next.State, extra)
 	case mask&verbs.AttrCurState != 0 && a.CurState != from:
 		return next, fault.Invalid("cur_qp_state is %v, but the QP is in %v", a.CurState, from)
 	}
@@ -83,13 +88,13 @@ func (q *QP) Check(a verbs.QPAttr, mask verbs.QPAttrMask) (verbs.QPAttr, error) 
 	if err := checkRanges(&next, mask); err != nil || mask&verbs.AttrAH == 0 {
 		return next, err
 	}
-	peer, err := Destination(q.config.GID, &next.AH)
+	source, peer, err := q.config.Sources.Resolve(&next.AH)
 	switch {
 	case err != nil:
 		return next, err
 	case peer.IsMulticast():
 		return next, fault.Invalid("an %v QP cannot be aimed at the multicast group %v", q.config.Type, peer)
-	case from == verbs.StateSQD && peer != q.peer:
+	case from == verbs.StateSQD && (peer != q.peer || source != q.source):
 		return next, fault.Invalid("the QP is connected to %v, and cannot move to %v", q.peer, peer)
 	}
 	return next, nil
@@ -153,7 +158,9 @@ func (q *QP) Apply(next verbs.QPAttr) {
 		q.enterError()
 	default:
 		q.attr, q.cause = next, nil
-		q.peer, _ = Destination(q.config.GID, &next.AH) // zero until there is one
+		if q.peer == (verbs.GID{}) && next.State == verbs.StateRTR && q.config.Type != verbs.UD {
+			q.source, q.peer, _ = q.config.Sources.Resolve(&next.AH)
+		}
 		q.openQueues()
 		q.advance()
 	}
@@ -162,34 +169,38 @@ func (q *QP) Apply(next verbs.QPAttr) {
 // openQueues tells posters what the QP takes in its present state.
 func (q *QP) openQueues() {
 	if q.attr.State >= verbs.StateRTS {
-		q.sq.Shared.Takes.Store(opcodesOf(q.config.Type))
+		q.sq.Shared.Takes.Store(opcodesOf(q.typ))
 	}
-	if q.attr.State != verbs.StateReset && !q.rq.shared {
+	if q.attr.State != verbs.StateReset && !q.rq.shared && q.typ != verbs.XRCSend {
 		q.rq.ring.Shared.Takes.Store(1)
 	}
 }
 
-// Destination returns the GID that an address vector leads to from own.
-func Destination(own verbs.GID, ah *verbs.AHAttr) (verbs.GID, error) {
+// Resolve returns the GIDs between which an address vector leads.
+func (s Sources) Resolve(ah *verbs.AHAttr) (own, peer verbs.GID, err error) {
 	var none verbs.GID
+	if own = s(0); ah.Global {
+		own = s(ah.SGIDIndex)
+	}
 	switch {
 	case ah.Port > 1:
-		return none, fault.Invalid("ah_attr.port_num is %d, and the only port is 1", ah.Port)
-	case ah.Global && ah.SGIDIndex != 0:
-		return none, fault.Invalid("sgid_index is %d, and the only GID has index 0", ah.SGIDIndex)
+		err = fault.Invalid("ah_attr.port_num is %d, and the only port is 1", ah.Port)
+	case own == none:
+		err = fault.Invalid("sgid_index is %d, where the port has no GID; use 0", ah.SGIDIndex)
 	case ah.Global && ah.GID != none:
-		if !ah.GID.IsMulticast() && ah.GID.Addr().Is4() != own.Addr().Is4() {
-			return none, fault.New(syscall.ENETUNREACH, "%v cannot be reached from the device's address, %v", ah.GID, own)
+		if peer = ah.GID; !peer.IsMulticast() && peer.Addr().Is4() != own.Addr().Is4() {
+			err = fault.New(syscall.ENETUNREACH, "%v cannot be reached from the device's address, %v", peer, own)
 		}
-		return ah.GID, nil
 	case ah.LID == 0:
-		return none, fault.Invalid("the address has neither a GID nor a LID")
+		err = fault.Invalid("the address has neither a GID nor a LID")
 	case !own.Addr().Is4():
-		return none, fault.Invalid("on IPv6 an address needs a GID, and not only a LID; most programs take a GID index of 0")
+		err = fault.Invalid("on IPv6 an address needs a GID, and not only a LID; most programs take a GID index of 0")
 	case ah.LID == own.LID():
-		return own, nil
+		peer = own
+	default:
+		addr := own.Addr().As4()
+		binary.BigEndian.PutUint16(addr[2:], ah.LID)
+		peer = verbs.GIDOf(netip.AddrFrom4(addr))
 	}
-	addr := own.Addr().As4()
-	binary.BigEndian.PutUint16(addr[2:], ah.LID)
-	return verbs.GIDOf(netip.AddrFrom4(addr)), nil
+	return own, peer, err
 }

@@ -18,14 +18,14 @@ const (
 )
 
 const (
-	onRC  = 1 << verbs.RC
+	onRC  = 1<<verbs.RC | 1<<verbs.XRCSend
 	onUC  = onRC | 1<<verbs.UC
 	onAll = onUC | 1<<verbs.UD
 )
 
 type operation struct {
 	class      class
-	transports uint8
+	transports uint16
 	completion verbs.WCOpcode
 	// The opcodes of its frames. Those that have only one form use only.
 	only, first, middle, last framing.Opcode
@@ -41,6 +41,7 @@ var operations = [16]operation{
 	verbs.OpCompareSwap: {class: fetching, transports: onRC, completion: verbs.WCCompareSwap, only: framing.OpCompareSwap},
 	verbs.OpFetchAdd:    {class: fetching, transports: onRC, completion: verbs.WCFetchAdd, only: framing.OpFetchAdd},
 	verbs.OpAtomicWrite: {class: bare, transports: onRC, completion: verbs.WCAtomicWrite, only: framing.OpAtomicWrite},
+	verbs.OpFlush:       {class: bare, transports: 1 << verbs.RC, completion: verbs.WCFlush, only: framing.OpFlush},
 	verbs.OpLocalInv:    {class: local, transports: onUC, completion: verbs.WCLocalInv},
 	verbs.OpBindMW:      {class: local, transports: onUC, completion: verbs.WCBindMW},
 }

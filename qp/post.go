@@ -39,8 +39,8 @@ func (q *QP) checkSend(wr *verbs.SendWR) error {
 	switch {
 	case q.attr.State < verbs.StateRTS:
 		return fault.Invalid("the QP is in %v, and takes sends from RTS on", q.attr.State)
-	case int(wr.Opcode) >= len(operations) || operations[wr.Opcode].transports&(1<<q.config.Type) == 0:
-		return fault.Invalid("an %v QP does not take %v", q.config.Type, wr.Opcode)
+	case int(wr.Opcode) >= len(operations) || operations[wr.Opcode].transports&(1<<q.typ) == 0:
+		return fault.Invalid("an %v QP does not take %v", q.typ, wr.Opcode)
 	case wr.Flags&^knownFlags != 0:
 		return fault.Invalid("unknown send flags %#x", uint32(wr.Flags&^knownFlags))
 	case len(wr.SGList) > int(limits.MaxSendSGE):
@@ -76,6 +76,13 @@ func (q *QP) writeSend(w *queue.SendWQE, wr *verbs.SendWR) {
 		w.Key = wr.InvalidateRKey
 	case verbs.OpBindMW:
 		*w.Bind() = *wr.Bind
+	case verbs.OpFlush:
+		if w.Value, w.Compare = uint64(wr.Flush.Placement/verbs.AccessFlushGlobal), wr.Flush.Length; wr.Flush.WholeRegion {
+			w.Value |= 1 << 8
+		}
+	}
+	if q.typ == verbs.XRCSend {
+		*w.SRQN() = wr.SRQN
 	}
 	if q.config.Type == verbs.UD {
 		*w.Dest() = wr.Dest
@@ -88,7 +95,7 @@ func (q *QP) PostRecv(wrs []verbs.RecvWR) (n int, doorbell bool, err error) {
 	switch {
 	case len(wrs) == 0:
 		return 0, false, nil
-	case q.rq.shared:
+	case q.rq.shared, q.typ == verbs.XRCSend:
 		return 0, false, fault.Invalid("the QP takes its receives from an SRQ")
 	case q.attr.State == verbs.StateReset:
 		return 0, false, fault.Invalid("the QP is in RESET, and takes receives from INIT on")

@@ -24,7 +24,7 @@ const flagBits = uint64(framing.FlagAckWanted|framing.FlagSolicited) << 48
 func (q *QP) sendPredicted(out *Output) {
 	r := &q.req
 	if r.next != r.begun || r.next == q.sq.Tail() || !r.started || r.waiting || r.why != nil ||
-		q.attr.State != verbs.StateRTS || q.resp.replying() || q.wary {
+		q.attr.State != verbs.StateRTS || q.resp.replying() || q.general {
 		return
 	}
 	first := r.next
@@ -124,7 +124,7 @@ var predicted = [256]bool{
 // predictable reports whether the next frame may be of that kind.
 func (q *QP) predictable() bool {
 	s := &q.resp
-	return !q.midway && !s.skipping && !s.message.open && s.refusal == nil && !q.wary && q.config.Type == verbs.RC
+	return !q.midway && !s.skipping && !s.message.open && s.refusal == nil && !q.general
 }
 
 // receivePredicted consumes the frames at the start of p while they are of that kind, or

@@ -41,39 +41,45 @@ type Owner interface {
 	Route(dest *verbs.Dest) *Path
 }
 
+// Sources returns the GID that has an index in the port's table, or zero.
+type Sources func(index uint8) verbs.GID
+
 // Config is what a QP is made with.
 type Config struct {
 	Num            uint32
-	GID            verbs.GID
+	Sources        Sources
 	Type           verbs.QPType
 	Cap            verbs.QPCap
 	SignalAll      bool
 	SendCQ, RecvCQ *queue.CQ
 	SRQ            *RecvQueue // or nil
 	Domain         *mem.Domain
+	XRCD           *XRCDomain // of XRCRecv, in place of the last three
 }
 
 // QP is one queue pair.
 type QP struct {
-	config Config
-	owner  Owner
-	user   mem.User
-	attr   verbs.QPAttr
-	peer   verbs.GID // where attr.AH leads
-	cause  error
-	stats  verbs.QPStats
+	config       Config // with RC as the Type of XRC
+	typ          verbs.QPType
+	owner        Owner
+	user         mem.User
+	attr         verbs.QPAttr
+	source, peer verbs.GID // whence and where attr.AH leads
+	cause        error
+	stats        verbs.QPStats
 
 	sq queue.Send
 	rq *RecvQueue
 
-	req     requester
-	resp    responder
-	decoder framing.Decoder
-	frame   frameKind // where the payload of the frame being read goes
-	midway  bool      // the decoder is inside a frame
-	bulk    bool      // the last payload was worth placing directly
-	deep    bool      // see Agree
-	wary    bool      // see Faulted
+	req      requester
+	resp     responder
+	decoder  framing.Decoder
+	frame    frameKind // where the payload of the frame being read goes
+	midway   bool      // the decoder is inside a frame
+	bulk     bool      // the last payload was worth placing directly
+	features uint32    // see Agree
+	general  bool      // nothing is predicted
+	wary     bool      // see Faulted
 
 	queued    int  // bytes of datagrams in this QP's paths
 	impatient bool // no message may wait for a receive until one is posted
@@ -82,12 +88,19 @@ type QP struct {
 
 // New returns a QP in RESET.
 func New(c Config, owner Owner) (*QP, error) {
+	typ := c.Type
+	if typ == verbs.XRCSend || typ == verbs.XRCRecv {
+		c.Type, c.Cap.MaxRecvWR = verbs.RC, 0
+	}
+	if c.XRCD != nil {
+		c.SRQ = c.XRCD.nowhere.SRQ
+	}
 	if c.SRQ != nil {
 		c.Cap.MaxRecvWR, c.Cap.MaxRecvSGE = 0, 0
 	}
 	switch limits := c.Cap; {
-	case c.Type != verbs.RC && c.Type != verbs.UC && c.Type != verbs.UD:
-		return nil, fault.Limit(syscall.EOPNOTSUPP, "%v is not supported", c.Type)
+	case c.Type != verbs.RC && c.Type != verbs.UC && c.Type != verbs.UD, typ == verbs.XRCRecv && c.XRCD == nil:
+		return nil, fault.Limit(syscall.EOPNOTSUPP, "%v is not supported", typ)
 	case max(limits.MaxSendWR, limits.MaxRecvWR) > MaxWR:
 		return nil, fault.Limit(syscall.EINVAL, "a queue takes at most %d requests, not %d", MaxWR, max(limits.MaxSendWR, limits.MaxRecvWR))
 	case max(limits.MaxSendSGE, limits.MaxRecvSGE) > MaxSGE:
@@ -98,7 +111,8 @@ func New(c Config, owner Owner) (*QP, error) {
 	// Hardware always has room for one element and a little inline data, and programs lean on it.
 	const leastInline = 64
 	c.Cap.MaxSendSGE, c.Cap.MaxInline = max(c.Cap.MaxSendSGE, 1), max(c.Cap.MaxInline, leastInline)
-	q := &QP{config: c, owner: owner, user: mem.User{Domain: c.Domain}, rq: c.SRQ}
+	q := &QP{config: c, typ: typ, owner: owner, user: mem.User{Domain: c.Domain}, rq: c.SRQ}
+	q.clear()
 	if err := q.sq.Init(c.Cap, c.SendCQ); err != nil || c.SRQ != nil {
 		return q, err
 	}
@@ -111,8 +125,21 @@ func New(c Config, owner Owner) (*QP, error) {
 	return q, err
 }
 
+// clear gives q the state of a new QP. It keeps its queues and counters.
+func (q *QP) clear() {
+	*q = QP{sq: q.sq, config: q.config, typ: q.typ, owner: q.owner, user: q.user, rq: q.rq, stats: q.stats, queued: q.queued, reported: q.reported}
+	q.general = q.typ != verbs.RC
+	if d := q.config.XRCD; d != nil {
+		d.targets[q] = struct{}{}
+		q.turnTo(d.nowhere)
+	}
+}
+
 // Close frees the queues of a QP in RESET.
 func (q *QP) Close() {
+	if d := q.config.XRCD; d != nil {
+		delete(d.targets, q)
+	}
 	if q.sq.Close(); !q.rq.shared {
 		q.rq.Close()
 	}
@@ -138,6 +165,9 @@ func (q *QP) Err() error { return q.cause }
 // Peer returns the QP that this one is aimed at, from RTR on.
 func (q *QP) Peer() (verbs.GID, uint32) { return q.peer, q.attr.DestQPN }
 
+// Source returns the GID that it uses for that.
+func (q *QP) Source() verbs.GID { return q.source }
+
 // Receiving reports whether the QP is in a state that takes messages.
 func (q *QP) Receiving() bool {
 	return q.attr.State >= verbs.StateRTR && q.attr.State != verbs.StateErr
@@ -146,7 +176,7 @@ func (q *QP) Receiving() bool {
 // Stats returns the counters, and what the QP knows of its own state.
 func (q *QP) Stats() verbs.QPStats {
 	s := q.stats
-	s.QPN, s.Type, s.State, s.Cap = q.config.Num, q.config.Type, q.attr.State, q.config.Cap
+	s.QPN, s.Type, s.State, s.Cap = q.config.Num, q.typ, q.attr.State, q.config.Cap
 	s.PeerGID, s.PeerQPN = q.Peer()
 	s.SendQueued, s.RecvQueued = int(q.sq.Posted()-q.sq.Head()), q.rq.Len()
 	return s
@@ -218,6 +248,6 @@ func (q *QP) Reset() {
 	q.config.SendCQ.Purge(q.config.Num)
 	q.config.RecvCQ.Purge(q.config.Num)
 	q.rq.leave(q)
-	*q = QP{sq: q.sq, config: q.config, owner: q.owner, user: q.user, rq: q.rq, stats: q.stats, queued: q.queued, reported: q.reported}
+	q.clear()
 	q.dropSends()
 }

@@ -157,7 +157,7 @@ func FuzzReceive(f *testing.F) {
 			n.post(verbs.SendWR{Opcode: verbs.OpRead, SGList: []verbs.SGE{sge}})
 			n.post(verbs.SendWR{Opcode: verbs.OpSend, SGList: []verbs.SGE{sge}})
 		} else if kind%3 == 2 {
-			in = n.qp.NewPath(verbs.GID{})
+			in = n.qp.NewPath(verbs.GID{}, verbs.GID{})
 		}
 		key := frames(framing.Header{Opcode: framing.OpSendOnlyInv, Key: sge.LKey})[framing.HeaderSize:]
 		for piece := range slices.Chunk(bytes.ReplaceAll(stream, []byte("KKKK"), key), 23) {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fifo"
+	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -34,6 +35,7 @@ type reply struct {
 	atomic  bool
 	value   uint64
 	source  [1]verbs.SGE
+	domain  *mem.Domain // of its key, which on XRC changes from request to request
 	// A short read is copied as it arrives, so that it cannot see a later write.
 	copied []byte
 }
@@ -62,14 +64,16 @@ func (s *responder) told(ack framing.MSN) {
 }
 
 func (q *QP) maxReplies() uint32 {
-	if q.deep {
+	if q.agreed(framing.FeatureDeepReads) {
 		return framing.MaxDeepReads
 	}
 	return framing.MaxReads
 }
 
 // Agree tells the QP of the features that its peer has too.
-func (q *QP) Agree(features uint32) { q.deep = features&framing.FeatureDeepReads != 0 }
+func (q *QP) Agree(features uint32) { q.features = features }
+
+func (q *QP) agreed(feature uint32) bool { return q.features&feature != 0 }
 
 func (q *QP) hasRoomToReply() bool {
 	s := &q.resp
@@ -86,7 +90,7 @@ func (q *QP) queueReply() *reply {
 		s.responses.Pop()
 	}
 	r := s.responses.Push()
-	*r = reply{request: s.expect, copied: r.copied[:0]}
+	*r = reply{request: s.expect, domain: q.user.Domain, copied: r.copied[:0]}
 	return r
 }
 
@@ -119,7 +123,7 @@ func (q *QP) sendResponse(out *Output) bool {
 	}
 	if len(r.copied) > 0 {
 		out.buf = append(h.Append(out.buf), r.copied[h.Offset:][:h.Length]...)
-	} else if err := out.frame(&h, q, r.source[:], verbs.AccessRemoteRead); err != nil {
+	} else if err := q.frameResponse(out, &h, r); err != nil {
 		// Its region has gone. Whatever came after it is never acknowledged.
 		s.expect, s.unsent, s.message = r.request, s.responses.Tail(), message{}
 		q.denied("read", err)
@@ -134,6 +138,14 @@ func (q *QP) sendResponse(out *Output) bool {
 		}
 	}
 	return true
+}
+
+func (q *QP) frameResponse(out *Output, h *framing.Header, r *reply) error {
+	now := q.user.Domain
+	q.user.Domain = r.domain
+	err := out.frame(h, q, r.source[:], verbs.AccessRemoteRead)
+	q.user.Domain = now
+	return err
 }
 
 // control adds a frame that is all header.

@@ -1,6 +1,7 @@
 package qp
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/tcpverbs/tcpverbs/framing"
@@ -57,7 +58,7 @@ func (q *QP) sendable() *queue.SendWQE {
 func (q *QP) mayFetch(w *queue.SendWQE) bool {
 	r := &q.req
 	return r.fetches < int(q.attr.MaxRdAtomic) ||
-		q.deep && q.attr.MaxRdAtomic == framing.MaxReads && r.fetches < framing.MaxDeepReads && r.long == 0 && w.Total <= copyLimit
+		q.agreed(framing.FeatureDeepReads) && q.attr.MaxRdAtomic == framing.MaxReads && r.fetches < framing.MaxDeepReads && r.long == 0 && w.Total <= copyLimit
 }
 
 // count adds a read or an atomic to those in flight, or with -1 takes it away.
@@ -112,6 +113,8 @@ func (q *QP) checkLocal(w *queue.SendWQE, limit uint64) (verbs.Status, error) {
 	switch {
 	case w.Total > limit:
 		return verbs.LocLenErr, fmt.Errorf("%d bytes are more than the %d that a message can have", w.Total, limit)
+	case w.Op == verbs.OpFlush && !q.agreed(framing.FeatureFlush):
+		return verbs.RemInvReqErr, errors.New("the peer's release has no FLUSH")
 	case w.Class == fetching && w.Op != verbs.OpRead && w.Total != 8:
 		return verbs.LocLenErr, fmt.Errorf("the result takes 8 bytes, not %d", w.Total)
 	}
@@ -145,6 +148,9 @@ func (q *QP) frameRequest(out *Output, w *queue.SendWQE) error {
 	if !r.started && q.config.Type == verbs.RC {
 		r.started = true
 		q.control(out, &framing.Header{Opcode: framing.OpStart, PSN: q.attr.SQPSN})
+	}
+	if q.typ == verbs.XRCSend && r.offset == 0 {
+		q.control(out, &framing.Header{Opcode: framing.OpSelect, PSN: *w.SRQN() & psnMask})
 	}
 	var h framing.Header // a literal would be built elsewhere and copied
 	h.Opcode, h.MSN, h.Offset, h.Ack = op.only, w.MSN, r.offset, q.resp.ack()

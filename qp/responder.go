@@ -12,6 +12,7 @@ import (
 type responder struct {
 	expect      uint64 // requests carried out; its low bits are the next MSN
 	started     bool   // OpStart has shown the right PSN
+	chosen      uint32 // the SRQ that the last OpSelect named
 	established bool   // a request has come since RESET
 
 	message  message
@@ -79,6 +80,9 @@ func (q *QP) beginRequest(h *framing.Header) error {
 	}
 	s.established = true
 	switch {
+	case q.typ == verbs.XRCSend:
+		return violation("%v is not for an %v QP", h.Opcode, q.typ)
+	case q.lacksSRQ():
 	case isSend(h.Opcode):
 		q.beginSend(h)
 	case isWrite(h.Opcode):
@@ -87,6 +91,8 @@ func (q *QP) beginRequest(h *framing.Header) error {
 		return violation("%v is not for a UC QP", h.Opcode)
 	case h.Opcode == framing.OpRead:
 		q.read(h)
+	case h.Opcode == framing.OpFlush:
+		q.flush(h)
 	default:
 		q.atomic(h)
 	}
@@ -215,13 +221,20 @@ func (q *QP) carriedOut(flags framing.Flags, bytes uint32) {
 // Delivered returns a count that grows with each message that arrives.
 func (q *QP) Delivered() uint64 { return q.resp.expect }
 
+// flushWord reads as zero, under a key that no region can have. mlx5 devices keep such a word for
+// finding out that earlier writes have landed, and UCX's strong fence reads this one on any other.
+var flushWord = verbs.SGE{Length: 8, LKey: 0xFF}
+
 func (q *QP) read(h *framing.Header) {
 	source := verbs.SGE{Addr: h.Addr, Length: h.Total, LKey: h.Key}
 	if h.Total > 0 && !q.allows(verbs.AccessRemoteRead) || !q.hasRoomToReply() {
 		return
 	}
 	span, ok := q.user.Resolve(source, verbs.AccessRemoteRead)
-	if ok && h.Total <= copyLimit {
+	if source == flushWord {
+		clear(q.resp.nextCopy(h.Total))
+		ok = true
+	} else if ok && h.Total <= copyLimit {
 		ok = span.Load(q.resp.nextCopy(h.Total))
 	}
 	if !ok {
@@ -267,6 +280,19 @@ func (q *QP) atomic(h *framing.Header) {
 		q.queueAtomic(old)
 	}
 	q.carriedOut(h.Flags, 0)
+}
+
+// flush has nothing to do for visibility, since requests are carried out in order.
+func (q *QP) flush(h *framing.Header) {
+	const placements, wholeRegion = 3, 1 << 8
+	want := verbs.Access(h.Value&placements) * verbs.AccessFlushGlobal
+	if want == 0 || h.Value&^(placements|wholeRegion) != 0 {
+		q.refuse(framing.NakInvalidRequest, 0, fmt.Errorf("refused the peer's flush: its type and level are %#x", h.Value))
+	} else if err := q.user.Flush(h.Addr, h.Compare, h.Key, want, h.Value&wholeRegion != 0); err != nil {
+		q.denied("flush", err)
+	} else {
+		q.carriedOut(h.Flags, 0)
+	}
 }
 
 func (q *QP) denied(what string, why error) {

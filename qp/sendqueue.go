@@ -14,7 +14,7 @@ func (q *QP) Fresh() (n int, length uint64) {
 	return n, length
 }
 
-// Type returns the QP's transport service.
+// Type returns the QP's transport service, which for XRC is RC.
 func (q *QP) Type() verbs.QPType { return q.config.Type }
 
 // Defer lets n more requests be posted with no doorbell. The owner then owes a call of TakeSends.

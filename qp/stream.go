@@ -128,6 +128,8 @@ func (q *QP) beginFrame(h *framing.Header) error {
 		return q.refused(h)
 	case op == framing.OpReady:
 		q.peerReady(h.MSN)
+	case op == framing.OpSelect:
+		return q.choose(h.PSN)
 	case op == framing.OpStart:
 		q.start(h.PSN)
 	default:
@@ -189,7 +191,7 @@ func (q *QP) Placed(n int) {
 // It reports whether that is news.
 func (q *QP) Faulted() bool {
 	news := !q.wary
-	q.wary = true
+	q.wary, q.general = true, true
 	return news
 }
 

@@ -48,7 +48,8 @@ func newNode(t require.TestingT, kind verbs.QPType, tune func(*verbs.QPAttr)) *n
 	n.recvs, _ = queue.NewCQ(queue.CQConfig{Size: 1024}, n)
 	var err error
 	n.qp, err = New(Config{
-		Type: kind, SendCQ: n.sends, RecvCQ: n.recvs, Domain: n.domain,
+		Sources: func(uint8) verbs.GID { return verbs.GID{15: 1} },
+		Type:    kind, SendCQ: n.sends, RecvCQ: n.recvs, Domain: n.domain,
 		Cap: verbs.QPCap{MaxSendWR: 512, MaxRecvWR: 512, MaxSendSGE: 3, MaxRecvSGE: 3},
 	}, n)
 	require.NoError(t, err)

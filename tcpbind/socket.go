@@ -129,6 +129,7 @@ func openBound(at netip.AddrPort, o Options) (int, error) {
 	if err != nil {
 		return -1, err
 	}
+	_ = setInt(fd, unix.IPPROTO_IP, unix.IP_FREEBIND, 1) // the address of a link that is down may come back
 	err = setInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
 	if err == nil && at.Addr() == netip.IPv6Unspecified() {
 		err = setInt(fd, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 0)

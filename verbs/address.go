@@ -43,7 +43,7 @@ type AHAttr struct {
 	SL           uint8 // becomes the socket's priority
 
 	Port      uint8 // 1, or 0 for the same
-	SGIDIndex uint8 // 0: there is one GID
+	SGIDIndex uint8 // which of the port's GIDs is the source
 
 	// These are kept for queries, and have no effect.
 	FlowLabel   uint32

@@ -73,6 +73,7 @@ const (
 	WCFetchAdd     WCOpcode = 4
 	WCBindMW       WCOpcode = 5
 	WCLocalInv     WCOpcode = 6
+	WCFlush        WCOpcode = 8
 	WCAtomicWrite  WCOpcode = 9
 	WCRecv         WCOpcode = 128
 	WCRecvWriteImm WCOpcode = 129
@@ -80,7 +81,7 @@ const (
 
 var wcOpcodeNames = map[WCOpcode]string{
 	WCSend: "SEND", WCWrite: "RDMA_WRITE", WCRead: "RDMA_READ", WCCompareSwap: "COMP_SWAP", WCFetchAdd: "FETCH_ADD",
-	WCBindMW: "BIND_MW", WCLocalInv: "LOCAL_INV", WCAtomicWrite: "ATOMIC_WRITE",
+	WCBindMW: "BIND_MW", WCLocalInv: "LOCAL_INV", WCAtomicWrite: "ATOMIC_WRITE", WCFlush: "FLUSH",
 	WCRecv: "RECV", WCRecvWriteImm: "RECV_RDMA_WITH_IMM",
 }
 
@@ -107,14 +108,17 @@ const (
 	EventQPAccessErr    EventType = 3  // the peer went beyond its rights
 	EventCommEst        EventType = 4  // a first request reached a QP in RTR
 	EventSQDrained      EventType = 5  // a QP in SQD has no request in flight
+	EventPortActive     EventType = 9  // the interface has come up
+	EventPortErr        EventType = 10 // it has gone down, or lost its carrier
 	EventSRQLimit       EventType = 15 // the SRQ fell below its limit
 	EventLastWQEReached EventType = 16 // a failed QP will take no more from its SRQ
+	EventGIDChange      EventType = 18 // the interface has gained or lost an address
 )
 
 var eventNames = map[EventType]string{
 	EventCQErr: "CQ_ERR", EventQPFatal: "QP_FATAL", EventQPReqErr: "QP_REQ_ERR", EventQPAccessErr: "QP_ACCESS_ERR",
 	EventCommEst: "COMM_EST", EventSQDrained: "SQ_DRAINED", EventSRQLimit: "SRQ_LIMIT_REACHED",
-	EventLastWQEReached: "QP_LAST_WQE_REACHED",
+	EventLastWQEReached: "QP_LAST_WQE_REACHED", EventPortActive: "PORT_ACTIVE", EventPortErr: "PORT_ERR", EventGIDChange: "GID_CHANGE",
 }
 
 func (e EventType) String() string { return name(eventNames, "EventType", e) }

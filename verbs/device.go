@@ -22,6 +22,13 @@ type DeviceAttr struct {
 	MaxMcastAttach int
 }
 
+// PortAttr is the state of a device's port, which follows its interface.
+type PortAttr struct {
+	Active    bool
+	SpeedMbps int   // the interface's speed, or a guess where it has none
+	GIDs      []GID // by index; zero where an entry is empty
+}
+
 // QPStats is a snapshot of a queue pair and its connection.
 type QPStats struct {
 	QPN   uint32

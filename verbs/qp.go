@@ -14,9 +14,12 @@ const (
 	RC QPType = 2 // reliable, connected
 	UC QPType = 3 // unreliable, connected
 	UD QPType = 4 // unreliable datagrams
+
+	XRCSend QPType = 9  // the requester of RC alone; each request names an SRQ
+	XRCRecv QPType = 10 // its peer, which belongs to an XRC domain
 )
 
-var qpTypeNames = map[QPType]string{RC: "RC", UC: "UC", UD: "UD"}
+var qpTypeNames = map[QPType]string{RC: "RC", UC: "UC", UD: "UD", XRCSend: "XRC_SEND", XRCRecv: "XRC_RECV"}
 
 func (t QPType) String() string { return name(qpTypeNames, "QPType", t) }
 

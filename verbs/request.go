@@ -3,7 +3,7 @@ package verbs
 // Opcode is the operation of a send work request.
 type Opcode uint8
 
-// The operations. RC takes them all. UC takes the sends, the writes and the
+// The operations. RC takes them all, and XRCSend all but OpFlush. UC takes the sends, the writes and the
 // two that act on memory windows. UD takes OpSend and OpSendImm.
 const (
 	OpWrite       Opcode = 0
@@ -16,13 +16,14 @@ const (
 	OpLocalInv    Opcode = 7
 	OpBindMW      Opcode = 8
 	OpSendInv     Opcode = 9
+	OpFlush       Opcode = 14
 	OpAtomicWrite Opcode = 15
 )
 
 var opcodeNames = map[Opcode]string{
 	OpWrite: "RDMA_WRITE", OpWriteImm: "RDMA_WRITE_WITH_IMM", OpSend: "SEND", OpSendImm: "SEND_WITH_IMM",
 	OpRead: "RDMA_READ", OpCompareSwap: "ATOMIC_CMP_AND_SWP", OpFetchAdd: "ATOMIC_FETCH_AND_ADD",
-	OpLocalInv: "LOCAL_INV", OpBindMW: "BIND_MW", OpSendInv: "SEND_WITH_INV", OpAtomicWrite: "ATOMIC_WRITE",
+	OpLocalInv: "LOCAL_INV", OpBindMW: "BIND_MW", OpSendInv: "SEND_WITH_INV", OpAtomicWrite: "ATOMIC_WRITE", OpFlush: "FLUSH",
 }
 
 func (o Opcode) String() string { return name(opcodeNames, "Opcode", o) }
@@ -71,6 +72,16 @@ type SendWR struct {
 
 	Dest Dest  // where a datagram goes
 	Bind *Bind // for OpBindMW
+
+	SRQN  uint32 // on XRCSend: the number of the SRQ that the request is for
+	Flush Flush  // for OpFlush, from RemoteAddr on
+}
+
+// Flush asks that earlier writes to a range be visible, or lasting, before it completes.
+type Flush struct {
+	Length      uint64
+	Placement   Access // AccessFlushGlobal, AccessFlushPersistent or both
+	WholeRegion bool
 }
 
 // RecvWR is a work request for a receive queue.
@@ -88,6 +99,7 @@ type Dest struct {
 	QKey         uint32
 	TrafficClass uint8
 	SL           uint8
+	SGIDIndex    uint8
 }
 
 // MulticastQPN is the QP number of every multicast destination.
@@ -118,14 +130,16 @@ type Access uint32
 
 // The rights, and the flags that go with them at registration.
 const (
-	AccessLocalWrite   Access = 1 << 0
-	AccessRemoteWrite  Access = 1 << 1 // needs AccessLocalWrite
-	AccessRemoteRead   Access = 1 << 2
-	AccessRemoteAtomic Access = 1 << 3 // needs AccessLocalWrite
-	AccessMWBind       Access = 1 << 4
-	AccessZeroBased    Access = 1 << 5 // addresses count from the start of the range
-	AccessOnDemand     Access = 1 << 6 // the range may have unmapped holes
-	AccessHugeTLB      Access = 1 << 7 // accepted; it changes nothing
+	AccessLocalWrite      Access = 1 << 0
+	AccessRemoteWrite     Access = 1 << 1 // needs AccessLocalWrite
+	AccessRemoteRead      Access = 1 << 2
+	AccessRemoteAtomic    Access = 1 << 3 // needs AccessLocalWrite
+	AccessMWBind          Access = 1 << 4
+	AccessZeroBased       Access = 1 << 5 // addresses count from the start of the range
+	AccessOnDemand        Access = 1 << 6 // the range may have unmapped holes
+	AccessHugeTLB         Access = 1 << 7 // accepted; it changes nothing
+	AccessFlushGlobal     Access = 1 << 8
+	AccessFlushPersistent Access = 1 << 9 // such a flush writes a mapped file's pages to its storage
 
 	// AccessRemote is every remote right, with the local one that they need.
 	AccessRemote = AccessLocalWrite | AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic

@@ -18,8 +18,8 @@ func newEnv() *cobra.Command {
 		Short: "Print the variables that do the work of run",
 		Long: `Env prints the environment that "tcpverbs run" would give a command, for a POSIX
 shell, a Dockerfile, or the [Service] section of a systemd unit. It includes
-the settings given as flags or variables, and keeps what LD_PRELOAD and
-LD_LIBRARY_PATH hold now.`,
+the settings given as flags or variables, and those for Open MPI. It keeps what
+LD_PRELOAD and LD_LIBRARY_PATH hold now.`,
 		Example: `  eval "$(tcpverbs env)"
   tcpverbs env --format dockerfile --io epoll
   tcpverbs env --format systemd --key-file /etc/tcpverbs.key`,
@@ -33,10 +33,11 @@ LD_LIBRARY_PATH hold now.`,
 	cmd.Flags().SortFlags = false
 	cmd.Flags().StringVar(&format, "format", "shell", "`FORMAT` to print: "+strings.Join(launch.Formats, ", "))
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("format", cobra.FixedCompletions(launch.Formats, cobra.ShellCompDirectiveNoFileComp)))
+	var w wrapping
+	w.bind(cmd)
 	given := flags.Bind(cmd, cmd.Flags())
 	cmd.RunE = cli.Work(func(cmd *cobra.Command, _ []string) error {
-		w, err := wrap(given.Apply())
-		if err != nil {
+		if err := w.wrap(given.Apply()); err != nil {
 			return err
 		}
 		text, err := launch.Format(format, w.vars)

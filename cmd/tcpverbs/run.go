@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"os"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -19,11 +20,16 @@ func newRun() *cobra.Command {
 		Short: "Run a verbs program over TCP",
 		Long: `Run replaces itself with COMMAND, with the tcpverbs libraries loaded into it and
 into the programs that it starts. Signals and the exit status are the command's.
-Your own LD_PRELOAD is kept.
+Your own LD_PRELOAD is kept. Run also sets the variables that make Open MPI use
+the device, unless you have; "tcpverbs env" shows them.
 
-Each flag is also a variable: --key-file is TCPVERBS_KEY_FILE. The flag wins.`,
+With --require it waits for COMMAND, and fails if no process under it on this
+host moved data on the device. Ranks of one host then use the device too.
+
+Each later flag is also a variable: --key-file is TCPVERBS_KEY_FILE. The flag wins.`,
 		Example: `  tcpverbs run -- ib_send_lat           # on one host
   tcpverbs run -- ib_send_lat host1     # on another
+  tcpverbs run --require -- mpirun -n 2 ./program
   tcpverbs run --addr eth1 --cc bbr -- rping -s`,
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) == 0 {
@@ -34,10 +40,12 @@ Each flag is also a variable: --key-file is TCPVERBS_KEY_FILE. The flag wins.`,
 	}
 	cmd.Flags().SetInterspersed(false) // flags after COMMAND are its own
 	cmd.Flags().SortFlags = false
+	var w wrapping
+	cmd.Flags().BoolVar(&w.require, "require", false, "wait, and fail unless data moved on the device")
+	w.bind(cmd)
 	given := flags.Bind(cmd, cmd.Flags())
 	cmd.RunE = cli.Work(func(_ *cobra.Command, args []string) error {
-		w, err := wrap(given.ApplyForChildren())
-		if err != nil {
+		if err := w.wrap(given.ApplyForChildren()); err != nil {
 			return err
 		}
 		path, err := launch.LookPath(args[0])
@@ -48,6 +56,12 @@ Each flag is also a variable: --key-file is TCPVERBS_KEY_FILE. The flag wins.`,
 		if why := launch.Unreachable(path, w.libs); why != "" {
 			diag.New(w.log).Warnf("%s, so tcpverbs cannot be loaded into it, and it will find no tcpverbs device", why)
 		}
+		if hidden := launch.KernelDevices(); hidden != nil {
+			diag.New(w.log).Warnf("the command will not see this host's own RDMA devices: %s", strings.Join(hidden, ", "))
+		}
+		if w.require {
+			return launch.Require(path, args, w.vars)
+		}
 		return launch.Exec(path, args, w.vars)
 	})
 	return cmd
@@ -55,19 +69,27 @@ Each flag is also a variable: --key-file is TCPVERBS_KEY_FILE. The flag wins.`,
 
 // wrapping is what puts a program on tcpverbs.
 type wrapping struct {
+	require, noStacks bool
+
 	libs launch.Libraries
 	vars []launch.Variable
 	log  diag.Level
 }
 
+func (w *wrapping) bind(cmd *cobra.Command) {
+	cmd.Flags().BoolVar(&w.noStacks, "no-stack-env", false, "set no variables for MPI and UCX")
+}
+
 // wrap takes the settings, and the error from reading them.
-func wrap(s settings.Settings, err error) (wrapping, error) {
-	w := wrapping{log: s.Log}
-	if err == nil {
+func (w *wrapping) wrap(s settings.Settings, err error) error {
+	if w.log = s.Log; err == nil {
 		w.libs, err = launch.Find()
 	}
 	if err == nil {
 		w.vars, err = launch.Environment(w.libs, s, os.Getenv)
 	}
-	return w, err
+	if !w.noStacks {
+		w.vars = append(w.vars, launch.Stacks(w.vars, w.require, os.LookupEnv)...)
+	}
+	return err
 }

@@ -19,11 +19,12 @@ local opcodes = { -- the name, and the fields of the extension
 	[0x1D] = { "ATOMIC_WRITE", { "address", "key", "value" } },
 	[0x64] = { "DATAGRAM", { "qkey", "src_qpn" } }, [0x65] = { "DATAGRAM_IMM", { "qkey", "src_qpn", "imm" } },
 	[0xC0] = { "NAK", { "reason", "rnr_timer" } }, [0xC1] = { "READY" }, [0xC2] = { "START", { "psn" } },
-	[0xC3] = { "GOODBYE" }, [0xC4] = { "CM" },
+	[0xC3] = { "GOODBYE" }, [0xC4] = { "CM" }, [0xC5] = { "SELECT", { "srq" } },
+	[0x1C] = { "FLUSH", { "addr", "key", "value", "compare" } },
 }
 local opcode_names = {}
 for code, entry in pairs(opcodes) do opcode_names[code] = entry[1] end
-local kinds = { "RC", "UC", "UD", "CM", "probe" }
+local kinds = { "RC", "UC", "UD", "CM", "probe", "XRC" }
 local verdicts = { [0] = "offered", "accepted", "not yet", "gone", "wrong peer", "not admitted" }
 local cm_types = { "request", "reply", "ready", "reject", "disconnect" }
 
@@ -61,6 +62,7 @@ field("compare", "Compare", 8)
 field("imm", "Immediate", 4, base.HEX)
 field("qkey", "Q_Key", 4, base.HEX)
 field("psn", "PSN", 4)
+field("srq", "SRQ", 4, base.HEX)
 field("reason", "Reason", 1, base.DEC, { [0] = "no receive", "invalid request", "access denied", "bad receive", "wrong PSN" })
 field("rnr_timer", "RNR timer", 1)
 field("cm_type", "CM message", 1, base.DEC, cm_types)

@@ -60,6 +60,9 @@ func Work(run func(*cobra.Command, []string) error) func(*cobra.Command, []strin
 
 // report prints err and returns the exit status.
 func report(w io.Writer, cmd *cobra.Command, err error) int {
+	if status, ok := errors.AsType[launch.Status](err); ok {
+		return int(status)
+	}
 	lines, status := []string{err.Error()}, 1
 	if _, ok := errors.AsType[failure](err); !ok {
 		// cobra puts its suggestions on lines of their own.
@@ -68,6 +71,9 @@ func report(w io.Writer, cmd *cobra.Command, err error) int {
 	}
 	if missing, ok := errors.AsType[*launch.MissingError](err); ok {
 		lines = append(lines, missing.Advice()...)
+	}
+	if errors.Is(err, launch.ErrUnused) {
+		lines = append(lines, launch.UnusedAdvice...)
 	}
 	if failed, ok := errors.AsType[*launch.ExecError](err); ok {
 		status = failed.ExitStatus()

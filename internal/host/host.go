@@ -16,38 +16,62 @@ import (
 // maxSlots is what the ten slot bits of a QP number can name.
 const maxSlots = 1 << 10
 
-// Host is one device's place on the network. It does not change, and may be copied.
+// Host is one device's place on the network. Its fields do not change, and it may be copied.
 type Host struct {
+	Name     string            // of the device
 	Settings settings.Settings // Multipath is false where it cannot be had
 	Log      *diag.Logger
-	Addr     netip.Addr // never IPv4-mapped, never with a zone
+	Addr     netip.Addr // its first GID; never IPv4-mapped, never with a zone
 	Iface    netif.Interface
 	Key      *secure.Key // nil for plain text
 
-	table *netif.Table
-	gate  *gate
+	view *view
+	gate *gate
 }
 
-// New picks the address, reads the key, and checks the congestion control and
-// Multipath TCP. It opens nothing that lasts.
+// New is All for the first device alone.
 func New(s settings.Settings) (*Host, error) {
+	all, err := All(s)
+	if err != nil {
+		return nil, err
+	}
+	return all[0], nil
+}
+
+// All picks the devices' addresses, reads the key, and checks the congestion control and
+// Multipath TCP. It opens nothing that lasts.
+func All(s settings.Settings) ([]*Host, error) {
 	table, err := netif.Read()
 	if err != nil {
 		return nil, err
 	}
-	iface, err := table.Select(s.Addr)
+	ifaces, err := table.Devices(s.Addr)
 	if err != nil {
 		return nil, fmt.Errorf("TCPVERBS_ADDR: %w", err)
 	}
 	if err := tcpbind.CheckCC(s.CC); err != nil {
 		return nil, fmt.Errorf("TCPVERBS_CC: %w", err)
 	}
-	h := &Host{Settings: s, Log: diag.New(s.Log), Addr: iface.Addr, Iface: iface, table: table, gate: new(gate)}
-	if err := h.loadKey(); err != nil {
+	common := Host{Settings: s, Log: diag.New(s.Log), gate: new(gate)}
+	if err := common.loadKey(); err != nil {
 		return nil, fmt.Errorf("TCPVERBS_KEY_FILE: %w", err)
 	}
-	h.checkMultipath()
-	return h, nil
+	common.checkMultipath()
+	var all []*Host
+	for i, iface := range ifaces[:min(len(ifaces), settings.MaxDevices)] {
+		h := common
+		h.Name, h.Addr, h.Iface, h.view = fmt.Sprint("tcpverbs", i), iface.Addr, iface, new(view)
+		h.see(table)
+		all = append(all, &h)
+	}
+	return all, nil
+}
+
+// From returns a copy of h whose connections leave from another of the host's addresses.
+func (h *Host) From(addr netip.Addr) *Host {
+	from := *h
+	from.Addr = addr
+	return &from
 }
 
 func (h *Host) loadKey() (err error) {
@@ -90,5 +114,5 @@ func (h *Host) Options() tcpbind.Options {
 	return tcpbind.Options{CC: h.Settings.CC, Rate: h.Settings.Rate, Multipath: h.Settings.Multipath}
 }
 
-// IsLocal reports whether addr belonged to this machine when New was called.
-func (h *Host) IsLocal(addr netip.Addr) bool { return h.table.Contains(addr) }
+// IsLocal reports whether addr belonged to this machine at the last Refresh.
+func (h *Host) IsLocal(addr netip.Addr) bool { return h.view.table.Load().Contains(addr) }

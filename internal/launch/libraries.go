@@ -69,3 +69,12 @@ func (e *MissingError) Advice() []string {
 		`Or run "make deb" there, install that package, and use /usr/bin/tcpverbs.`,
 	}
 }
+
+// KernelDevices returns the names of the kernel's RDMA devices, which the libraries hide.
+func KernelDevices() (names []string) {
+	paths, _ := filepath.Glob("/sys/class/infiniband/*") // the pattern is good
+	for _, path := range paths {
+		names = append(names, filepath.Base(path))
+	}
+	return names
+}

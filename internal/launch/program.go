@@ -49,22 +49,28 @@ func LookPath(command string) (string, error) {
 // Exec replaces this process with the program at path, with vars added to the
 // environment. It returns only if that fails.
 func Exec(path string, args []string, vars []Variable) error {
+	return start(path, args, vars, syscall.Exec) // which also restores the descriptor limit that Go raised
+}
+
+func start(path string, args []string, vars []Variable, run func(path string, args, env []string) error) error {
 	// The front tells AddressSanitizer this too, but cannot in a program with
 	// default options of its own. Those that come later in the list win.
 	const asan = "verify_asan_link_order=0"
 	if old := os.Getenv("ASAN_OPTIONS"); !strings.Contains(old, asan) {
 		vars = append(slices.Clip(vars), Variable{"ASAN_OPTIONS", strings.TrimSuffix(asan+":"+old, ":")})
 	}
+	env := os.Environ()
 	for _, v := range vars {
-		if err := os.Setenv(v.Name, v.Value); err != nil {
-			return fmt.Errorf("%s: %w", v.Name, err)
-		}
+		env = slices.DeleteFunc(env, func(entry string) bool { return strings.HasPrefix(entry, v.Name+"=") })
+		env = append(env, v.Name+"="+v.Value)
 	}
-	// syscall.Exec also restores the descriptor limit that Go raised.
-	err := syscall.Exec(path, args, os.Environ())
+	err := run(path, args, env)
 	if errors.Is(err, syscall.ENOEXEC) && !bytes.ContainsRune(head(path), 0) {
 		// A script with no #! line, which execvp gives to the shell.
-		err = syscall.Exec("/bin/sh", append([]string{"sh", "--", path}, args[1:]...), os.Environ())
+		err = run("/bin/sh", append([]string{"sh", "--", path}, args[1:]...), env)
+	}
+	if err == nil {
+		return nil
 	}
 	if errors.Is(err, syscall.ENOENT) {
 		err = fmt.Errorf("its interpreter is missing: %w", err)

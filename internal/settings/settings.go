@@ -51,7 +51,7 @@ func (r PortRange) String() string { return fmt.Sprintf("%d-%d", r.First, r.Last
 // Settings holds values whose form has been checked. Whether this machine has
 // the address, the key file or the congestion control is for package host.
 type Settings struct {
-	Addr      string    // an IP address or an interface; empty picks one
+	Addr      string    // IP addresses or interfaces with commas between, or "all"; empty picks one
 	Ports     PortRange // at least two ports
 	IO        IO
 	Local     Local
@@ -111,8 +111,8 @@ func define[T any](d Definition, field func(*Settings) *T, parse func(string) (T
 func asIs[T ~string](v T) string { return string(v) }
 
 var definitions = []Definition{
-	define(Definition{Name: "addr", Arg: "ADDRESS", Usage: "IP address or interface of the device; that of the default route if not given"},
-		func(s *Settings) *string { return &s.Addr }, parseAddr, asIs),
+	define(Definition{Name: "addr", Arg: "ADDRESS", Usage: "IP address or interface of each device, or all; that of the default route if not given"},
+		func(s *Settings) *string { return &s.Addr }, parseAddrs, asIs),
 	define(Definition{Name: "ports", Arg: "FIRST-LAST", Usage: "TCP port range, the same on every host"},
 		func(s *Settings) *PortRange { return &s.Ports }, parsePorts, PortRange.String),
 	define(Definition{Name: "io", Arg: "ENGINE", Usage: "I/O engine: auto, uring or epoll", Choices: []string{"auto", "uring", "epoll"}},

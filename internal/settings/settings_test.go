@@ -16,14 +16,17 @@ import (
 // typed maps each setting's plain form to ways in which people write it.
 var typed = map[string]map[string][]string{
 	"addr": {
-		"":          {"", "Auto"},
-		"127.0.0.1": {"LocalHost", " 127.0.0.1\r", "127.0.0.1/8", "::ffff:127.0.0.1", `"127.0.0.1"`},
-		"fd00::a":   {"FD00:0::A", "[fd00::a]"},
-		"enP1s0":    {"enP1s0"},
-		"eth0:1":    {"eth0:1"},
+		"":             {"", "Auto"},
+		"127.0.0.1":    {"LocalHost", " 127.0.0.1\r", "127.0.0.1/8", "::ffff:127.0.0.1", `"127.0.0.1"`},
+		"fd00::a":      {"FD00:0::A", "[fd00::a]"},
+		"enP1s0":       {"enP1s0"},
+		"eth0:1":       {"eth0:1"},
+		"all":          {"ALL"},
+		"eth0,fd00::a": {"eth0, [FD00::a],", "eth0 fd00::a", `"eth0";"fd00::a"`},
 	},
 	"ports":    {"100-200": {"100 - 200", "100:200", "100..200", "100–200"}, "1-65535": {"1-65535"}},
 	"io":       {"uring": {"URING", "io_uring"}, "epoll": {" Epoll "}, "auto": {""}},
+	"local":    {"shm": {"SHM "}, "tcp": {"Tcp"}, "auto": {""}},
 	"timeout":  {"30s": {"30", "30 S", "30 seconds", "0.5min"}, "200ms": {"200MS", ".2"}, "1m30s": {"1m 30s"}},
 	"log":      {"warn": {"WARNING", ""}, "debug": {"Debug"}},
 	"key-file": {"/home/u/My Key": {"~/My Key", " '/home/u/My Key' "}},
@@ -59,7 +62,7 @@ func TestValuesAreReadAsTyped(t *testing.T) {
 
 func TestBadValuesAreNamedAndChangeNothing(t *testing.T) {
 	for name, values := range map[string][]string{
-		"TCPVERBS_ADDR":      {"10.0.0", "10.0.0.256", "10.0.0.1:80", "0.0.0.0", "::", "224.0.0.1", "fd00:::1", "a b", "a-very-long-interface"},
+		"TCPVERBS_ADDR":      {"10.0.0", "10.0.0.256", "10.0.0.1:80", "0.0.0.0", "::", "224.0.0.1", "fd00:::1", "a b/c", "all,eth0", "a-very-long-interface"},
 		"TCPVERBS_PORTS":     {"24000", "0-10", "5-5", "9-8", "1-65536", "-1-5", "1-2-3", "24 000-25000"},
 		"TCPVERBS_IO":        {"poll"},
 		"TCPVERBS_TIMEOUT":   {"-1s", "0", "1us", "25h", "soon", "1,5s", "s"},

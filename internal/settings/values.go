@@ -52,6 +52,33 @@ func isKernelName(s string) bool {
 	})
 }
 
+// MaxDevices bounds the list in TCPVERBS_ADDR.
+const MaxDevices = 64
+
+// parseAddrs reads "all", or a list of what parseAddr does.
+func parseAddrs(s string) (string, error) {
+	items := strings.FieldsFunc(s, func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(`,;"'`, r) })
+	switch {
+	case len(items) == 1 && strings.EqualFold(items[0], "all"):
+		return "all", nil
+	case len(items) == 0 || len(items) > MaxDevices:
+		return "", fmt.Errorf("want 1 to %d addresses or interfaces, or all", MaxDevices)
+	}
+	for i, item := range items {
+		name, err := parseAddr(item)
+		switch {
+		case len(items) == 1:
+			return name, err
+		case err != nil:
+			return "", fmt.Errorf("item %d: %w", i+1, err)
+		case name == "" || strings.EqualFold(name, "all"):
+			return "", fmt.Errorf("%s cannot be part of a list", item)
+		}
+		items[i] = name
+	}
+	return strings.Join(items, ","), nil
+}
+
 func parseAddr(s string) (string, error) {
 	switch strings.ToLower(s) {
 	case "auto":

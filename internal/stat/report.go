@@ -21,10 +21,11 @@ type Process struct {
 
 // A Device is one open device, which is one ibv_context.
 type Device struct {
-	Name string `json:"name"`
-	Addr string `json:"addr"`
-	IO   string `json:"io"`
-	QPs  []QP   `json:"qps"`
+	Name    string  `json:"name"`
+	Addr    string  `json:"addr"`
+	IO      string  `json:"io"`
+	Traffic Traffic `json:"traffic"` // of its closed QPs too
+	QPs     []QP    `json:"qps"`
 }
 
 // QP is the JSON form of [verbs.QPStats].
@@ -67,7 +68,7 @@ type TCP struct {
 }
 
 func newDevice(s Snapshot) Device {
-	d := Device{Name: s.Device, Addr: s.Addr, IO: s.IO, QPs: make([]QP, len(s.QPs))}
+	d := Device{Name: s.Device, Addr: s.Addr, IO: s.IO, Traffic: s.Traffic, QPs: make([]QP, len(s.QPs))}
 	for i := range s.QPs {
 		d.QPs[i] = newQP(&s.QPs[i])
 	}

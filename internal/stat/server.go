@@ -32,6 +32,7 @@ type Source interface{ Snapshot() Snapshot }
 // A Snapshot is the state of a device at one moment.
 type Snapshot struct {
 	Device, Addr, IO string
+	Traffic          Traffic
 	QPs              []verbs.QPStats
 }
 

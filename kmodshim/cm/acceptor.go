@@ -65,13 +65,13 @@ func (d *acceptor) closeIfUnused() {
 
 // serve runs one incoming stream to its end.
 func (d *acceptor) serve(conn *greet.Conn, hello framing.Greeting) {
-	request, verdict := d.readRequest(conn, hello)
+	request, ends, verdict := d.readRequest(conn, hello)
 	answer := framing.Greeting{Kind: hello.Kind, PeerSession: hello.Session, Epoch: hello.Epoch}
 
 	d.m.mu.Lock()
 	var s *session
 	if verdict == framing.Accepted {
-		s, verdict = d.admit(sessionKey{conn.Peer().Addr(), hello.Session}, hello, request)
+		s, verdict = d.admit(sessionKey{conn.Peer().Addr(), hello.Session}, hello, request, ends)
 	}
 	if answer.Verdict = verdict; s == nil {
 		d.m.unlock()
@@ -93,17 +93,17 @@ func (d *acceptor) serve(conn *greet.Conn, hello framing.Greeting) {
 }
 
 // readRequest reads the first message, and says whether it is worth looking at.
-func (d *acceptor) readRequest(conn *greet.Conn, hello framing.Greeting) (request framing.CMMessage, _ framing.Verdict) {
+func (d *acceptor) readRequest(conn *greet.Conn, hello framing.Greeting) (request framing.CMMessage, e ends, _ framing.Verdict) {
 	m, peer := d.m, conn.Peer().Addr()
 	_ = conn.SetDeadline(time.Now().Add(m.patience()))
 	if hello.Kind != framing.KindCM || hello.Session == 0 {
-		return request, framing.WrongPeer
+		return request, e, framing.WrongPeer
 	}
 	m.mu.Lock()
 	room := d.opening.take(peer)
 	m.unlock()
 	if !room {
-		return request, framing.NotYet
+		return request, e, framing.NotYet
 	}
 	request, err := readFrame(conn, 0)
 	m.mu.Lock()
@@ -111,35 +111,20 @@ func (d *acceptor) readRequest(conn *greet.Conn, hello framing.Greeting) (reques
 	m.unlock()
 
 	if err == nil {
-		err = m.checkRequest(request, peer)
+		e, err = m.locate(&request, plain(peer), plain(conn.Local().Addr()))
 	}
 	if errors.Is(err, framing.ErrMalformed) {
 		m.host.Log.Warnf("rdma_cm: refusing a stream from %v: %v", peer, err)
-		return request, framing.WrongPeer
+		return request, e, framing.WrongPeer
 	}
 	if err != nil {
-		return request, framing.NotYet
+		return request, e, framing.NotYet
 	}
-	return request, framing.Accepted
-}
-
-// checkRequest holds a peer to the truth about addresses, since programs decide
-// by them whom to let in.
-func (m *Manager) checkRequest(request framing.CMMessage, peer netip.Addr) error {
-	from, to := request.Source.Addr(), request.Destination.Addr()
-	switch {
-	case request.Type != framing.CMRequest:
-		return fmt.Errorf("%w: the first CM message is of type %d", framing.ErrMalformed, request.Type)
-	case from != peer && (!m.host.IsLocal(peer) || !m.host.IsLocal(from)):
-		return fmt.Errorf("%w: its request claims to come from %v; address translation is not supported", framing.ErrMalformed, from)
-	case to != m.host.Addr && !m.host.IsLocal(to), to.IsLoopback() && !m.host.IsLocal(peer):
-		return fmt.Errorf("%w: its request is for %v; address translation is not supported", framing.ErrMalformed, to)
-	}
-	return nil
+	return request, e, framing.Accepted
 }
 
 // admit finds the session that a stream resumes, or starts one.
-func (d *acceptor) admit(key sessionKey, hello framing.Greeting, request framing.CMMessage) (*session, framing.Verdict) {
+func (d *acceptor) admit(key sessionKey, hello framing.Greeting, request framing.CMMessage, e ends) (*session, framing.Verdict) {
 	if s := d.sessions[key]; s != nil {
 		// A dialler that never saw our answer does not know our name yet.
 		if hello.PeerSession != 0 && hello.PeerSession != s.name || hello.Epoch <= s.epoch {
@@ -165,11 +150,12 @@ func (d *acceptor) admit(key sessionKey, hello framing.Greeting, request framing
 		delete(d.sessions, key)
 		d.closeIfUnused()
 	})
-	s.key, s.peerName = key, key.name
+	s.key, s.peerName, s.ends = key, key.name, e
 	id.session, d.sessions[key] = s, s
-	if err := d.m.checkReach(request.GID, key.peer); err != nil {
+	if err := d.m.checkReach(e, key.peer); err != nil {
 		d.m.host.Log.Warnf("rdma_cm: rejecting %v: %v", key.peer, err)
 		id.seen()
+		delete(d.m.placed, id)
 		id.stage = destroyed
 		_ = s.reject(ReasonInvalidGID, nil) // it has just been asked
 	}
@@ -177,8 +163,11 @@ func (d *acceptor) admit(key sessionKey, hello framing.Greeting, request framing
 }
 
 // checkReach refuses a connection whose QPs could never exchange a byte.
-func (m *Manager) checkReach(gid, peer netip.Addr) error {
-	device := m.host.Addr
+func (m *Manager) checkReach(e ends, peer netip.Addr) error {
+	gid, device := e.theirs, e.ours
+	if _, ok := m.deviceOf(device).GIDIndex(device); !ok && e.named {
+		return fmt.Errorf("its address is translated, and it arrives at %v, which is not the device's; set TCPVERBS_ADDR", device)
+	}
 	if gid.Is4() != device.Is4() || (gid.IsLoopback() || device.IsLoopback()) && !m.host.IsLocal(peer) {
 		return fmt.Errorf("its device is at %v and ours at %v, which cannot reach each other; set TCPVERBS_ADDR", gid, device)
 	}

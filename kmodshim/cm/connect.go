@@ -28,10 +28,10 @@ type Params struct {
 // message makes a Request or a Reply, and checks that it can be sent.
 func (id *ID) message(kind framing.CMType, p Params) (framing.CMMessage, error) {
 	msg := framing.CMMessage{
-		Type: kind, Space: id.space, GID: id.m.host.Addr, QPN: p.QPN & (1<<24 - 1), TrafficClass: id.tos,
+		Type: kind, Space: id.space, QPN: p.QPN & (1<<24 - 1), TrafficClass: id.tos,
 		PrivateData: append([]byte(nil), p.PrivateData...),
 	}
-	if kind == framing.CMRequest {
+	if id.sign(&msg); kind == framing.CMRequest {
 		msg.Source, msg.Destination = id.local, id.remote
 	}
 	if id.space == framing.CMSpaceUDP {
@@ -86,9 +86,15 @@ func (id *ID) drive(verb string, call func(*session) error) error {
 // but not in the UDP port space.
 func (id *ID) Accept(p Params) error {
 	return id.drive("accept", func(s *session) error {
+		if s.dialled() {
+			return s.wrongPhase("accept")
+		}
 		reply, err := id.message(framing.CMReply, p)
 		if err != nil {
 			return err
+		}
+		if s.phase == asked {
+			id.tether(reply.QPN, s.theirs.QPN) // before the reply leaves, which is also after the lock
 		}
 		return s.accept(reply)
 	})
@@ -133,7 +139,7 @@ func (id *ID) settle(peerLeaves bool) {
 	}
 	id.m.unlock()
 	if live {
-		id.m.settle(qpn, peerLeaves)
+		id.m.qps.Settle(id.dev.Addr, qpn, peerLeaves)
 	}
 }
 

@@ -54,12 +54,12 @@ func (m *Manager) streamOptions(tos uint8) tcpbind.Options {
 }
 
 func (m *Manager) targets(request framing.CMMessage) []target {
-	from, to := *m.host, request.Destination.Addr().Unmap()
-	from.Addr = plain(request.Source.Addr())
+	source, to := plain(request.Source.Addr()), request.Destination.Addr().Unmap()
+	from := m.deviceOf(source).From(source)
 	var targets []target
 	for _, port := range candidates(m.host.CMPorts(), request.Space, request.Destination.Port()) {
-		targets = append(targets, target{&from, netip.AddrPortFrom(to, port)})
-		if device := m.host.Addr; device.IsLoopback() && to != device {
+		targets = append(targets, target{from, netip.AddrPortFrom(to, port)})
+		if device := m.host.Addr; device.IsLoopback() && len(m.devices) == 1 && to != device {
 			// On such a device, a wildcard listener's acceptor is on that address alone.
 			targets = append(targets, target{m.host, netip.AddrPortFrom(device, port)})
 		}

@@ -22,6 +22,7 @@ const (
 	Established     EventType = 9
 	Disconnected    EventType = 10
 	MulticastJoin   EventType = 12
+	AddrChange      EventType = 14
 	TimewaitExit    EventType = 15
 )
 

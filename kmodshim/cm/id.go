@@ -2,12 +2,13 @@ package cm
 
 import (
 	"net/netip"
-	"os"
 	"strings"
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/internal/host"
 )
 
 // stage is how far an ID has come. A connection's own progress is its phase.
@@ -16,6 +17,7 @@ type stage uint8
 const (
 	unbound stage = iota
 	bound
+	resolving
 	addrResolved
 	routeResolved
 	listening
@@ -24,7 +26,7 @@ const (
 )
 
 var stageNames = [...]string{
-	unbound: "is not bound", bound: "has no resolved address", addrResolved: "has an address but no route",
+	unbound: "is not bound", bound: "has no resolved address", resolving: "is resolving an address", addrResolved: "has an address but no route",
 	routeResolved: "has a route already", listening: "is listening", connecting: "has a connection", destroyed: "is destroyed",
 }
 
@@ -38,7 +40,8 @@ type ID struct {
 
 	stage         stage
 	local, remote netip.AddrPort // as the program gave them, so perhaps IPv4-mapped
-	attached      bool           // it belongs to the device, so it may have a QP
+	dev           *host.Host
+	attached      bool // it belongs to the device, so it may have a QP
 	claim         *claim
 
 	reuseAddr         bool
@@ -120,6 +123,9 @@ func (id *ID) Bind(addr netip.AddrPort) error {
 
 func (id *ID) bind(at netip.AddrPort) error {
 	h, addr := id.m.host, plain(at.Addr())
+	if !isWildcard(addr) && !h.IsLocal(addr) {
+		h.Refresh() // it may be new
+	}
 	switch {
 	case id.stage != unbound:
 		return fault.Invalid("cannot bind: the id is bound already")
@@ -134,9 +140,10 @@ func (id *ID) bind(at netip.AddrPort) error {
 	if err != nil {
 		return err
 	}
-	id.stage, id.claim, id.local = bound, c, netip.AddrPortFrom(at.Addr(), c.port)
+	id.stage, id.claim = bound, c
+	id.place(netip.AddrPortFrom(at.Addr(), c.port))
 	// libfabric would offer its peers a loopback address that had a device.
-	id.attached = !isWildcard(addr) && (!addr.IsLoopback() || h.Addr.IsLoopback())
+	id.attached = !isWildcard(addr) && (!addr.IsLoopback() || id.dev.Addr.IsLoopback())
 	return nil
 }
 
@@ -149,7 +156,7 @@ func (id *ID) wanted(addr netip.Addr) []netip.Addr {
 }
 
 func bindV6Only() bool {
-	text, _ := os.ReadFile("/proc/sys/net/ipv6/bindv6only")
+	text, _ := fds.ReadFile("/proc/sys/net/ipv6/bindv6only")
 	return strings.TrimSpace(string(text)) == "1"
 }
 
@@ -184,6 +191,7 @@ func (id *ID) Close() {
 		return
 	}
 	id.stage = destroyed
+	delete(id.m.placed, id)
 	id.seen()
 	if id.claim != nil {
 		id.claim.release()

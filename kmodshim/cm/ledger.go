@@ -32,11 +32,11 @@ func markOf(n name) int64 {
 }
 
 func openNamespace() (int, error) {
-	fd, err := unix.Open(namespaceFile, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	fd, err := fds.Open(func() (int, error) { return unix.Open(namespaceFile, unix.O_RDONLY|unix.O_CLOEXEC, 0) })
 	if err != nil {
 		return -1, &os.PathError{Op: "open", Path: namespaceFile, Err: err}
 	}
-	return fds.Adopt(fd), nil
+	return fd, nil
 }
 
 func lockByte(fd, command int, kind int16, at int64) (result int16, err error) {

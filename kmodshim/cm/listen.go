@@ -64,7 +64,7 @@ func (id *ID) findAcceptor() (*acceptor, error) {
 	h, addr := id.m.host, id.local.Addr().Unmap()
 	switch {
 	case !isWildcard(addr):
-	case h.Addr.IsLoopback():
+	case h.Addr.IsLoopback() && len(id.m.devices) == 1:
 		addr = h.Addr // no other host could reach our QPs, so none is let in
 	case !id.afOnly:
 		addr = netip.IPv6Unspecified()
@@ -93,7 +93,8 @@ func (id *ID) wants(request framing.CMMessage) bool {
 func (id *ID) spawn(request framing.CMMessage) *ID {
 	child := id.m.NewID(id.space, id.handle)
 	child.stage, child.attached, child.origin = connecting, true, id
-	child.local, child.remote = request.Destination, request.Source
+	child.remote = request.Source
+	child.place(request.Destination)
 	child.ackTimeout, child.tos = id.ackTimeout, request.TrafficClass
 	if id.tosSet {
 		child.tos = id.tos

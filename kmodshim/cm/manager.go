@@ -21,24 +21,35 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/host"
 )
 
-// Manager serves one device. It holds nothing open on its own account: sockets
+// QPs is the process's queue pairs, each named by its device's first address and its number.
+type QPs interface {
+	// Settle comes before a connection's end is announced, to the peer or to the program. It should send the
+	// QP's held acknowledgements and take in those that have come or, if the peer is leaving, are on their way.
+	Settle(device netip.Addr, qpn uint32, peerLeaves bool)
+	// Tether has the QP know its peer by a token, and reports whether there is such a QP.
+	Tether(device netip.Addr, qpn, peer uint32, token framing.Token, dials bool) bool
+}
+
+// Manager serves some devices. It holds nothing open on its own account: sockets
 // and goroutines end with the IDs that need them.
 type Manager struct {
-	host   *host.Host
-	settle func(qpn uint32, peerLeaves bool)
+	devices []*host.Host
+	host    *host.Host // the first, for what they have in common
+	qps     QPs
 
 	mu        sync.Mutex // guards every ID, session and acceptor; dropped by unlock
 	acceptors map[netip.AddrPort]*acceptor
 	ports     *portBook
-	io        []func() // for whoever holds mu to run once it has let go
+	placed    map[*ID]struct{} // those at one address, while the host has it
+	io        []func()         // for whoever holds mu to run once it has let go
 }
 
-// New returns a manager for h's device. Before a connection's end is announced,
-// to the peer or to the program, settle is called with the local QP's number. It
-// should send that QP's held acknowledgements and take in those that have come or,
-// if the peer is leaving, are on their way.
-func New(h *host.Host, settle func(qpn uint32, peerLeaves bool)) *Manager {
-	return &Manager{host: h, settle: settle, acceptors: map[netip.AddrPort]*acceptor{}, ports: newPortBook(h)}
+// New returns a manager for one device or more.
+func New(devices []*host.Host, qps QPs) *Manager {
+	return &Manager{
+		devices: devices, host: devices[0], qps: qps,
+		acceptors: map[netip.AddrPort]*acceptor{}, ports: newPortBook(devices[0]), placed: map[*ID]struct{}{},
+	}
 }
 
 // afterUnlock puts off f, which may block, until the caller drops the lock.
@@ -55,7 +66,7 @@ func (m *Manager) unlock() {
 
 // NewID returns an unbound ID in a port space.
 func (m *Manager) NewID(space framing.CMSpace, handle Handler) *ID {
-	return &ID{m: m, space: space, handle: handle, psn: rand.Uint32N(1 << 24), ackTimeout: defaultAckTimeout}
+	return &ID{m: m, dev: m.host, space: space, handle: handle, psn: rand.Uint32N(1 << 24), ackTimeout: defaultAckTimeout}
 }
 
 // patience is how long a peer's library, as against its program, may take.

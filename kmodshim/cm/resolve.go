@@ -1,14 +1,15 @@
 package cm
 
 import (
-	"fmt"
-	"net"
+	"cmp"
 	"net/netip"
+	"slices"
 	"syscall"
+	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/internal/host/netif"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -19,7 +20,9 @@ const hopLimit = 64
 // Route is what the manager knows of the way between an ID and its peer.
 type Route struct {
 	Local, Remote netip.AddrPort // each is invalid until known
-	Attached      bool           // the ID belongs to the device
+	Attached      bool           // the ID belongs to a device,
+	Device        int            // which is this one of the manager's,
+	GID           verbs.GID      // and uses this GID of it
 	Resolved      bool           // the route is resolved
 	Path          verbs.AHAttr   // zero until there is a remote address
 }
@@ -28,24 +31,20 @@ type Route struct {
 func (id *ID) Route() Route {
 	id.m.mu.Lock()
 	defer id.m.unlock()
-	r := Route{Local: id.local, Remote: id.remote, Attached: id.attached}
+	r := Route{Local: id.local, Remote: id.remote, Attached: id.attached, Device: slices.Index(id.m.devices, id.dev)}
 	if id.remote.IsValid() {
 		r.Resolved, r.Path = id.stage != addrResolved, id.path()
 	}
+	r.GID = verbs.GIDOf(id.dev.GID(int(r.Path.SGIDIndex)))
 	return r
 }
 
-// path leads to the GID that the peer named. Until it has, the best guess is the
-// remote address itself, or our own GID if that address is on this host.
 func (id *ID) path() verbs.AHAttr {
-	to := plain(id.remote.Addr())
-	switch {
-	case id.session != nil && id.session.theirs.GID.IsValid():
-		to = id.session.theirs.GID
-	case to.IsLoopback() && (!to.Is4() || !id.m.host.Addr.IsLoopback() || !id.m.host.Addr.Is4()):
-		to = id.m.host.Addr
-	}
-	return id.pathTo(to)
+	e := id.ends()
+	path := id.pathTo(e.theirs)
+	index, _ := id.dev.GIDIndex(e.ours)
+	path.SGIDIndex = uint8(index)
+	return path
 }
 
 func (id *ID) pathTo(addr netip.Addr) verbs.AHAttr {
@@ -53,9 +52,9 @@ func (id *ID) pathTo(addr netip.Addr) verbs.AHAttr {
 }
 
 // ResolveAddr aims the ID at dst, and binds it first if need be: to src, or if
-// that is invalid to an address that reaches dst. It raises AddrResolved or
-// AddrError. No packet is sent.
-func (id *ID) ResolveAddr(src, dst netip.AddrPort) error {
+// that is invalid to an address that reaches dst. It raises AddrResolved, or AddrError if there is
+// no route, or the first hop does not answer within limit.
+func (id *ID) ResolveAddr(src, dst netip.AddrPort, limit time.Duration) error {
 	id.m.mu.Lock()
 	defer id.m.unlock()
 	switch {
@@ -76,62 +75,85 @@ func (id *ID) ResolveAddr(src, dst netip.AddrPort) error {
 			return err
 		}
 	}
-	from, err := id.m.source(from, dst.Addr())
+	hop, err := id.m.route(from, dst.Addr())
 	if err != nil {
-		id.raise(Event{Type: AddrError, Status: errnoStatus(fault.Errno(err)), Cause: err})
+		id.failResolving(err)
 		return nil
 	}
-	if id.stage == unbound {
+	if from = inFormOf(dst.Addr(), hop.Source); id.stage == unbound {
 		if err := id.bind(netip.AddrPortFrom(from, src.Port())); err != nil {
 			return err
 		}
 	}
-	id.stage, id.attached = addrResolved, true
-	id.local, id.remote = netip.AddrPortFrom(from, id.local.Port()), dst
-	id.m.host.Invite(dst.Addr())
-	id.raise(Event{Type: AddrResolved})
+	resolved := func() {
+		id.stage, id.attached, id.remote = addrResolved, true, dst
+		id.place(netip.AddrPortFrom(from, id.local.Port()))
+		id.m.host.Invite(dst.Addr())
+		id.raise(Event{Type: AddrResolved})
+	}
+	if hop.Neighbour() == netif.Present {
+		resolved()
+		return nil
+	}
+	id.stage = resolving
+	go func() {
+		err := awaitNeighbour(hop, limit)
+		id.m.mu.Lock()
+		defer id.m.unlock()
+		switch {
+		case id.stage != resolving:
+		case err != nil:
+			id.stage = bound
+			id.failResolving(err)
+		default:
+			resolved()
+		}
+	}()
 	return nil
 }
 
-// source picks the local address for reaching to, unless from names one, and
-// checks that the kernel has a route between them.
-func (m *Manager) source(from, to netip.Addr) (netip.Addr, error) {
+func (id *ID) failResolving(why error) {
+	id.raise(Event{Type: AddrError, Status: errnoStatus(fault.Errno(why)), Cause: why})
+}
+
+// awaitNeighbour fails if the kernel looks for a neighbour in vain. It gives one that is slow a moment beyond a short limit.
+func awaitNeighbour(hop netif.Hop, limit time.Duration) error {
+	const least, longestPause = 200 * time.Millisecond, 20 * time.Millisecond
+	hop.Solicit()
+	for start, pause := time.Now(), 50*time.Microsecond; ; pause = min(2*pause, longestPause) {
+		late := time.Since(start) > max(limit, least)
+		switch state := hop.Neighbour(); {
+		case state == netif.Present, state == netif.Unasked: // the link needs none, or a firewall kept our packet in
+			return nil
+		case state == netif.Absent && time.Since(start) > least:
+			return fault.New(syscall.EHOSTUNREACH, "the neighbour %v does not answer", hop.Next)
+		case late:
+			return fault.New(syscall.ETIMEDOUT, "the neighbour %v did not answer within %v", hop.Next, limit)
+		}
+		time.Sleep(pause)
+	}
+}
+
+// route finds the way to an address. Unless from names a source, that is the kernel's choice if a
+// device has it, and otherwise the first device's address.
+func (m *Manager) route(from, to netip.Addr) (netif.Hop, error) {
 	device, dst := m.host.Addr, to.Unmap()
-	if device.IsLoopback() && !dst.IsMulticast() && !m.host.IsLocal(plain(dst)) {
-		return from, fault.New(syscall.EHOSTUNREACH, "the device's address is %v, which cannot reach %v; set TCPVERBS_ADDR", device, dst)
+	if device.IsLoopback() && len(m.devices) == 1 && !dst.IsMulticast() && !m.host.IsLocal(plain(dst)) {
+		return netif.Hop{}, fault.New(syscall.EHOSTUNREACH, "the device's address is %v, which cannot reach %v; set TCPVERBS_ADDR", device, dst)
 	}
-	if !from.IsValid() || isWildcard(from) {
+	if from = plain(from); isWildcard(from) {
 		from = netip.Addr{}
-		if device.Is4() == dst.Is4() && device.IsLoopback() == dst.IsLoopback() && !dst.IsLinkLocalUnicast() ||
-			device.Is4() == dst.Is4() && dst.IsMulticast() {
-			from = device
-		}
 	}
-	if dst.IsMulticast() && from.IsValid() {
-		return inFormOf(to, from), nil // a group is reached through the device's interface, route or no route
+	if dst.IsMulticast() && (from.IsValid() || device.Is4() == dst.Is4()) { // a group needs no route
+		return netif.Hop{Source: cmp.Or(from, device)}, nil
 	}
-	var local *net.UDPAddr
-	if from.IsValid() {
-		local = net.UDPAddrFromAddrPort(netip.AddrPortFrom(from.Unmap(), 0))
+	hop, err := netif.RouteTo(from, dst)
+	if !from.IsValid() && (err != nil || !m.deviceOf(hop.Source).Owns(hop.Source)) &&
+		device.Is4() == dst.Is4() && device.IsLoopback() == dst.IsLoopback() && !dst.IsLinkLocalUnicast() {
+		hop, err = netif.RouteTo(device, dst)
 	}
-	var (
-		chosen net.Addr
-		err    error
-	)
-	fds.Briefly(func() {
-		var probe *net.UDPConn
-		if probe, err = net.DialUDP("udp", local, net.UDPAddrFromAddrPort(netip.AddrPortFrom(dst, m.host.CMPorts().First))); err == nil {
-			chosen = probe.LocalAddr()
-			_ = probe.Close() // nothing was sent
-		}
-	})
-	if err != nil {
-		return from, fmt.Errorf("no route to %v: %w", dst, fault.Errno(err))
-	}
-	if !from.IsValid() {
-		from = plain(chosen.(*net.UDPAddr).AddrPort().Addr()).WithZone(dst.Zone())
-	}
-	return inFormOf(to, from), nil
+	hop.Source = hop.Source.WithZone(dst.Zone())
+	return hop, err
 }
 
 func loopback(family netip.Addr) netip.Addr {

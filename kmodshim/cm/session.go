@@ -27,6 +27,7 @@ type session struct {
 	timed   phase  // the phase that timer limits
 	onClose func() // lets go of the dialler or the acceptor
 
+	ends     ends        // of a passive session
 	key      sessionKey  // of a passive session, in its acceptor
 	orphaned *time.Timer // limits a passive session's wait for a new stream
 }
@@ -45,6 +46,9 @@ func (s *session) sync() {
 	for _, e := range s.events {
 		if e.Type == ConnectRequest {
 			e.Listener = s.id.origin
+		}
+		if e.Type == ConnectResponse {
+			s.id.tether(s.ours.QPN, s.theirs.QPN)
 		}
 		if e.Type == Established && s.lookup() {
 			e.Path = s.id.path()

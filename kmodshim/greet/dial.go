@@ -70,23 +70,30 @@ func (c *Conn) during(ctx context.Context, step func() error) error {
 
 // Probe checks that a listener at the address can be reached, speaks tcpverbs and
 // agrees with h about the key. Its errors are those of Dial.
-func Probe(ctx context.Context, h *host.Host, to netip.AddrPort) error {
+func Probe(ctx context.Context, h *host.Host, to netip.AddrPort) (seen Echo, err error) {
 	c, err := Dial(ctx, h, to, h.Options())
 	if err != nil {
-		return err
+		return seen, err
 	}
 	defer c.Close()
-	return c.during(ctx, func() error {
-		if err := c.WriteGreeting(framing.Greeting{Kind: framing.KindProbe}); err != nil {
+	err = c.during(ctx, func() error {
+		if err := c.WriteGreeting(framing.Greeting{Kind: framing.KindProbe, Features: framing.FeatureEcho}); err != nil {
 			return err
 		}
 		answer, err := c.ReadGreeting()
 		if err == nil && (answer.Kind != framing.KindProbe || answer.Verdict != framing.Accepted) {
 			err = fmt.Errorf("%w: it did not accept a probe", ErrForeign)
 		}
+		if answer.Features&framing.FeatureEcho != 0 {
+			seen = Echo{netip.AddrFrom16(answer.SeenFrom).Unmap(), netip.AddrFrom16(answer.SeenAt).Unmap()}
+		}
 		return err
 	})
+	return seen, err
 }
+
+// Echo is a probe's addresses as the other end saw them. They are invalid if it is too old to say.
+type Echo struct{ From, At netip.Addr }
 
 // scoped ties a link-local IPv6 address to the device's interface, since a GID names none.
 func scoped(h *host.Host, addr netip.Addr) netip.Addr {

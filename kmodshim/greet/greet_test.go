@@ -133,11 +133,11 @@ func TestKeyMismatchIsNamedAtBothEnds(t *testing.T) {
 		server, log := newHost(t, "127.0.0.1", c.server)
 		client, _ := newHost(t, "127.0.0.1", c.client)
 		l := serve(t, server, newLobby(8), time.Hour)
-		err := Probe(t.Context(), client, l.Addr())
+		err := probe(t.Context(), client, l.Addr())
 		require.ErrorIs(t, err, ErrKey)
 		require.ErrorContains(t, err, c.clientSays)
 		log.await(t, c.serverSays)
-		require.NoError(t, Probe(t.Context(), server, l.Addr()))
+		require.NoError(t, probe(t.Context(), server, l.Addr()))
 	}
 }
 
@@ -155,17 +155,22 @@ func TestDialFailures(t *testing.T) {
 			_ = c.Close()
 		}
 	}()
-	require.ErrorIs(t, Probe(t.Context(), h, at), ErrForeign)
+	require.ErrorIs(t, probe(t.Context(), h, at), ErrForeign)
 
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 	defer cancel()
-	require.ErrorIs(t, Probe(ctx, h, at), context.DeadlineExceeded, "nobody accepts")
+	require.ErrorIs(t, probe(ctx, h, at), context.DeadlineExceeded, "nobody accepts")
 
 	require.NoError(t, other.Close())
-	err = Probe(t.Context(), h, at)
+	err = probe(t.Context(), h, at)
 	require.ErrorIs(t, err, unix.ECONNREFUSED)
 	require.ErrorContains(t, err, h.Addr.String())
 
 	testenv.NeedNamespaces(t)
-	require.ErrorIs(t, Probe(t.Context(), h, netip.MustParseAddrPort("10.77.0.2:24000")), unix.ENETUNREACH)
+	require.ErrorIs(t, probe(t.Context(), h, netip.MustParseAddrPort("10.77.0.2:24000")), unix.ENETUNREACH)
+}
+
+func probe(ctx context.Context, h *host.Host, to netip.AddrPort) error {
+	_, err := Probe(ctx, h, to)
+	return err
 }

@@ -133,7 +133,10 @@ func (l *Listener) serve(s *seat) {
 		l.handle(c, g)
 		return
 	case err == nil:
-		_ = c.WriteGreeting(framing.Greeting{Kind: framing.KindProbe, Verdict: framing.Accepted})
+		_ = c.WriteGreeting(framing.Greeting{
+			Kind: framing.KindProbe, Verdict: framing.Accepted,
+			Features: g.Features & framing.FeatureEcho, SeenFrom: c.peer.Addr().As16(), SeenAt: c.Local().Addr().As16(),
+		})
 	case errors.Is(err, ErrKey), errors.Is(err, framing.ErrVersion):
 		l.host.Log.Warnf("refused a connection from %s: %v", c.peer.Addr(), err)
 	default: // a port scan, or a dial that was given up
@@ -145,7 +148,7 @@ func (l *Listener) serve(s *seat) {
 // admits decides at the greeting, and no sooner, since an RC or UC peer may dial
 // before the program has named it. Such a QP takes no other address in any case.
 func (l *Listener) admits(c *Conn, kind framing.Kind) bool {
-	return kind == framing.KindRC || kind == framing.KindUC || l.host.Admit(c.peer.Addr())
+	return kind == framing.KindRC || kind == framing.KindUC || kind == framing.KindXRC || l.host.Admit(c.peer.Addr())
 }
 
 func (l *Listener) awaitGreeting(c *Conn) (framing.Greeting, error) {

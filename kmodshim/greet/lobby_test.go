@@ -56,7 +56,7 @@ func TestFullLobbyMakesRoom(t *testing.T) {
 	for range 48 {
 		callers = append(callers, silentCaller(t, l))
 	}
-	require.NoError(t, Probe(t.Context(), h, l.Addr()))
+	require.NoError(t, probe(t.Context(), h, l.Addr()))
 	for _, c := range callers[:32] {
 		awaitEnd(t, c)
 	}
@@ -74,7 +74,7 @@ func TestThousandRanksStartAtOnce(t *testing.T) {
 	l := serve(t, h, newLobby(maxUngreeted), testenv.Patience)
 	var wg sync.WaitGroup
 	for range 1000 {
-		wg.Go(func() { assert.NoError(t, Probe(t.Context(), h, l.Addr())) })
+		wg.Go(func() { assert.NoError(t, probe(t.Context(), h, l.Addr())) })
 	}
 	wg.Wait()
 }

@@ -49,6 +49,13 @@ func (e *Engine) Add(q *QP, owner Owner, sendCQ, recvCQ *CQ) error {
 	return g.join(q)
 }
 
+// Join makes one group of two CQs.
+func (e *Engine) Join(a, b *CQ) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	merge(a, b).Unlock()
+}
+
 // End has Owner.Ended called before the group is unlocked. It is for qp.Owner.Ended.
 func (q *QP) End() {
 	g := q.Group()

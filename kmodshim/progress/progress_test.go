@@ -80,7 +80,8 @@ func newEnd(t *testing.T, link tcpbind.Link) *end {
 	e.cq, err = engine.NewCQ(queue.CQConfig{Size: 2 * depth}, nil, nil)
 	require.NoError(t, err)
 	e.Machine, err = qp.New(qp.Config{
-		Num: 2, Type: verbs.RC, SignalAll: true, SendCQ: e.cq.Queue(), RecvCQ: e.cq.Queue(), Domain: domain,
+		Sources: func(uint8) verbs.GID { return verbs.GID{15: 1} },
+		Num:     2, Type: verbs.RC, SignalAll: true, SendCQ: e.cq.Queue(), RecvCQ: e.cq.Queue(), Domain: domain,
 		Cap: verbs.QPCap{MaxSendWR: depth, MaxRecvWR: depth},
 	}, strict{t})
 	require.NoError(t, err)

@@ -24,7 +24,7 @@ func (s *Session) Judge(now Instant, from verbs.GID, offer *framing.Greeting) (_
 		return framing.NotYet, 0
 	case !s.config.QP.Receiving():
 		return framing.Gone, 0
-	case s.peer != Address{from, offer.SrcQPN} || offer.Session == 0:
+	case !s.isPeer(Address{from, offer.SrcQPN}, offer) || offer.Session == 0:
 		return framing.WrongPeer, 0
 	case offer.PeerSession != 0 && offer.PeerSession != s.id:
 		return framing.Gone, 0
@@ -56,8 +56,11 @@ func (s *Session) Accept(now Instant, offer framing.Greeting) (answer framing.Gr
 // greeting returns this side's, for an offer or an answer.
 func (s *Session) greeting(verdict framing.Verdict) framing.Greeting {
 	g := framing.Greeting{
-		Kind: s.config.Kind, Verdict: verdict, Features: framing.FeatureDeepReads, SrcQPN: s.config.Self.QPN, DstQPN: s.peer.QPN,
+		Kind: s.config.Kind, Verdict: verdict, Features: framing.FeatureDeepReads | framing.FeatureFlush, SrcQPN: s.config.QPN, DstQPN: s.peer.QPN,
 		Session: s.id, PeerSession: s.peerID, Epoch: s.epoch,
+	}
+	if s.KeepsLink() {
+		g.Features, g.Token = g.Features|framing.FeatureToken, s.tether.Token
 	}
 	g.Requests, g.Responses = s.config.QP.Positions()
 	return g
@@ -65,7 +68,7 @@ func (s *Session) greeting(verdict framing.Verdict) framing.Greeting {
 
 // winsCrossing reports whether ours is the offer that counts, when both sides have one out.
 func (s *Session) winsCrossing() bool {
-	self := s.config.Self
+	self := Address{s.config.QP.Source(), s.config.QPN}
 	return cmp.Or(self.GID.Addr().Compare(s.peer.GID.Addr()), cmp.Compare(self.QPN, s.peer.QPN)) < 0
 }
 

@@ -23,7 +23,11 @@ const (
 
 // Connect starts a dial, unless there is a link or a dial, or neither would be of use.
 func (s *Session) Connect() {
-	if !s.linked && s.dial == nil && !s.lost {
+	switch {
+	case s.linked, s.dial != nil, s.lost:
+	case s.tethered() && !s.tether.Dials:
+		s.trouble = errNotDialled
+	default:
 		s.dial = s.owner.StartDial(s.peer, s.peerID != 0)
 	}
 }
@@ -58,13 +62,16 @@ func (s *Session) Dialled(now Instant, d *Dial, answer *framing.Greeting, err er
 		s.stopDial()
 		s.peerGone(now, err, true)
 	case Absent(err):
+		if s.KeepsLink() && s.peerID == 0 {
+			s.config.Log.Warnf("%v: %v; behind address translation, the server must publish all of TCPVERBS_PORTS under the same numbers", s.owner, err)
+		}
 		// Before its first connection a peer may yet appear, as on a NIC.
 		s.peerGone(now, err, s.peerID != 0)
 	default:
 		s.epoch = max(s.epoch, answer.Epoch)
 		s.turnedAway(err, d.RefusedFor())
 	}
-	if d == s.dial && !s.config.QP.Outstanding() {
+	if d == s.dial && !s.config.QP.Outstanding() && (!s.KeepsLink() || Absent(err)) {
 		s.stopDial()
 	}
 	if d != s.dial {

@@ -23,7 +23,7 @@ const (
 var (
 	// ErrGone is the verdict of that name.
 	ErrGone      = MarkAbsent(errors.New("the peer has no such QP, or it is in ERR or was reset"))
-	errWrongPeer = MarkAbsent(errors.New("the peer's QP is of another type, or is not aimed at this address and QP"))
+	errWrongPeer = MarkAbsent(errors.New("the peer's QP is of another type, or is not aimed at this address and QP; address translation needs rdma_cm"))
 	errNotYet    = errors.New("the peer's QP has not reached RTR")
 )
 

@@ -59,12 +59,12 @@ func (w *world) newNode(self session.Address) *node {
 	n.cq, err = queue.NewCQ(queue.CQConfig{Size: 2 * depth}, cqOwner{})
 	require.NoError(w.t, err)
 	n.qp, err = qp.New(qp.Config{
-		Num: self.QPN, GID: self.GID, Type: w.transport, SignalAll: true, SendCQ: n.cq, RecvCQ: n.cq, Domain: domain,
+		Num: self.QPN, Sources: func(uint8) verbs.GID { return self.GID }, Type: w.transport, SignalAll: true, SendCQ: n.cq, RecvCQ: n.cq, Domain: domain,
 		Cap: verbs.QPCap{MaxSendWR: depth, MaxRecvWR: depth},
 	}, qpOwner{n})
 	require.NoError(w.t, err)
 	kind := map[verbs.QPType]framing.Kind{verbs.RC: framing.KindRC, verbs.UC: framing.KindUC}[w.transport]
-	n.session = session.New(session.Config{QP: n.qp, Kind: kind, Self: self, Timeout: w.timeout, Log: n}, n)
+	n.session = session.New(session.Config{QP: n.qp, Kind: kind, QPN: self.QPN, Timeout: w.timeout, Log: n}, n)
 	return n
 }
 

@@ -60,7 +60,7 @@ type Address struct {
 type Config struct {
 	QP      *qp.QP
 	Kind    framing.Kind
-	Self    Address
+	QPN     uint32
 	Timeout time.Duration // the least time given to a silent peer
 	Log     Logger
 }
@@ -76,6 +76,7 @@ type Session struct {
 // state lasts from RTR to ERR or RESET, or until the peer is found to have been reset.
 type state struct {
 	peer       Address
+	tether     Tether
 	id, peerID uint64 // peerID is 0 until the first link
 	epoch      uint32 // the highest that either side has offered
 	linkEpoch  uint32 // that of the last link
@@ -98,12 +99,13 @@ func New(c Config, owner Owner) Session { return Session{config: c, owner: owner
 // Resumes returns how many links have taken the place of an earlier one.
 func (s *Session) Resumes() uint64 { return s.resumes }
 
-func (s *Session) reliable() bool { return s.config.Kind == framing.KindRC }
+func (s *Session) reliable() bool { return s.config.Kind != framing.KindUC }
 
 // Begin starts a session, once the QP has reached RTR.
 func (s *Session) Begin(now Instant) {
 	s.peer.GID, s.peer.QPN = s.config.QP.Peer()
 	s.id, s.alive = s.owner.Random()|1, now
+	s.keepLink()
 }
 
 // End forgets the peer, at ERR or RESET. The owner says goodbye on the link, and closes it.
@@ -115,7 +117,7 @@ func (s *Session) End() {
 // restart readies a QP with nothing in flight for a peer that has been reset.
 func (s *Session) restart() {
 	s.stopDial()
-	s.state = state{peer: s.peer, id: s.owner.Random() | 1, alive: s.alive, trouble: s.trouble}
+	s.state = state{peer: s.peer, tether: s.tether, id: s.owner.Random() | 1, alive: s.alive, trouble: s.trouble}
 	s.config.QP.Restart()
 }
 
@@ -156,7 +158,7 @@ func (s *Session) LinkFailed(now Instant, why error) {
 	default:
 		s.config.Log.Debugf("%v: %v", s.owner, s.trouble)
 		// The peer may be waiting for an acknowledgement, and not have heard of the break.
-		if awaited := s.reliable() && heard != 0 && now-heard < ProbeEvery; awaited || q.Outstanding() {
+		if awaited := s.reliable() && heard != 0 && now-heard < ProbeEvery; awaited || q.Outstanding() || s.KeepsLink() {
 			s.Connect()
 		}
 	}

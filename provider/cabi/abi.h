@@ -14,6 +14,8 @@
  * C never looks into, so a call finds its object with one load.
  */
 
+enum { TV_GID_TABLE = 32 };
+
 struct tv_context {
 	/* Newer headers add operations in front of verbs_context, and check sz before using them. */
 	struct verbs_context verbs;
@@ -40,6 +42,11 @@ struct tv_ah {
 	struct ibv_ah ibv;
 	void *go;
 	struct tv_destination destination;
+};
+
+struct tv_xrcd {
+	struct ibv_xrcd ibv;
+	void *go;
 };
 
 struct tv_channel {
@@ -78,7 +85,7 @@ struct tv_cq {
 struct tv_srq {
 	struct ibv_srq ibv;
 	void *go;
-	uint32_t events;
+	uint32_t events, number;
 	struct tv_queue receives;
 };
 
@@ -147,8 +154,9 @@ struct tv_standby {
 	X(attach, (void)) \
 	X(start, (struct tv_mailbox *, struct tv_descriptors *)) \
 	X(refuse, (struct tv_context *, char *verb, int code, char *reason)) \
-	X(device_guid, (uint64_t *)) \
-	X(open_device, (struct tv_context *)) \
+	X(count_devices, (int *)) \
+	X(device_guid, (char *name, uint64_t *)) \
+	X(open_device, (struct tv_context *, char *name)) \
 	X(close_device, (struct tv_context *)) \
 	X(query_device, (struct tv_context *, struct ibv_device_attr_ex *)) \
 	X(query_port, (struct tv_context *, uint32_t port, struct ibv_port_attr *, uint64_t *mbps)) \
@@ -161,6 +169,7 @@ struct tv_standby {
 	X(dealloc_pd, (struct tv_pd *)) \
 	X(reg_mr, (struct tv_pd *, struct tv_mr *, uint64_t iova, unsigned access)) \
 	X(rereg_mr, (struct tv_mr *, int flags, struct tv_pd *, uintptr_t addr, size_t length, unsigned access)) \
+	X(alloc_null_mr, (struct tv_pd *, struct tv_mr *)) \
 	X(dereg_mr, (struct tv_mr *)) \
 	X(advise_mr, (struct tv_pd *, uint32_t advice, uint32_t flags, struct ibv_sge *, uint32_t count)) \
 	X(alloc_mw, (struct tv_pd *, struct tv_mw *)) \
@@ -178,6 +187,10 @@ struct tv_standby {
 	X(query_srq, (struct tv_srq *, struct ibv_srq_attr *)) \
 	X(destroy_srq, (struct tv_srq *)) \
 	X(create_qp, (struct tv_context *, struct tv_qp *, struct ibv_qp_init_attr_ex *)) \
+	X(open_xrcd, (struct tv_context *, struct tv_xrcd *, struct ibv_xrcd_init_attr *)) \
+	X(close_xrcd, (struct ibv_xrcd *)) \
+	X(create_xrc_srq, (struct tv_srq *, struct ibv_srq_init_attr_ex *)) \
+	X(xrc_qp, (struct ibv_xrcd *, struct tv_qp *, uint32_t *qpn)) \
 	X(modify_qp, (struct tv_qp *, struct ibv_qp_attr *, int mask)) \
 	X(limit_rate, (struct tv_qp *, struct ibv_qp_rate_limit_attr *)) \
 	X(query_qp, (struct tv_qp *, struct ibv_qp_attr *)) \
@@ -187,7 +200,7 @@ struct tv_standby {
 	X(cm_open, (int *fd)) \
 	X(cm_write, (int fd, void *command, size_t size)) \
 	X(cm_close, (int fd)) \
-	X(describe_device, (char *folder, size_t room))
+	X(describe_devices, (char *path, char *folder, size_t room))
 
 /* Declared here so that the compiler checks the engine's exports against the list. */
 #define TV_DECLARE(name, parameters) int tv_go_##name parameters;

@@ -50,7 +50,7 @@ func tv_go_create_ah(cpd *C.struct_tv_pd, c *C.struct_tv_ah, attr *C.struct_ibv_
 	}
 	ah, err := pd.obj.CreateAH(ahAttrOf(attr))
 	if err == nil {
-		c.ibv.handle = hold(pd.dev, ah, &c._go)
+		c.ibv.handle = hold(pd.dev, ah, &c.ibv.context, &c._go)
 		*cast[verbs.Dest](&c.destination) = ah.Dest(0, 0)
 	}
 	return pd.dev.errno(verb, err)

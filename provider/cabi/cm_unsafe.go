@@ -10,8 +10,8 @@ import (
 	"syscall"
 	"unsafe"
 
-	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 	"github.com/tcpverbs/tcpverbs/provider/cabi/internal/discovery"
@@ -28,14 +28,16 @@ func startCM() (*ucma.Server, error) {
 	cmStart.Lock()
 	defer cmStart.Unlock()
 	if cmServer.Load() == nil {
-		dev, err := openProvider()
+		devices, err := findDevices()
 		if err != nil {
 			return nil, err
 		}
-		defer dev.Close()
-		h, gid := bridge.Device(dev).Host(), dev.GID()
-		manager := cm.New(h, func(qpn uint32, peerLeaves bool) { kmodshim.SyncAcks(gid, qpn, peerLeaves) })
-		cmServer.Store(ucma.New(manager, ucma.Device{GUID: dev.Attr().GUID, GID: gid}, ownMemory{}, h.Log))
+		manager, guids := cm.New(devices, kmodshim.QPs{}), []uint64{}
+		for _, h := range devices {
+			guids = append(guids, h.GUID())
+			h.Watch(func(_, _ host.Port) { manager.AddressesChanged() })
+		}
+		cmServer.Store(ucma.New(manager, guids, ownMemory{}, devices[0].Log))
 	}
 	return cmServer.Load(), nil
 }
@@ -90,18 +92,16 @@ func tv_go_cm_close(fd C.int) C.int {
 	return 0
 }
 
-// tv_go_describe_device gives the folder that stands for / in the device's paths.
+// tv_go_describe_devices gives the folder that stands for / in the devices' paths, of which one is wanted now.
 //
-//export tv_go_describe_device
-func tv_go_describe_device(folder *C.char, room C.size_t) C.int {
+//export tv_go_describe_devices
+func tv_go_describe_devices(wanted, folder *C.char, room C.size_t) C.int {
 	const what = "/sys/class/infiniband"
-	dev, err := openProvider()
+	devices, err := findDevices()
 	if err != nil {
 		return cannotOpen(what, err)
 	}
-	defer dev.Close()
-	attr := dev.Attr()
-	path, err := discovery.Publish(discovery.Device{Name: dev.Name(), GID: dev.GID(), Attr: attr})
+	path, err := discovery.Publish(devices, C.GoString(wanted))
 	if err == nil && len(path) >= int(room) {
 		err = syscall.ENAMETOOLONG
 	}

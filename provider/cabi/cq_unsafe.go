@@ -24,7 +24,7 @@ func tv_go_create_channel(context *C.struct_tv_context, c *C.struct_tv_channel) 
 		_ = channel.Close()
 		return d.errno(verb, err)
 	}
-	hold(d, channel, &c._go)
+	hold(d, channel, &c.ibv.context, &c._go)
 	c.ibv.fd = C.int(fd)
 	return 0
 }
@@ -76,7 +76,7 @@ func tv_go_create_cq(context *C.struct_tv_context, c *C.struct_tv_cq, init *C.st
 	setStruct(cq, c)
 	share(&c.driver, bridge.CQ(cq))
 	share(&c.ring, bridge.CQ(cq).Ring())
-	c.ibv.handle, c.ibv.cqe = hold(d, cq, &c._go), C.int(cq.Size())
+	c.ibv.handle, c.ibv.cqe = hold(d, cq, &c.ibv.context, &c._go), C.int(cq.Size())
 	return 0
 }
 

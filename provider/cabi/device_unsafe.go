@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	"cmp"
 	"encoding/binary"
 	"math"
 	"os"
@@ -14,27 +15,41 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/version"
+	"github.com/tcpverbs/tcpverbs/provider/cabi/internal/discovery"
 )
 
 const (
 	// The vendor is a locally administered OUI, so it is nobody's. Both spell "tv".
 	vendorID, partID = 0x027476, 0x7476
 
-	gidTable    = 2 // the second entry is empty, as most of a NIC's are
-	defaultPKey = 0xFFFF
-	linkUp      = 5 // a port's physical state
+	defaultPKey     = 0xFFFF
+	linkOff, linkUp = 3, 5 // a port's physical states
 )
 
-//export tv_go_device_guid
-func tv_go_device_guid(guid *C.uint64_t) C.int {
-	dev, err := openProvider()
+var _ [host.GIDTable]byte = [C.TV_GID_TABLE]byte{}
+
+//export tv_go_count_devices
+func tv_go_count_devices(count *C.int) C.int {
+	devices, err := findDevices()
 	if err != nil {
-		return cannotOpen("ibv_get_device_guid", err)
+		return cannotOpen("ibv_get_device_list", err)
 	}
-	defer dev.Close()
-	*guid = C.uint64_t(dev.Attr().GUID)
+	*count = C.int(len(devices))
 	return 0
+}
+
+//export tv_go_device_guid
+func tv_go_device_guid(name *C.char, guid *C.uint64_t) C.int {
+	devices, err := findDevices()
+	for _, h := range devices {
+		if h.Name == C.GoString(name) {
+			*guid = C.uint64_t(h.GUID())
+			return 0
+		}
+	}
+	return cannotOpen("ibv_get_device_guid", cmp.Or(err, error(syscall.ENODEV)))
 }
 
 // cannotOpen logs at the highest level, since the program can do nothing more.
@@ -44,8 +59,8 @@ func cannotOpen(verb string, err error) C.int {
 }
 
 //export tv_go_open_device
-func tv_go_open_device(context *C.struct_tv_context) C.int {
-	dev, err := openProvider()
+func tv_go_open_device(context *C.struct_tv_context, name *C.char) C.int {
+	dev, err := openProvider(C.GoString(name))
 	if err != nil {
 		return cannotOpen("ibv_open_device", err)
 	}
@@ -65,8 +80,8 @@ func tv_go_open_device(context *C.struct_tv_context) C.int {
 		_ = dev.Close()
 		return cannotOpen("ibv_open_device", err)
 	}
-	d := &device{Device: dev, log: inner.Host().Log, limits: dev.Attr(), node: node}
-	hold(d, dev, &context._go)
+	d := &device{Device: dev, log: inner.Host().Log, limits: dev.Attr(), node: node, xrcds: map[fileID]*sharedXRCD{}}
+	hold(d, dev, nil, &context._go)
 	context.verbs.context.async_fd, context.verbs.context.cmd_fd = C.int(events), C.int(node.FD())
 	context.verbs.context.num_comp_vectors = C.int(runtime.NumCPU())
 	return 0
@@ -88,7 +103,7 @@ func tv_go_query_device(context *C.struct_tv_context, ex *C.struct_ibv_device_at
 	const (
 		flags = C.IBV_DEVICE_CURR_QP_STATE_MOD | C.IBV_DEVICE_SYS_IMAGE_GUID | C.IBV_DEVICE_RC_RNR_NAK_GEN |
 			C.IBV_DEVICE_SRQ_RESIZE | C.IBV_DEVICE_MEM_WINDOW | C.IBV_DEVICE_MEM_WINDOW_TYPE_2B |
-			C.IBV_DEVICE_MEM_MGT_EXTENSIONS
+			C.IBV_DEVICE_MEM_MGT_EXTENSIONS | C.IBV_DEVICE_XRC
 		odpMessages = C.IBV_ODP_SUPPORT_SEND | C.IBV_ODP_SUPPORT_RECV | C.IBV_ODP_SUPPORT_SRQ_RECV
 		ackDelay    = 11 // 4.096 µs << 11 is above the longest that an acknowledgement is held
 	)
@@ -119,79 +134,67 @@ func tv_go_query_device(context *C.struct_tv_context, ex *C.struct_ibv_device_at
 	odp.ud_odp_caps = odpMessages
 	odp.uc_odp_caps = odpMessages | C.IBV_ODP_SUPPORT_WRITE
 	odp.rc_odp_caps = odpMessages | C.IBV_ODP_SUPPORT_WRITE | C.IBV_ODP_SUPPORT_READ | C.IBV_ODP_SUPPORT_ATOMIC
+	ex.xrc_odp_caps = odp.rc_odp_caps &^ C.IBV_ODP_SUPPORT_RECV
 	ex.completion_timestamp_mask = math.MaxInt64
 	ex.hca_core_clock = 1_000_000 // in kHz: the clock counts nanoseconds
 	ex.cq_mod_caps = C.struct_ibv_cq_moderation_caps{max_cq_count: math.MaxUint16, max_cq_period: math.MaxUint16}
 	ex.packet_pacing_caps = C.struct_ibv_packet_pacing_caps{
 		qp_rate_limit_min: 1, qp_rate_limit_max: math.MaxUint32,
-		supported_qpts: 1<<C.IBV_QPT_RC | 1<<C.IBV_QPT_UC | 1<<C.IBV_QPT_UD,
+		supported_qpts: 1 << C.IBV_QPT_UD, // RC and UC are paced too, but ibv_devinfo knows no such flags
 	}
 	return 0
 }
 
-// checkPort checks a port number and an index into one of its tables, each of
-// which has one entry in use. Programs find the ends of these by trying.
-func checkPort(port C.uint32_t, index int64) error {
+// checkPort checks a port number and an index into one of its tables. Programs find the ends of these by trying.
+func checkPort(port C.uint32_t, index, length int64) error {
 	switch {
 	case port != 1:
 		return fault.Limit(syscall.EINVAL, "there is no port %d, only port 1", port)
-	case index != 0:
-		return fault.Limit(syscall.EINVAL, "there is no index %d, only index 0", index)
+	case index < 0 || index >= length:
+		return fault.Limit(syscall.EINVAL, "there is no index %d in a table of %d", index, length)
 	}
 	return nil
-}
-
-// linkOf returns the width and lane speed, in the header's codes, of the
-// slowest InfiniBand link that is at least as fast as mbps.
-func linkOf(mbps int) (width, speed C.uint8_t) {
-	const x1, x4 = 1, 2
-	const sdr, ddr, fdr10, edr, hdr, ndr = 1, 2, 8, 32, 64, 128
-	for _, link := range []struct {
-		mbps         int
-		width, speed C.uint8_t
-	}{
-		{2_500, x1, sdr}, {5_000, x1, ddr}, {10_000, x1, fdr10}, {20_000, x4, ddr}, {25_000, x1, edr},
-		{40_000, x4, fdr10}, {50_000, x1, hdr}, {100_000, x4, edr}, {200_000, x4, hdr},
-	} {
-		if mbps <= link.mbps {
-			return link.width, link.speed
-		}
-	}
-	return x4, ndr
 }
 
 //export tv_go_query_port
 func tv_go_query_port(context *C.struct_tv_context, port C.uint32_t, attr *C.struct_ibv_port_attr, mbps *C.uint64_t) C.int {
 	d := deviceOf(context)
-	if err := checkPort(port, 0); err != nil {
+	if err := checkPort(port, 0, 1); err != nil {
 		return d.errno("ibv_query_port", err)
 	}
 	*attr = C.struct_ibv_port_attr{
 		state: C.IBV_PORT_ACTIVE, phys_state: linkUp, link_layer: C.IBV_LINK_LAYER_ETHERNET,
 		max_mtu: uint32(d.limits.MTU), active_mtu: uint32(d.limits.MTU), max_msg_sz: C.uint32_t(d.limits.MaxMessage),
-		port_cap_flags: C.IBV_PORT_CM_SUP | C.IBV_PORT_IP_BASED_GIDS,
-		lid:            C.uint16_t(d.GID().LID()), gid_tbl_len: gidTable, pkey_tbl_len: 1, max_vl_num: 1,
+		port_cap_flags: discovery.CapMask,
+		lid:            C.uint16_t(d.GID().LID()), gid_tbl_len: host.GIDTable, pkey_tbl_len: 1, max_vl_num: 1,
 	}
-	attr.active_width, attr.active_speed = linkOf(d.limits.SpeedMbps)
+	h := bridge.Device(d.Device).Host()
+	p := h.Port()
+	width, speed, _ := p.Link()
+	if attr.active_width, attr.active_speed = C.uint8_t(width), C.uint8_t(speed); !p.Up {
+		attr.state, attr.phys_state = C.IBV_PORT_DOWN, linkOff
+	}
 	if d.Addr().Is6() {
 		attr.flags = C.IBV_QPF_GRH_REQUIRED
 	}
-	*mbps = C.uint64_t(d.limits.SpeedMbps)
+	*mbps = C.uint64_t(p.Speed())
 	return 0
 }
 
 //export tv_go_query_gid
 func tv_go_query_gid(context *C.struct_tv_context, port, index C.uint32_t, entry *C.struct_ibv_gid_entry) C.int {
 	d := deviceOf(context)
-	if port == 1 && index > 0 && index < gidTable {
-		return C.ENODATA
-	}
-	if err := checkPort(port, int64(index)); err != nil {
+	if err := checkPort(port, int64(index), host.GIDTable); err != nil {
 		return d.errno("ibv_query_gid", err)
 	}
+	h := bridge.Device(d.Device).Host()
+	addr := h.GID(int(index))
+	if !addr.IsValid() || !h.Owns(addr) {
+		return C.ENODATA
+	}
 	*entry = C.struct_ibv_gid_entry{
-		gid: C.union_ibv_gid(d.GID()), port_num: port, gid_type: C.IBV_GID_TYPE_ROCE_V2,
-		ndev_ifindex: C.uint32_t(bridge.Device(d.Device).Host().Iface.Index),
+		gid: C.union_ibv_gid(addr.As16()), gid_index: index, port_num: port, gid_type: C.IBV_GID_TYPE_ROCE_V2,
+		ndev_ifindex: C.uint32_t(h.InterfaceOf(addr).Index),
 	}
 	return 0
 }
@@ -199,7 +202,7 @@ func tv_go_query_gid(context *C.struct_tv_context, port, index C.uint32_t, entry
 //export tv_go_query_pkey
 func tv_go_query_pkey(context *C.struct_tv_context, port C.uint32_t, index C.int, pkey *C.uint16_t) C.int {
 	*pkey = defaultPKey
-	return deviceOf(context).errno("ibv_query_pkey", checkPort(port, int64(index)))
+	return deviceOf(context).errno("ibv_query_pkey", checkPort(port, int64(index), 1))
 }
 
 //export tv_go_query_clock
@@ -215,7 +218,9 @@ func tv_go_take_async_event(context *C.struct_tv_context, out *C.struct_ibv_asyn
 		return C.EAGAIN
 	}
 	*out = C.struct_ibv_async_event{event_type: uint32(event.Type)}
-	*cast[uintptr](&out.element) = structOf(event.Owner)
+	if *cast[C.int](&out.element) = 1; event.Owner != nil { // or else the port's number
+		*cast[uintptr](&out.element) = structOf(event.Owner)
+	}
 	return 0
 }
 

@@ -29,6 +29,9 @@ type device struct {
 	mu     sync.Mutex
 	newest *link  // of the list of handles, which starts with the device's own
 	last   uint32 // the last handle number given
+
+	xrcMu sync.Mutex
+	xrcds map[fileID]*sharedXRCD
 }
 
 // devices is the root of every handle. The collector does not see C's pointers,
@@ -39,8 +42,8 @@ var devices sync.Map // of *device
 // through which the child of a fork finds the objects that it has inherited.
 type link struct {
 	next     atomic.Pointer[link]
-	field    *unsafe.Pointer
-	kind     C.enum_tv_kind
+	context  **C.struct_ibv_context
+	isDomain bool
 	previous *link
 	pin      runtime.Pinner
 }
@@ -53,32 +56,11 @@ type handle[T io.Closer] struct {
 	dev *device
 }
 
-func kindOf(obj io.Closer) C.enum_tv_kind {
-	switch obj.(type) {
-	case *provider.PD:
-		return C.TV_KIND_PD
-	case *provider.MR:
-		return C.TV_KIND_MR
-	case *provider.MW:
-		return C.TV_KIND_MW
-	case *provider.AH:
-		return C.TV_KIND_AH
-	case *provider.CompChannel:
-		return C.TV_KIND_CHANNEL
-	case *provider.CQ:
-		return C.TV_KIND_CQ
-	case *provider.SRQ:
-		return C.TV_KIND_SRQ
-	case *provider.QP:
-		return C.TV_KIND_QP
-	}
-	return C.TV_KIND_CONTEXT
-}
-
 // hold makes a handle for obj, stores it in field and returns the number for
-// the C struct's own handle field.
-func hold[T io.Closer](d *device, obj T, field *unsafe.Pointer) C.uint32_t {
-	h := &handle[T]{link: link{field: field, kind: kindOf(obj)}, obj: obj, dev: d}
+// the C struct's own handle field. Context is that struct's field too.
+func hold[T io.Closer](d *device, obj T, context **C.struct_ibv_context, field *unsafe.Pointer) C.uint32_t {
+	_, isDomain := any(obj).(*provider.PD)
+	h := &handle[T]{link: link{context: context, isDomain: isDomain}, obj: obj, dev: d}
 	h.pin.Pin(h)
 	*field = unsafe.Pointer(h)
 	d.mu.Lock()

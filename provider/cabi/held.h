@@ -4,23 +4,11 @@
 
 #include "abi.h"
 
-enum tv_kind {
-	TV_KIND_CONTEXT,
-	TV_KIND_PD,
-	TV_KIND_MR,
-	TV_KIND_MW,
-	TV_KIND_AH,
-	TV_KIND_CHANNEL,
-	TV_KIND_CQ,
-	TV_KIND_SRQ,
-	TV_KIND_QP,
-};
-
 /* A context's starts a list of its objects', oldest first. Read it only once its engine is dead. */
 struct tv_held {
 	const struct tv_held *next;
-	void **field; /* the `go` field that points here */
-	enum tv_kind kind;
+	struct ibv_context **context; /* the object's field, which is a protection domain's first */
+	bool is_domain;
 };
 
 #endif

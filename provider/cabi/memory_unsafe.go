@@ -18,7 +18,7 @@ func tv_go_alloc_pd(context *C.struct_tv_context, c *C.struct_tv_pd) C.int {
 	d := deviceOf(context)
 	pd, err := d.AllocPD()
 	if err == nil {
-		c.ibv.handle = hold(d, pd, &c._go)
+		c.ibv.handle = hold(d, pd, &c.ibv.context, &c._go)
 	}
 	return d.errno("ibv_alloc_pd", err)
 }
@@ -28,7 +28,7 @@ func tv_go_alloc_parent_domain(of, c *C.struct_tv_pd) C.int {
 	inner := pdOf(of)
 	pd, err := bridge.ParentDomain(inner.obj)
 	if err == nil {
-		c.ibv.handle = hold(inner.dev, pd.(*provider.PD), &c._go)
+		c.ibv.handle = hold(inner.dev, pd.(*provider.PD), &c.ibv.context, &c._go)
 	}
 	return inner.dev.errno("ibv_alloc_parent_domain", err)
 }
@@ -45,9 +45,19 @@ func tv_go_reg_mr(cpd *C.struct_tv_pd, c *C.struct_tv_mr, iova C.uint64_t, acces
 		return pd.dev.errno("ibv_reg_mr", err)
 	}
 	mr := obj.(*provider.MR)
-	c.ibv.handle = hold(pd.dev, mr, &c._go)
+	c.ibv.handle = hold(pd.dev, mr, &c.ibv.context, &c._go)
 	c.ibv.lkey, c.ibv.rkey = C.uint32_t(mr.LKey()), C.uint32_t(mr.RKey())
 	return 0
+}
+
+//export tv_go_alloc_null_mr
+func tv_go_alloc_null_mr(cpd *C.struct_tv_pd, c *C.struct_tv_mr) C.int {
+	pd := pdOf(cpd)
+	mr, err := pd.obj.AllocNullMR()
+	if err == nil {
+		c.ibv.handle, c.ibv.lkey = hold(pd.dev, mr, &c.ibv.context, &c._go), C.uint32_t(mr.LKey())
+	}
+	return pd.dev.errno("ibv_alloc_null_mr", err)
 }
 
 //export tv_go_rereg_mr
@@ -105,7 +115,7 @@ func tv_go_alloc_mw(cpd *C.struct_tv_pd, c *C.struct_tv_mw) C.int {
 	pd := pdOf(cpd)
 	mw, err := pd.obj.AllocMW(narrow[verbs.MWType](c.ibv._type))
 	if err == nil {
-		c.ibv.handle, c.ibv.rkey = hold(pd.dev, mw, &c._go), C.uint32_t(mw.RKey())
+		c.ibv.handle, c.ibv.rkey = hold(pd.dev, mw, &c.ibv.context, &c._go), C.uint32_t(mw.RKey())
 	}
 	return pd.dev.errno("ibv_alloc_mw", err)
 }

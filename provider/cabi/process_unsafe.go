@@ -19,6 +19,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/provider"
@@ -73,14 +74,24 @@ func followEnvironment() {
 	}
 }
 
-// openProvider opens the device with the process's settings.
-func openProvider() (*provider.Device, error) {
+// openProvider opens a device with the process's settings.
+func openProvider(name string) (*provider.Device, error) {
 	followEnvironment()
 	// Valgrind does not see what a ring receives, and would call it uninitialised.
 	if s, err := settings.FromEnv(os.Environ()); err == nil && s.IO == settings.IOAuto && C.tv_engine_on_valgrind() {
-		return provider.Open(provider.WithIO(string(settings.IOEpoll)))
+		return provider.OpenDevice(name, provider.WithIO(string(settings.IOEpoll)))
 	}
-	return provider.Open()
+	return provider.OpenDevice(name)
+}
+
+// findDevices is for what needs no open device.
+func findDevices() ([]*host.Host, error) {
+	followEnvironment()
+	s, err := settings.FromEnv(os.Environ())
+	if err != nil {
+		return nil, err
+	}
+	return host.All(s)
 }
 
 // processLog is for refusals that have no device to log them.

@@ -18,8 +18,9 @@ var sendOps = func() map[uint32]C.uint64_t {
 			C.IBV_QP_EX_WITH_LOCAL_INV | C.IBV_QP_EX_WITH_BIND_MW | C.IBV_QP_EX_WITH_SEND_WITH_INV
 		rc = uc | C.IBV_QP_EX_WITH_RDMA_READ | C.IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP |
 			C.IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD | C.IBV_QP_EX_WITH_ATOMIC_WRITE
+		flush = 1 << 11
 	)
-	return map[uint32]C.uint64_t{C.IBV_QPT_RC: rc, C.IBV_QPT_UC: uc, C.IBV_QPT_UD: ud}
+	return map[uint32]C.uint64_t{C.IBV_QPT_RC: rc | flush, C.IBV_QPT_XRC_SEND: rc, C.IBV_QPT_UC: uc, C.IBV_QPT_UD: ud}
 }()
 
 // checkQPInit refuses what only C can ask for.
@@ -39,7 +40,7 @@ func checkQPInit(context *C.struct_tv_context, c *C.struct_ibv_qp_init_attr_ex) 
 		return fault.Invalid("no protection domain is given")
 	case c.pd.context != &context.verbs.context:
 		return fault.Invalid("the protection domain is of another context")
-	case c.send_cq == nil || c.recv_cq == nil:
+	case c.send_cq == nil || c.recv_cq == nil && c.qp_type != C.IBV_QPT_XRC_SEND:
 		return fault.Invalid("send_cq or recv_cq is NULL")
 	}
 	return nil
@@ -69,21 +70,27 @@ func tv_go_create_qp(context *C.struct_tv_context, c *C.struct_tv_qp, init *C.st
 	attr := provider.QPInitAttr{
 		Type: verbs.QPType(init.qp_type), Cap: capOf(&init.cap), SignalAll: init.sq_sig_all != 0,
 		SendCQ: cqOf(cast[C.struct_tv_cq](init.send_cq)).obj,
-		RecvCQ: cqOf(cast[C.struct_tv_cq](init.recv_cq)).obj,
 	}
-	if init.srq != nil {
-		attr.SRQ = srqOf(cast[C.struct_tv_srq](init.srq)).obj
+	if cq := c.ibv.qp_base.recv_cq; cq != nil {
+		attr.RecvCQ = cqOf(cast[C.struct_tv_cq](cq)).obj
+	}
+	if srq := c.ibv.qp_base.srq; srq != nil {
+		attr.SRQ = srqOf(cast[C.struct_tv_srq](srq)).obj
 	}
 	qp, err := pdOf(cast[C.struct_tv_pd](init.pd)).obj.CreateQP(attr)
 	if err != nil {
 		return d.errno(verb, err)
 	}
-	setStruct(qp, c)
-	shareQueues(bridge.QP(qp), c, init)
-	c.ibv.qp_base.handle, c.ibv.qp_base.qp_num = hold(d, qp, &c._go), C.uint32_t(qp.Num())
-	c.cap, c.signal_all = cCap(qp.Cap()), init.sq_sig_all
-	init.cap = c.cap
+	holdQP(d, qp, c, init.send_cq)
+	init.cap, c.signal_all = c.cap, init.sq_sig_all
 	return 0
+}
+
+func holdQP(d *device, qp *provider.QP, c *C.struct_tv_qp, sendCQ *C.struct_ibv_cq) {
+	setStruct(qp, c)
+	shareQueues(bridge.QP(qp), c, sendCQ)
+	base := &c.ibv.qp_base
+	base.handle, base.qp_num, c.cap = hold(d, qp, &base.context, &c._go), C.uint32_t(qp.Num()), cCap(qp.Cap())
 }
 
 //export tv_go_modify_qp

@@ -30,7 +30,7 @@ var (
 // share gives C the address of something that an object's handle keeps alive. The heap never moves.
 func share[Field, T any](field *Field, p *T) { *cast[uintptr](field) = uintptr(unsafe.Pointer(p)) }
 
-func shareQueues(q *kmodshim.QP, c *C.struct_tv_qp, init *C.struct_ibv_qp_init_attr_ex) {
+func shareQueues(q *kmodshim.QP, c *C.struct_tv_qp, sendCQ *C.struct_ibv_cq) {
 	q.With(func(m *qp.QP) {
 		sends, receives := m.Rings()
 		share(&c.sends.ring, sends)
@@ -38,5 +38,7 @@ func shareQueues(q *kmodshim.QP, c *C.struct_tv_qp, init *C.struct_ibv_qp_init_a
 	})
 	share(&c.sends.doorbell, q)
 	share(&c.receives.doorbell, q)
-	share(&c.completions, cast[C.struct_tv_cq](init.send_cq).ring)
+	if sendCQ != nil { // or else the send queue takes no opcode
+		share(&c.completions, cast[C.struct_tv_cq](sendCQ).ring)
+	}
 }

@@ -6,6 +6,7 @@ import "C"
 import (
 	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/provider"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -17,13 +18,17 @@ func tv_go_create_srq(cpd *C.struct_tv_pd, c *C.struct_tv_srq, attr *C.struct_ib
 	if err != nil {
 		return pd.dev.errno("ibv_create_srq", err)
 	}
+	holdSRQ(pd.dev, srq, c, attr)
+	return 0
+}
+
+func holdSRQ(d *device, srq *provider.SRQ, c *C.struct_tv_srq, attr *C.struct_ibv_srq_attr) {
 	setStruct(srq, c)
 	share(&c.receives.ring, bridge.SRQ(srq).Ring())
 	share(&c.receives.doorbell, bridge.SRQ(srq))
-	c.ibv.handle = hold(pd.dev, srq, &c._go)
+	c.ibv.handle, c.number = hold(d, srq, &c.ibv.context, &c._go), C.uint32_t(srq.Num())
 	granted := srq.Query()
 	attr.max_wr, attr.max_sge = C.uint32_t(granted.MaxWR), C.uint32_t(granted.MaxSGE)
-	return 0
 }
 
 //export tv_go_modify_srq

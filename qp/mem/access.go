@@ -13,6 +13,7 @@ type grant struct {
 	domain *Domain
 	Range
 	pages *pages // nil on demand
+	null  bool   // there is no memory behind it
 
 	region *Region // nil for an unbound window
 	window *Window
@@ -45,6 +46,7 @@ func (u *User) Resolve(sge verbs.SGE, want verbs.Access) (Span, bool) {
 var rightNames = map[verbs.Access]string{
 	verbs.AccessLocalWrite: "LOCAL_WRITE", verbs.AccessRemoteWrite: "REMOTE_WRITE",
 	verbs.AccessRemoteRead: "REMOTE_READ", verbs.AccessRemoteAtomic: "REMOTE_ATOMIC",
+	verbs.AccessFlushGlobal: "FLUSH_GLOBAL", verbs.AccessFlushPersistent: "FLUSH_PERSISTENT", flushRights: "FLUSH_GLOBAL or _PERSISTENT",
 }
 
 // RightName returns the C name of one right.

@@ -9,12 +9,13 @@ import (
 )
 
 const (
-	knownAccess = verbs.AccessRemote | verbs.AccessMWBind | verbs.AccessZeroBased | verbs.AccessOnDemand | verbs.AccessHugeTLB
+	knownAccess = verbs.AccessRemote | verbs.AccessMWBind | verbs.AccessZeroBased | verbs.AccessOnDemand | verbs.AccessHugeTLB | flushRights
 	// optionalAccess is IBV_ACCESS_OPTIONAL_RANGE: hints that a device may ignore.
 	optionalAccess verbs.Access = 1<<30 - 1<<20
 
+	flushRights  = verbs.AccessFlushGlobal | verbs.AccessFlushPersistent
 	remoteChange = verbs.AccessRemoteWrite | verbs.AccessRemoteAtomic
-	remoteRights = remoteChange | verbs.AccessRemoteRead
+	remoteRights = remoteChange | verbs.AccessRemoteRead | flushRights
 )
 
 // Range is memory to register.
@@ -40,6 +41,16 @@ func (d *Domain) Register(r Range, access verbs.Access) (*Region, error) {
 	if err != nil {
 		return nil, err
 	}
+	return d.insert(g)
+}
+
+// RegisterNull returns a region for local use at any address, which reads as zeros and discards what is written.
+func (d *Domain) RegisterNull() (*Region, error) {
+	return d.insert(&grant{domain: d, access: verbs.AccessLocalWrite, Range: Range{Length: math.MaxUint64}, null: true, region: &Region{table: d.table}})
+}
+
+func (d *Domain) insert(g *grant) (*Region, error) {
+	region := g.region
 	d.table.mu.Lock()
 	defer d.table.mu.Unlock()
 	if err := d.table.insert(g); err != nil {

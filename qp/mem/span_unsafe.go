@@ -1,8 +1,12 @@
 package mem
 
 import (
+	"math"
+	"os"
 	"sync/atomic"
 	"unsafe"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -58,6 +62,12 @@ func (s Span) transfer(p []byte, store bool) (ok bool) {
 		return true
 	}
 	g, addr := s.grant, s.addr()
+	if g.null {
+		if !store {
+			clear(p)
+		}
+		return true
+	}
 	if g.window != nil && !g.window.enter(g) {
 		return false
 	}
@@ -95,4 +105,24 @@ func (s Span) Update(change func(old uint64) uint64) (old uint64, ok bool) {
 		g.pages.examine(addr)
 	}
 	return old, ok
+}
+
+// Flush checks that a key grants the placements on a range, or on its whole region. For a
+// persistent one it waits until the pages of a mapped file have been written.
+func (u *User) Flush(addr, length uint64, key uint32, want verbs.Access, wholeRegion bool) error {
+	g := u.Domain.table.lookup(key)
+	if g != nil && wholeRegion {
+		addr, length = g.IOVA, g.Length
+	}
+	first := verbs.SGE{Addr: addr, Length: uint32(min(max(length, 1), math.MaxUint32)), LKey: key}
+	span, ok := u.Resolve(first, want)
+	if !ok || !span.grant.covers(addr, length) {
+		return u.Explain(first, want)
+	}
+	if start := span.addr() &^ (pageSize - 1); want&verbs.AccessFlushPersistent != 0 {
+		if _, _, errno := unix.Syscall(unix.SYS_MSYNC, start, span.addr()-start+uintptr(length), unix.MS_SYNC); errno != 0 {
+			return os.NewSyscallError("msync", errno)
+		}
+	}
+	return nil
 }

@@ -50,6 +50,14 @@ func (w *SendWQE) Inline() []byte { return unsafe.Slice((*byte)(w.data()), w.Tot
 // Bind returns the binding of verbs.OpBindMW.
 func (w *SendWQE) Bind() *verbs.Bind { return (*verbs.Bind)(w.data()) }
 
+// SRQN returns where an XRC request has its SRQ's number: in a field that its opcode leaves unused.
+func (w *SendWQE) SRQN() *uint32 {
+	if w.Op == verbs.OpCompareSwap || w.Op == verbs.OpFetchAdd {
+		return &w.Imm
+	}
+	return (*uint32)(unsafe.Pointer(&w.Compare))
+}
+
 // Dest returns where a datagram goes.
 func (w *SendWQE) Dest() *verbs.Dest { return (*verbs.Dest)(unsafe.Pointer(&w.Addr)) }
 

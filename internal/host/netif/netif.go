@@ -1,5 +1,5 @@
 // Package netif chooses the device's IP address and describes its interface.
-// It only reads the kernel's tables: no packet is sent.
+// It reads the kernel's tables, and sends no packet but in Hop.Solicit.
 package netif
 
 import (
@@ -19,12 +19,14 @@ type Interface struct {
 	SpeedMbps int        // 0 where the driver does not say
 	Addr      netip.Addr // never IPv4-mapped, never with a zone
 	MAC       [6]byte
+	Up        bool // and it has a carrier
+	Whole     bool // it was chosen by name, so all of its addresses count
 }
 
 // Table is a snapshot of the interfaces, addresses and default routes.
 type Table struct {
 	links  []net.Interface
-	addrs  []address // of interfaces that are up, best first
+	addrs  []address // best first
 	routes []route   // best first
 }
 
@@ -58,9 +60,9 @@ func (t *Table) Select(name string) (Interface, error) {
 	if err != nil {
 		return Interface{}, err
 	}
-	link := t.link(a.link)
-	iface := Interface{Name: link.Name, Index: link.Index, MTU: link.MTU, SpeedMbps: speed(link.Name), Addr: a.prefix.Addr()}
-	copy(iface.MAC[:], link.HardwareAddr)
+	iface := t.Describe(a.link)
+	_, notAddr := netip.ParseAddr(strings.Trim(name, "[]"))
+	iface.Addr, iface.Whole = a.prefix.Addr(), name != "" && notAddr != nil
 	return iface, nil
 }
 
@@ -80,11 +82,13 @@ func (t *Table) byDefault() (address, error) {
 			return a, nil
 		}
 	}
-	routable := func(a address) bool { return a.prefix.Addr().IsGlobalUnicast() }
+	up := func(a address) bool { return t.link(a.link).Flags&net.FlagUp != 0 }
+	routable := func(a address) bool { return a.prefix.Addr().IsGlobalUnicast() && up(a) }
 	a, ok := t.first(
 		func(a address) bool { return routable(a) && t.link(a.link).Flags&net.FlagRunning != 0 },
 		routable,
-		func(a address) bool { return a.prefix.Addr().IsLoopback() },
+		func(a address) bool { return a.prefix.Addr().IsLoopback() && up(a) },
+		func(a address) bool { return a.prefix.Addr().IsGlobalUnicast() },
 	)
 	if !ok {
 		return a, errors.New("no network interface is up with an address; `ip link set lo up` is enough for one machine")
@@ -112,7 +116,7 @@ func (t *Table) byAddr(addr netip.Addr) (address, error) {
 		func(a address) bool { return addr.IsLoopback() && a.prefix.Contains(addr) }, // all of 127/8 is local
 	)
 	if !ok {
-		return a, fmt.Errorf("no interface that is up has the address %s; this machine has %s", addr, t.choices())
+		return a, fmt.Errorf("no interface has the address %s; this machine has %s", addr, t.choices())
 	}
 	a.prefix = netip.PrefixFrom(addr, a.prefix.Bits())
 	return a, nil
@@ -127,12 +131,9 @@ func (t *Table) byName(name string) (address, error) {
 		return address{}, fmt.Errorf("%q is neither an IP address nor an interface; this machine has %s", name, t.choices())
 	}
 	link := t.links[i]
-	if link.Flags&net.FlagUp == 0 {
-		return address{}, fmt.Errorf("interface %s is down", link.Name)
-	}
 	a, ok := t.first(func(a address) bool { return a.link == link.Index })
 	if !ok {
-		return a, fmt.Errorf("interface %s has no usable IP address", link.Name)
+		a = address{prefix: netip.PrefixFrom(linkLocal(link.HardwareAddr), 64), link: link.Index}
 	}
 	return a, nil
 }

@@ -31,14 +31,15 @@ func TestSelect(t *testing.T) {
 		{name: "stated source", setup: []string{"addr add 10.9.0.1/32 dev lo", "route add default via 10.77.1.9 src 10.9.0.1"}, addr: "10.9.0.1", link: "lo"},
 		{name: "several next hops", setup: []string{"route add default nexthop via 10.77.1.8 nexthop via 10.77.1.9"}, addr: "10.77.1.1", link: "eth1"},
 		{name: "loopback last", setup: []string{"link set eth0 down", "link set eth1 down"}, addr: "127.0.0.1", link: "lo"},
-		{name: "nothing up", setup: []string{"link set eth0 down", "link set eth1 down", "link set lo down"}, refusal: "no network interface is up"},
+		{name: "nothing up", setup: []string{"link set eth0 down", "link set eth1 down", "link set lo down"}, addr: "10.77.0.1", link: "eth0"},
+		{name: "no address", setup: []string{"addr flush eth0", "addr flush eth1", "link set lo down"}, refusal: "no network interface is up"},
 		{name: "by name", ask: "ETH1", addr: "10.77.1.1", link: "eth1"},
 		{name: "mapped address", ask: "::ffff:10.77.1.1", addr: "10.77.1.1", link: "eth1"},
 		{name: "any of 127/8", ask: "127.0.0.7", addr: "127.0.0.7", link: "lo"},
 		{name: "IPv6 loopback", ipv6: true, ask: "[::1]", addr: "::1", link: "lo"},
 		{name: "a neighbour's address", ask: "10.77.0.2", refusal: "10.77.0.1 (eth0)"},
 		{name: "unknown name", ask: "eth7\n", refusal: `"eth7\n" is neither`},
-		{name: "interface down", setup: []string{"link set eth1 down"}, ask: "eth1", refusal: "eth1 is down"},
+		{name: "interface down", setup: []string{"link set eth1 down"}, ask: "eth1", addr: "10.77.1.1", link: "eth1"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			h := testenv.NewNetwork(t, 1, testenv.Options{IPv6: c.ipv6, Links: 2, MTU: 4000}).Hosts[0]

@@ -16,7 +16,9 @@ import (
 
 // Read takes a snapshot of the calling thread's network namespace.
 func Read() (*Table, error) {
-	links, err := net.Interfaces()
+	var links []net.Interface
+	var err error
+	fds.Briefly(func() { links, err = net.Interfaces() })
 	if err != nil {
 		return nil, fmt.Errorf("list the network interfaces: %w", err)
 	}
@@ -103,7 +105,7 @@ func (t *Table) addAddress(header []byte, attrs attributes) {
 	bits, flags, link := int(header[1]), header[2], int(binary.NativeEndian.Uint32(header[4:]))
 	// On a point-to-point link IFA_ADDRESS is the other end.
 	ip := cmp.Or(attrs.addr(unix.IFA_LOCAL), attrs.addr(unix.IFA_ADDRESS))
-	if !ip.IsValid() || flags&unix.IFA_F_DADFAILED != 0 || t.link(link).Flags&net.FlagUp == 0 {
+	if !ip.IsValid() || flags&unix.IFA_F_DADFAILED != 0 {
 		return
 	}
 	transient := flags&(unix.IFA_F_TEMPORARY|unix.IFA_F_DEPRECATED|unix.IFA_F_TENTATIVE) != 0

@@ -5,6 +5,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/internal/fds"
 )
 
 // ethtoolCmd is struct ethtool_cmd.
@@ -27,11 +29,11 @@ type ifreqData struct {
 // speed returns the link speed in Mbit/s, or 0. It asks the driver, since /sys
 // may show another network namespace.
 func speed(name string) int {
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	fd, err := fds.Open(func() (int, error) { return unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0) })
 	if err != nil {
 		return 0
 	}
-	defer unix.Close(fd)
+	defer fds.Close(fd)
 
 	cmd := ethtoolCmd{cmd: unix.ETHTOOL_GSET}
 	req := ifreqData{data: unsafe.Pointer(&cmd)}

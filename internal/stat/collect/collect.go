@@ -46,6 +46,12 @@ func All() (Report, error) {
 	return read(sockets), err
 }
 
+// Here is All for this network namespace alone.
+func Here() Report {
+	sockets, _ := socketsIn(self) // without /proc there are none
+	return read(sockets)
+}
+
 // One reads one process. It is an error if that fails.
 func One(pid int) (Report, error) {
 	sockets, err := socketsOf(pid)

@@ -40,15 +40,28 @@ static struct ibv_global_route route_back(const struct ibv_grh *grh)
 	return route;
 }
 
-/* A reply leaves from the port's one GID. The completion's sl is no service level, but the packet's type. */
+/* Returns the index of the GID that a datagram came to, or 0 if that was a group. */
+static uint8_t index_of_destination(struct ibv_context *context, const struct ibv_grh *grh)
+{
+	union ibv_gid to = grh->dgid, gid;
+
+	if (be32toh(grh->version_tclass_flow) >> 28 != 6) /* an IPv4 header ends with the address too */
+		memcpy(&to, (uint8_t[12]){ [10] = 0xff, 0xff }, 12);
+	for (int index = 0; index < TV_GID_TABLE && !ibv_query_gid(context, 1, index, &gid); index++)
+		if (!memcmp(&gid, &to, sizeof gid))
+			return index;
+	return 0;
+}
+
+/* A reply leaves from the GID that the datagram came to. The completion's sl is no service level, but the packet's type. */
 TV_EXPORT int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port, struct ibv_wc *wc, struct ibv_grh *grh,
 				  struct ibv_ah_attr *attr)
 {
-	(void)context;
 	*attr = (struct ibv_ah_attr){ .dlid = wc->slid, .src_path_bits = wc->dlid_path_bits, .port_num = port };
 	if (wc->wc_flags & IBV_WC_GRH) {
 		attr->is_global = 1;
 		attr->grh = route_back(grh);
+		attr->grh.sgid_index = index_of_destination(context, grh);
 	}
 	return 0;
 }

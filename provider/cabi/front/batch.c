@@ -35,6 +35,7 @@ static struct tv_send_wqe *add(struct ibv_qp_ex *ex, enum ibv_wr_opcode opcode)
 	batch->last = tv_entry_at(qp->sends.ring, batch->tail++);
 	tv_begin_send(batch->last, ex->wr_id, opcode, ex->wr_flags);
 	batch->last->freed_at = UINT64_MAX;
+	tv_set_srq(batch->last, 0); /* no SRQ has that number */
 	return batch->last;
 }
 
@@ -111,6 +112,20 @@ static void wr_atomic_write(struct ibv_qp_ex *qp, uint32_t rkey, uint64_t addr, 
 	memcpy(&add_remote(qp, IBV_WR_ATOMIC_WRITE, rkey, addr)->value, value, sizeof(uint64_t));
 }
 
+static void wr_flush(struct ibv_qp_ex *qp, uint32_t rkey, uint64_t addr, size_t length, uint8_t placement, uint8_t level)
+{
+	struct tv_send_wqe *wqe = add_remote(qp, (enum ibv_wr_opcode)TV_WR_FLUSH, rkey, addr);
+
+	wqe->value = placement | level << 8;
+	wqe->compare = length;
+}
+
+static void wr_set_xrc_srqn(struct ibv_qp_ex *qp, uint32_t number)
+{
+	if (last(qp) && qp->qp_base.qp_type == IBV_QPT_XRC_SEND)
+		tv_set_srq(last(qp), number);
+}
+
 static void wr_bind_mw(struct ibv_qp_ex *qp, struct ibv_mw *mw, uint32_t rkey, const struct ibv_mw_bind_info *info)
 {
 	add(qp, IBV_WR_BIND_MW);
@@ -129,7 +144,7 @@ static bool has_data(struct ibv_qp_ex *qp)
 {
 	const struct tv_send_wqe *wqe = last(qp);
 
-	return wqe && wqe->opcode != IBV_WR_LOCAL_INV && wqe->opcode != IBV_WR_BIND_MW && wqe->opcode != IBV_WR_ATOMIC_WRITE;
+	return wqe && wqe->opcode != IBV_WR_LOCAL_INV && wqe->opcode != IBV_WR_BIND_MW && wqe->opcode < TV_WR_FLUSH;
 }
 
 static void wr_set_sge_list(struct ibv_qp_ex *qp, size_t count, const struct ibv_sge *list)
@@ -201,5 +216,7 @@ void tv_set_batch_ops(struct ibv_qp_ex *qp)
 	SET(wr_send), SET(wr_send_imm), SET(wr_send_inv), SET(wr_local_inv), SET(wr_bind_mw);
 	SET(wr_rdma_read), SET(wr_rdma_write), SET(wr_rdma_write_imm);
 	SET(wr_atomic_cmp_swp), SET(wr_atomic_fetch_add), SET(wr_atomic_write);
-	SET(wr_set_ud_addr), SET(wr_set_sge), SET(wr_set_sge_list), SET(wr_set_inline_data), SET(wr_set_inline_data_list);
+	/* It follows wr_atomic_write, where an older header has no field but struct tv_qp has room. */
+	memcpy((char *)qp + offsetof(struct ibv_qp_ex, wr_atomic_write) + sizeof(void *), &(void *){ wr_flush }, sizeof(void *));
+	SET(wr_set_xrc_srqn), SET(wr_set_ud_addr), SET(wr_set_sge), SET(wr_set_sge_list), SET(wr_set_inline_data), SET(wr_set_inline_data_list);
 }

@@ -8,10 +8,24 @@
 struct tv_domain {
 	struct tv_pd pd;
 	struct tv_pd *parent_of; /* NULL unless it is a parent domain */
+	struct tv_td *td;	 /* a parent domain's, or NULL */
+};
+
+/* Every queue is safe for threads, so a thread domain only counts its users. */
+struct tv_td {
+	struct ibv_td ibv;
+	unsigned users;
 };
 
 /* device.c: fills in the front's part of a zeroed context. */
-void tv_init_context(struct tv_context *context, unsigned generation);
+void tv_init_context(struct tv_context *context, struct ibv_device *device, unsigned generation);
+
+/* These allocate an object, and fill in the front's part. */
+struct tv_qp *tv_new_qp(struct ibv_context *context, void *qp_context, enum ibv_qp_type type);
+struct tv_srq *tv_new_srq(struct ibv_pd *pd, void *srq_context);
+
+/* xrc.c: makes a target QP or, given a number, opens one. */
+struct ibv_qp *tv_xrc_qp(struct ibv_context *context, struct ibv_xrcd *xrcd, void *qp_context, uint32_t *number);
 
 /* loader.c: gives ENOMEM while the loaded engine is living on its reserve of memory. */
 int tv_check_room(void);

@@ -1,30 +1,51 @@
 /* The device list, and contexts. */
 #include <endian.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "context.h"
 
+enum { MAX_DEVICES = 64 };
+
 /* Vendor libraries read the private fields that follow struct ibv_device, and must find zeros. */
-static struct {
+struct device {
 	struct ibv_device ibv;
 	char private_fields[256];
-} device = { .ibv = {
-	.node_type = IBV_NODE_CA,
-	.transport_type = IBV_TRANSPORT_IB,
-	.name = "tcpverbs0",
-	.dev_name = "uverbs0",
-	.dev_path = "/sys/class/infiniband_verbs/uverbs0",
-	.ibdev_path = "/sys/class/infiniband/tcpverbs0",
-} };
+};
 
+/* A device outlives its list, and is known by its address, so each is made once. */
+static struct ibv_device *device_at(int index)
+{
+	static struct device *made[MAX_DEVICES];
+	struct device *known = __atomic_load_n(&made[index], __ATOMIC_ACQUIRE), *d;
+
+	if (known || !(d = calloc(1, sizeof *d)))
+		return (struct ibv_device *)known;
+	d->ibv = (struct ibv_device){ .node_type = IBV_NODE_CA, .transport_type = IBV_TRANSPORT_IB };
+	sprintf(d->ibv.name, "tcpverbs%d", index);
+	sprintf(d->ibv.dev_name, "uverbs%d", index);
+	sprintf(d->ibv.dev_path, "/sys/class/infiniband_verbs/uverbs%d", index);
+	sprintf(d->ibv.ibdev_path, "/sys/class/infiniband/tcpverbs%d", index);
+	if (__atomic_compare_exchange_n(&made[index], &known, d, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+		return &d->ibv;
+	free(d);
+	return &known->ibv;
+}
+
+/* Listing the one device of the usual settings loads no engine. */
 TV_EXPORT struct ibv_device **ibv_get_device_list(int *count)
 {
-	struct ibv_device **list = calloc(2, sizeof *list);
+	const char *addr = getenv("TCPVERBS_ADDR");
+	bool several = addr && (strpbrk(addr, ",; \t\n") || strcasestr(addr, "all"));
+	int devices = 1;
+	struct ibv_device **list = several && TV_CALL_LOADING(count_devices, &devices) ? NULL : calloc(devices + 1, sizeof *list);
 
-	if (list)
-		list[0] = &device.ibv;
+	for (int i = 0; list && i < devices; i++)
+		if (!(list[i] = device_at(i)))
+			list = tv_created(list, ENOMEM);
 	if (count)
-		*count = list ? 1 : 0;
+		*count = list ? devices : 0;
 	return list;
 }
 
@@ -49,22 +70,22 @@ TV_EXPORT __be64 ibv_get_device_guid(struct ibv_device *dev)
 {
 	uint64_t guid;
 
-	(void)dev;
-	return TV_CALL_LOADING(device_guid, &guid) ? 0 : htobe64(guid);
+	return TV_CALL_LOADING(device_guid, dev->name, &guid) ? 0 : htobe64(guid);
 }
 
-void tv_init_context(struct tv_context *context, unsigned generation)
+void tv_init_context(struct tv_context *context, struct ibv_device *device, unsigned generation)
 {
 	struct verbs_context *verbs = &context->verbs;
 
 	verbs->sz = sizeof *verbs;
-	verbs->context.device = &device.ibv;
+	verbs->context.device = device;
 	verbs->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
 	pthread_mutex_init(&verbs->context.mutex, NULL);
 	tv_set_query_ops(verbs);
 	tv_set_memory_ops(verbs);
 	tv_set_cq_ops(verbs);
 	tv_set_qp_ops(verbs);
+	tv_set_xrc_ops(verbs);
 	tv_set_post_ops(verbs);
 	context->generation = generation;
 }
@@ -73,11 +94,11 @@ TV_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *dev)
 {
 	struct tv_context *context = calloc(1, sizeof *context);
 
-	(void)dev;
 	if (!context)
 		return NULL;
-	tv_init_context(context, tv_generation);
-	return tv_created(context, tv_load() ?: tv_check_room() ?: TV_CALL_AT(tv_generation, open_device, context)) ? &context->verbs.context : NULL;
+	tv_init_context(context, dev, tv_generation);
+	int rc = tv_load() ?: tv_check_room() ?: TV_CALL_AT(tv_generation, open_device, context, dev->name);
+	return tv_created(context, rc) ? &context->verbs.context : NULL;
 }
 
 TV_EXPORT int ibv_close_device(struct ibv_context *context)

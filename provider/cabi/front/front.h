@@ -187,6 +187,7 @@ void tv_set_query_ops(struct verbs_context *verbs);
 void tv_set_memory_ops(struct verbs_context *verbs);
 void tv_set_cq_ops(struct verbs_context *verbs);
 void tv_set_qp_ops(struct verbs_context *verbs);
+void tv_set_xrc_ops(struct verbs_context *verbs);
 void tv_set_post_ops(struct verbs_context *verbs);
 
 /* batch.c: ibv_wr_*. */

@@ -21,19 +21,6 @@ void tv_contexts_in_child(void)
 	pthread_mutex_init(&taking, NULL);
 }
 
-/* Every object starts with the address of its context. */
-static void *object_of(const struct tv_held *held)
-{
-	static const size_t offsets[] = {
-		[TV_KIND_PD] = offsetof(struct tv_pd, go),	     [TV_KIND_MR] = offsetof(struct tv_mr, go),
-		[TV_KIND_MW] = offsetof(struct tv_mw, go),	     [TV_KIND_AH] = offsetof(struct tv_ah, go),
-		[TV_KIND_CHANNEL] = offsetof(struct tv_channel, go), [TV_KIND_CQ] = offsetof(struct tv_cq, go),
-		[TV_KIND_SRQ] = offsetof(struct tv_srq, go),	     [TV_KIND_QP] = offsetof(struct tv_qp, go),
-	};
-
-	return (char *)held->field - offsets[held->kind];
-}
-
 static int renew_domain(struct tv_context *context, struct tv_domain *domain)
 {
 	if (!domain->parent_of)
@@ -49,7 +36,7 @@ static int take_over(struct tv_context *context)
 	const struct tv_held *held = context->go;
 	int flags = tv_entry(ibv->async_fd) & TV_INHERITED ? fcntl(ibv->async_fd, F_GETFL) : 0;
 	int old_async = ibv->async_fd, old_cmd = ibv->cmd_fd;
-	int rc = TV_CALL_LOADING(open_device, context);
+	int rc = TV_CALL_LOADING(open_device, context, ibv->device->name);
 
 	if (rc)
 		return rc;
@@ -58,10 +45,10 @@ static int take_over(struct tv_context *context)
 	tv_close_if_inherited(old_cmd);
 	pthread_mutex_init(&ibv->mutex, NULL);
 	if (!lost.generation)
-		tv_init_context(&lost, UINT_MAX);
+		tv_init_context(&lost, ibv->device, UINT_MAX);
 	while ((held = held->next))
-		if (held->kind != TV_KIND_PD || renew_domain(context, object_of(held)))
-			*(struct ibv_context **)object_of(held) = &lost.verbs.context;
+		if (!held->is_domain || renew_domain(context, (struct tv_domain *)held->context))
+			*held->context = &lost.verbs.context;
 	__atomic_store_n(&context->generation, tv_generation, __ATOMIC_RELEASE);
 	return 0;
 }

@@ -16,7 +16,24 @@ TV_EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 	return tv_created(pd, tv_may_create(context) ?: TV_CALL(context, alloc_pd, tv_context(context), pd));
 }
 
-/* A device may pass over a parent domain's allocators, and there is no thread domain to give it. */
+static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr)
+{
+	struct tv_td *td = calloc(1, sizeof *td);
+
+	if (!td)
+		return NULL;
+	td->ibv.context = context;
+	return tv_created(td, attr->comp_mask ? tv_refuse(context, "ibv_alloc_td", EINVAL, "unknown comp_mask") : 0);
+}
+
+static int dealloc_td(struct ibv_td *td)
+{
+	bool used = __atomic_load_n(&((struct tv_td *)td)->users, __ATOMIC_ACQUIRE);
+
+	return tv_destroyed(td, used ? tv_refuse(td->context, "ibv_dealloc_td", EBUSY, "a parent domain still uses the thread domain") : 0);
+}
+
+/* A device may pass over a parent domain's allocators. */
 static struct ibv_pd *alloc_parent_domain(struct ibv_context *context, struct ibv_parent_domain_init_attr *attr)
 {
 	enum { KNOWN = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT };
@@ -28,12 +45,20 @@ static struct ibv_pd *alloc_parent_domain(struct ibv_context *context, struct ib
 		return tv_created(pd, tv_refuse(context, "ibv_alloc_parent_domain", EINVAL, "no pd, or unknown comp_mask"));
 	pd->ibv.context = context;
 	((struct tv_domain *)pd)->parent_of = (struct tv_pd *)attr->pd;
-	return tv_created(pd, tv_may_create(attr->pd->context) ?: TV_CALL(context, alloc_parent_domain, (struct tv_pd *)attr->pd, pd));
+	int rc = tv_may_create(attr->pd->context) ?: TV_CALL(context, alloc_parent_domain, (struct tv_pd *)attr->pd, pd);
+	if (!rc && (((struct tv_domain *)pd)->td = (struct tv_td *)attr->td))
+		__atomic_add_fetch(&((struct tv_td *)attr->td)->users, 1, __ATOMIC_RELAXED);
+	return tv_created(pd, rc);
 }
 
 TV_EXPORT int ibv_dealloc_pd(struct ibv_pd *pd)
 {
-	return tv_destroyed(pd, tv_take_over(pd->context) ?: TV_CALL(pd->context, dealloc_pd, (struct tv_pd *)pd));
+	struct tv_td *td = ((struct tv_domain *)pd)->td;
+	int rc = tv_take_over(pd->context) ?: TV_CALL(pd->context, dealloc_pd, (struct tv_pd *)pd);
+
+	if (!rc && td)
+		__atomic_sub_fetch(&td->users, 1, __ATOMIC_RELEASE);
+	return tv_destroyed(pd, rc);
 }
 
 TV_EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
@@ -54,6 +79,16 @@ TV_EXPORT struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *addr, size_t l
 TV_EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int access)
 {
 	return ibv_reg_mr_iova2(pd, addr, length, (uintptr_t)addr, access);
+}
+
+static struct ibv_mr *alloc_null_mr(struct ibv_pd *pd)
+{
+	struct tv_mr *mr = calloc(1, sizeof *mr);
+
+	if (!mr)
+		return NULL;
+	mr->ibv = (struct ibv_mr){ .context = pd->context, .pd = pd, .length = SIZE_MAX };
+	return tv_created(mr, tv_may_create(pd->context) ?: TV_CALL(pd->context, alloc_null_mr, (struct tv_pd *)pd, mr));
 }
 
 /* A refusal leaves the region as it was, which is what IBV_REREG_MR_ERR_INPUT promises. */
@@ -103,5 +138,8 @@ void tv_set_memory_ops(struct verbs_context *verbs)
 	verbs->alloc_parent_domain = alloc_parent_domain;
 	verbs->context.ops.alloc_mw = alloc_mw;
 	verbs->context.ops.dealloc_mw = dealloc_mw;
+	verbs->alloc_td = alloc_td;
+	verbs->dealloc_td = dealloc_td;
+	verbs->alloc_null_mr = alloc_null_mr;
 	verbs->advise_mr = advise_mr;
 }

@@ -23,8 +23,8 @@ void tv_await_queue(struct tv_queue *queue)
 int tv_refuse_post(struct ibv_context *context, const char *verb, enum tv_mistake mistake, const struct tv_work_ring *ring)
 {
 	static const char *const reasons[] = {
-		[TV_SEND_STATE] = "the QP takes sends from RTS on",
-		[TV_RECV_STATE] = "the QP is in RESET, and takes receives from INIT on",
+		[TV_SEND_STATE] = "the QP takes sends from RTS on, unless it is of a type that takes none",
+		[TV_RECV_STATE] = "the QP is in RESET and takes receives from INIT on, or is of a type that takes none",
 		[TV_HAS_SRQ] = "the QP takes its receives from an SRQ",
 		[TV_OPCODE] = "a QP of this type does not take that opcode",
 		[TV_FLAGS] = "unknown send flags",
@@ -35,6 +35,7 @@ int tv_refuse_post(struct ibv_context *context, const char *verb, enum tv_mistak
 		[TV_INLINE_RESULT] = "a read or an atomic takes no inline data",
 		[TV_NO_AH] = "a datagram has no address handle",
 		[TV_ATOMIC_WRITE] = "an atomic write takes 8 inline bytes, as ibv_wr_atomic_write gives them",
+		[TV_PLAIN_FLUSH] = "only ibv_wr_flush can describe a flush",
 		[TV_WINDOW_TYPE] = "IBV_WR_BIND_MW takes a window of type 2, and ibv_bind_mw one of type 1",
 		[TV_NO_REQUEST] = "a setter came before any request",
 		[TV_SEND_FULL] = "the send queue is full; a slot is free once its completion, or a later one, has been polled",
@@ -95,11 +96,16 @@ static inline __attribute__((always_inline)) enum tv_mistake write_send(const st
 		return tv_set_binding(wqe, wr->bind_mw.mw, binds, wr->bind_mw.rkey, &wr->bind_mw.bind_info);
 	if (wr->opcode != IBV_WR_LOCAL_INV && is_bad_list(wr->sg_list, wr->num_sge))
 		return TV_BAD_LIST;
-	if (qp->ibv.qp_base.qp_type == IBV_QPT_UD)
-		return tv_set_destination(wqe, wr->wr.ud.ah, wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey) ?: write_payload(ring, wqe, wr);
+	if (qp->ibv.qp_base.qp_type >= IBV_QPT_UD) {
+		if (qp->ibv.qp_base.qp_type == IBV_QPT_UD)
+			return tv_set_destination(wqe, wr->wr.ud.ah, wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey) ?: write_payload(ring, wqe, wr);
+		tv_set_srq(wqe, wr->qp_type.xrc.remote_srqn);
+	}
 	if (wr->opcode <= IBV_WR_SEND_WITH_IMM)
 		return write_payload(ring, wqe, wr);
-	switch (wr->opcode) {
+	switch ((int)wr->opcode) {
+	case TV_WR_FLUSH:
+		return TV_PLAIN_FLUSH;
 	case IBV_WR_ATOMIC_CMP_AND_SWP:
 	case IBV_WR_ATOMIC_FETCH_AND_ADD:
 		wqe->key = wr->wr.atomic.rkey;

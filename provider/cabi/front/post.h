@@ -56,6 +56,7 @@ enum tv_mistake {
 	TV_INLINE_RESULT,
 	TV_NO_AH,
 	TV_ATOMIC_WRITE,
+	TV_PLAIN_FLUSH,
 	TV_WINDOW_TYPE,
 	TV_NO_REQUEST,
 	TV_SEND_FULL,
@@ -124,6 +125,18 @@ static inline enum tv_mistake tv_set_destination(struct tv_send_wqe *wqe, const 
 	wqe->destination.qpn = qpn;
 	wqe->destination.qkey = qkey;
 	return TV_NO_MISTAKE;
+}
+
+/* IBV_WR_FLUSH, which is newer than the oldest header that we build with. */
+enum { TV_WR_FLUSH = 14 };
+
+/* See SendWQE.SRQN. */
+static inline void tv_set_srq(struct tv_send_wqe *wqe, uint32_t number)
+{
+	if (wqe->opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wqe->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
+		wqe->imm = number;
+	else
+		wqe->compare = number;
 }
 
 /* The window must be of the given type. Its new key ends like tag. */

@@ -11,26 +11,38 @@ static int check_parts(const struct ibv_qp *qp)
 	return IS_INHERITED(pd) || IS_INHERITED(send_cq) || IS_INHERITED(recv_cq) || IS_INHERITED(srq) ? EIO : 0;
 }
 
-static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr)
+struct tv_qp *tv_new_qp(struct ibv_context *context, void *qp_context, enum ibv_qp_type type)
 {
 	struct tv_qp *qp = calloc(1, sizeof *qp);
 
+	if (qp)
+		qp->ibv.qp_base = (struct ibv_qp){
+			.context = context,
+			.qp_context = qp_context,
+			.state = IBV_QPS_RESET,
+			.qp_type = type,
+			.mutex = PTHREAD_MUTEX_INITIALIZER,
+			.cond = PTHREAD_COND_INITIALIZER,
+		};
+	return qp;
+}
+
+static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr)
+{
+	if (attr->qp_type == IBV_QPT_XRC_RECV)
+		return tv_xrc_qp(context, attr->comp_mask & IBV_QP_INIT_ATTR_XRCD ? attr->xrcd : NULL, attr->qp_context, NULL);
+	struct tv_qp *qp = tv_new_qp(context, attr->qp_context, attr->qp_type);
 	if (!qp)
 		return NULL;
 	if (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)
 		tv_set_batch_ops(&qp->ibv);
-	qp->ibv.qp_base = (struct ibv_qp){
-		.context = context,
-		.qp_context = attr->qp_context,
-		.pd = attr->comp_mask & IBV_QP_INIT_ATTR_PD ? attr->pd : NULL,
-		.send_cq = attr->send_cq,
-		.recv_cq = attr->recv_cq,
-		.srq = attr->srq,
-		.state = IBV_QPS_RESET,
-		.qp_type = attr->qp_type,
-		.mutex = PTHREAD_MUTEX_INITIALIZER,
-		.cond = PTHREAD_COND_INITIALIZER,
-	};
+	struct ibv_qp *base = &qp->ibv.qp_base;
+	base->pd = attr->comp_mask & IBV_QP_INIT_ATTR_PD ? attr->pd : NULL;
+	base->send_cq = attr->send_cq;
+	if (attr->qp_type != IBV_QPT_XRC_SEND) {
+		base->recv_cq = attr->recv_cq;
+		base->srq = attr->srq;
+	}
 	int rc = tv_may_create(context) ?: check_parts(&qp->ibv.qp_base) ?: TV_CALL(context, create_qp, tv_context(context), qp, attr);
 	return tv_created(qp, rc);
 }

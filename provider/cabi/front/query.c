@@ -75,13 +75,24 @@ TV_EXPORT int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint
 	return rc;
 }
 
-/* The device has one port, with one GID. */
 TV_EXPORT ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries, size_t room,
 				       uint32_t flags, size_t size)
 {
-	if (!room)
-		return -tv_refuse(context, "ibv_query_gid_table", EINVAL, "no room for an entry");
-	return -_ibv_query_gid_ex(context, 1, 0, entries, flags, size) ?: 1;
+	struct ibv_gid_entry entry;
+	size_t count = 0;
+
+	if (flags || size < sizeof entry)
+		return -tv_refuse(context, "ibv_query_gid_table", EINVAL, "unknown flags, or too short a struct");
+	for (uint32_t index = 0; index < TV_GID_TABLE; index++) {
+		int rc = QUERY(context, query_gid, tv_context(context), 1, index, &entry);
+
+		if (rc == ENODATA)
+			continue;
+		if (rc || count == room)
+			return -(rc ?: tv_refuse(context, "ibv_query_gid_table", EINVAL, "no room for every entry"));
+		copy_sized((char *)entries + size * count++, size, &entry, sizeof entry);
+	}
+	return count;
 }
 
 /* The older calls give an empty entry as zeros. */

@@ -1,10 +1,10 @@
-/* Shared receive queues. The header turns ibv_create_srq_ex of a basic one into ibv_create_srq. */
+/* Shared receive queues. */
 #include <stdlib.h>
 
 #include "context.h"
 #include "post.h"
 
-TV_EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *attr)
+struct tv_srq *tv_new_srq(struct ibv_pd *pd, void *srq_context)
 {
 	struct tv_srq *srq = calloc(1, sizeof *srq);
 
@@ -12,11 +12,20 @@ TV_EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_
 		return NULL;
 	srq->ibv = (struct ibv_srq){
 		.context = pd->context,
-		.srq_context = attr->srq_context,
+		.srq_context = srq_context,
 		.pd = pd,
 		.mutex = PTHREAD_MUTEX_INITIALIZER,
 		.cond = PTHREAD_COND_INITIALIZER,
 	};
+	return srq;
+}
+
+TV_EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *attr)
+{
+	struct tv_srq *srq = tv_new_srq(pd, attr->srq_context);
+
+	if (!srq)
+		return NULL;
 	return tv_created(srq, tv_may_create(pd->context) ?: TV_CALL(pd->context, create_srq, (struct tv_pd *)pd, srq, &attr->attr));
 }
 

@@ -106,12 +106,21 @@ func checkAddress(name string) Finding {
 	if err != nil {
 		return fail("address", err.Error(), "Allow netlink sockets (in systemd: RestrictAddressFamilies=AF_NETLINK).")
 	}
-	iface, err := table.Select(name)
+	devices, err := table.Devices(name)
 	if err != nil {
-		return fail("address", err.Error(), `Set TCPVERBS_ADDR to an address or interface that "ip address" shows as up.`)
+		return fail("address", err.Error(), `Set TCPVERBS_ADDR to an address or interface that "ip address" shows.`)
 	}
-	text := fmt.Sprintf("%v on %s", iface.Addr, iface.Name)
+	var all, down []string
+	for _, d := range devices {
+		if all = append(all, fmt.Sprintf("%v on %s", d.Addr, d.Name)); !d.Up {
+			down = append(down, d.Name)
+		}
+	}
+	iface, text := devices[0], some(all)
 	switch {
+	case down != nil:
+		return warn("address", text+"; no link on "+some(down), "The device opens, and its port is DOWN until the interface is up.")
+	case len(devices) > 1:
 	case iface.Addr.IsLoopback() && name == "":
 		return warn("address", text+", since no other interface is up", "That serves this machine alone. To reach others, bring an interface up.")
 	case iface.Addr.IsLoopback():

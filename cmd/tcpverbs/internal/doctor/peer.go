@@ -50,6 +50,9 @@ func Peer(ctx context.Context, h *host.Host, name string, report func(Finding)) 
 	if len(through) > 0 {
 		report(ok("peer ports", "%s: tcpverbs answers", spans(through)))
 	}
+	if p := ports[answered]; p != nil {
+		report(checkTranslation(ctx, h, netip.AddrPortFrom(addr, p[0])))
+	}
 	if p := ports[blocked]; p != nil {
 		report(fail("peer ports", fmt.Sprintf("%s: %v", spans(p), causes[blocked]), "Check that the host is up. "+open))
 	}
@@ -77,6 +80,25 @@ func Peer(ctx context.Context, h *host.Host, name string, report func(Finding)) 
 	default:
 		report(ok("peer key", "both hosts have %s", h.Key.Fingerprint()))
 	}
+}
+
+// checkTranslation compares a connection's addresses at its two ends.
+func checkTranslation(ctx context.Context, h *host.Host, to netip.AddrPort) Finding {
+	const subject = "peer route"
+	ctx, cancel := context.WithTimeout(ctx, 2*probeTime)
+	defer cancel()
+	const works = "Programs that connect RC queue pairs with rdma_cm work, with the client here (perftest: -R)."
+	const fails = "Those that exchange GIDs themselves, as MPI and UCX do, cannot: use host networking for them."
+	switch seen, err := greet.Probe(ctx, h, to); {
+	case err != nil || !seen.From.IsValid():
+		return warn(subject, "not checked for address translation, which that host's release cannot pass", "Upgrade that host.")
+	case seen.From != h.Addr:
+		return warn(subject, fmt.Sprintf("addresses are translated: that host sees %v as %v", h.Addr, seen.From), works, fails,
+			fmt.Sprintf("For a server here, publish TCP ports %v under the same numbers.", h.Settings.Ports))
+	case seen.At != to.Addr():
+		return warn(subject, fmt.Sprintf("addresses are translated: %v leads to %v", to.Addr(), seen.At), works, fails)
+	}
+	return ok(subject, "no address is translated")
 }
 
 // resolve picks the host's address of the same family as the device's.
@@ -143,7 +165,7 @@ func probe(ctx context.Context, h *host.Host, to netip.AddrPort) (outcome, error
 
 	greeting, cancel := context.WithTimeout(ctx, 2*probeTime)
 	defer cancel()
-	switch err := greet.Probe(greeting, h, to); {
+	switch _, err := greet.Probe(greeting, h, to); {
 	case err == nil:
 		return answered, nil
 	case errors.Is(err, greet.ErrNotAdmitted):

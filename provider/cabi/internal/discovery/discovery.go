@@ -1,118 +1,89 @@
-// Package discovery writes the files that stand for the device's part of /sys and
-// /dev, for programs and scripts that look for it there.
+// Package discovery keeps the files that stand for the devices' part of /sys and
+// /dev, for programs and scripts that look for them there.
 package discovery
 
 import (
-	"crypto/sha256"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 
+	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/internal/version"
-	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// Device is what the files describe.
-type Device struct {
-	Name string
-	GID  verbs.GID
-	Attr verbs.DeviceAttr
-}
+// absent in a tree stands for a file that must not be there.
+const absent = ""
 
-// files maps each path to its one line. There is no gid_attrs/types: UCX, on
-// reading "RoCE v2" there, will not talk across subnets.
-func (d Device) files() map[string]string {
-	device := "sys/class/infiniband/" + d.Name + "/"
-	port, uverbs := device+"ports/1/", "sys/class/infiniband_verbs/"
-	guid := inFours(fmt.Sprintf("%016x", d.Attr.GUID))
-	return map[string]string{
-		device + "node_type":        "1: CA",
-		device + "node_desc":        "tcpverbs",
-		device + "node_guid":        guid,
-		device + "sys_image_guid":   guid,
-		device + "fw_ver":           version.String(),
-		device + "parent":           d.Attr.Interface,
-		device + "device/numa_node": "-1",
-		device + "device/net/" + d.Attr.Interface + "/dev_port": "0",
-		device + "device/infiniband_verbs/uverbs0/ibdev":        d.Name,
-		port + "state":             "4: ACTIVE",
-		port + "phys_state":        "5: LinkUp",
-		port + "link_layer":        "Ethernet",
-		port + "rate":              fmt.Sprintf("%g Gb/sec", float64(d.Attr.SpeedMbps)/1000),
-		port + "lid":               fmt.Sprintf("%#x", d.GID.LID()),
-		port + "lid_mask_count":    "0",
-		port + "pkeys/0":           "0xffff",
-		port + "gids/0":            inFours(fmt.Sprintf("%x", d.GID[:])),
-		port + "gid_attrs/ndevs/0": d.Attr.Interface,
-		uverbs + "abi_version":     "6",
-		uverbs + "uverbs0/ibdev":   d.Name,
+// Publish returns a folder that stands for / in the devices' paths, with whatever can change at or
+// under one of those up to date. All of a user's processes with the same devices share it, so none need remove it.
+func Publish(devices []*host.Host, path string) (root string, err error) {
+	files, subject := tree{}, version.String()
+	for i, h := range devices {
+		files.add(i, h, strings.Contains(path, "/counters"))
+		subject += fmt.Sprint(" ", h.Addr, h.Iface.Name, h.Iface.Whole)
 	}
+	fds.Briefly(func() {
+		for _, root = range stat.Places(subject) {
+			failure := files.create(root)
+			if info, _ := os.Lstat(root); info != nil && info.IsDir() && stat.IsOurs(info) { // even if another process was quicker
+				err = files.update(root, path)
+				return
+			}
+			err = errors.Join(err, failure)
+		}
+	})
+	return root, err
 }
 
-// inFours puts a colon between each four digits.
-func inFours(digits string) string {
-	var groups []string
-	for ; digits != ""; digits = digits[4:] {
-		groups = append(groups, digits[:4])
+// create makes root appear whole, unless it is there.
+func (t tree) create(root string) error {
+	if _, err := os.Lstat(root); err == nil {
+		return os.ErrExist
 	}
-	return strings.Join(groups, ":")
-}
-
-// Publish returns a folder that stands for / in the device's paths. It is named
-// after its contents, so that all of a user's processes with the same device share
-// it and none need remove it.
-func Publish(d Device) (string, error) {
-	files := d.files()
-	name := fmt.Sprintf("tcpverbs-%d-%.8x", os.Geteuid(), sha256.Sum256(fmt.Append(nil, files)))
-	var failures error
-	for _, parent := range []string{os.Getenv("XDG_RUNTIME_DIR"), "/dev/shm", os.TempDir()} {
-		if !filepath.IsAbs(parent) {
-			continue
-		}
-		root := filepath.Join(parent, name)
-		if isOurs(root) {
-			return root, nil
-		}
-		err := write(root, files)
-		if isOurs(root) { // even if another process was quicker
-			return root, nil
-		}
-		failures = errors.Join(failures, err)
-	}
-	return "", failures
-}
-
-// isOurs keeps another user from planting a folder under the name.
-func isOurs(root string) bool {
-	info, err := os.Lstat(root)
-	return err == nil && info.IsDir() && int(info.Sys().(*syscall.Stat_t).Uid) == os.Geteuid()
-}
-
-// write makes root appear whole, or not at all.
-func write(root string, files map[string]string) error {
 	draft, err := os.MkdirTemp(filepath.Dir(root), filepath.Base(root)+".")
 	if err != nil {
 		return err
 	}
 	defer os.RemoveAll(draft)
-	place := func(path string) string {
+	for path, line := range t {
 		path = filepath.Join(draft, path)
-		err = errors.Join(err, os.MkdirAll(filepath.Dir(path), 0o755))
-		return path
-	}
-	for path, line := range files {
-		failure := os.WriteFile(place(path), []byte(line+"\n"), 0o444)
-		err = errors.Join(err, failure)
-	}
-	for _, node := range []string{"uverbs0", "rdma_cm"} {
-		failure := os.Symlink(os.DevNull, place("dev/infiniband/"+node))
-		err = errors.Join(err, failure)
-	}
-	if err != nil {
-		return err
+		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), write(path, line)); err != nil {
+			return err
+		}
 	}
 	return os.Rename(draft, root)
+}
+
+func write(path, line string) error {
+	if target, isLink := strings.CutPrefix(line, linkTo); isLink {
+		return os.Symlink(target, path)
+	} else if line == absent {
+		return nil
+	}
+	return os.WriteFile(path, []byte(line+"\n"), 0o444)
+}
+
+// update replaces the ports' files that have changed: those that asked names, or all if it is above them.
+func (t tree) update(root, asked string) (err error) {
+	_, wanted, _ := strings.Cut(asked, "/ports/1/")
+	for path, line := range t {
+		if _, name, ofPort := strings.Cut(path, "/ports/1/"); !ofPort || !strings.HasPrefix(name, wanted) {
+			continue
+		}
+		path = filepath.Join(root, path)
+		switch old, _ := os.ReadFile(path); {
+		case strings.TrimSuffix(string(old), "\n") == line:
+		case line == absent:
+			_ = os.Remove(path) // another process may have
+		default:
+			draft := filepath.Join(root, rand.Text())
+			err = errors.Join(err, write(draft, line), os.Rename(draft, path))
+		}
+	}
+	return err
 }

@@ -24,6 +24,8 @@ const (
 	cmdJoinIPMcast
 	cmdLeaveMcast
 	cmdMigrateID
+	cmdResolveIBService = iota + 4 // after four for AF_IB
+	cmdWriteEvent
 )
 
 const (
@@ -206,6 +208,12 @@ type eventResp struct {
 	Param     [304]byte // a connParam or a udParam
 	_         uint32
 	ECE       [2]uint32
+}
+
+type writeEvent struct {
+	ID, _, Event uint32
+	Status       int32
+	Arg          [8]byte
 }
 
 type setOption struct {

@@ -3,6 +3,7 @@ package ucma
 import (
 	"encoding/binary"
 	"syscall"
+	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
@@ -31,6 +32,10 @@ var commands = map[uint32]command{
 	cmdJoinIPMcast:  decoding("rdma_join_multicast", (*call).join),
 	cmdLeaveMcast:   decoding("rdma_leave_multicast", (*call).leave),
 	cmdMigrateID:    decoding("rdma_migrate_id", (*call).migrateID),
+	cmdWriteEvent:   decoding("rdma_write_cm_event", (*call).writeEvent),
+	cmdResolveIBService: {"rdma_resolve_addrinfo", func(*call) error {
+		return fault.Limit(syscall.EOPNOTSUPP, "RAI_SA asks a subnet administrator, and an Ethernet port has none")
+	}},
 }
 
 func (c *call) createID(args *createID) error {
@@ -75,7 +80,9 @@ func (c *call) resolveIP(args *resolveIP) error {
 	if err != nil {
 		return err
 	}
-	return c.with(args.ID, func(id *identifier) error { return id.ResolveAddr(src, dst) })
+	return c.with(args.ID, func(id *identifier) error {
+		return id.ResolveAddr(src, dst, time.Duration(args.TimeoutMS)*time.Millisecond)
+	})
 }
 
 func (c *call) resolveRoute(args *resolveRoute) error {

@@ -68,7 +68,7 @@ func (p *connParam) params() cm.Params {
 }
 
 func ahAttrOf(a verbs.AHAttr) ahAttr {
-	return ahAttr{DGID: a.GID, HopLimit: a.HopLimit, TrafficClass: a.TrafficClass, IsGlobal: bit(a.Global), PortNum: a.Port}
+	return ahAttr{DGID: a.GID, SGIDIndex: a.SGIDIndex, HopLimit: a.HopLimit, TrafficClass: a.TrafficClass, IsGlobal: bit(a.Global), PortNum: a.Port}
 }
 
 func qpAttrOf(a verbs.QPAttr, mask verbs.QPAttrMask) qpAttr {
@@ -91,10 +91,10 @@ func (s *Server) routeResp(r cm.Route) queryRouteResp {
 	if !r.Attached {
 		return resp
 	}
-	binary.BigEndian.PutUint64(resp.NodeGUID[:], s.device.GUID)
+	binary.BigEndian.PutUint64(resp.NodeGUID[:], s.guids[r.Device])
 	resp.PortNum = 1
 	resp.Route[0] = pathRec{
-		DGID: r.Path.GID, SGID: s.device.GID, Reversible: 1, MTU: uint32(verbs.MTU4096), PKey: [2]byte{0xFF, 0xFF},
+		DGID: r.Path.GID, SGID: r.GID, Reversible: 1, MTU: uint32(verbs.MTU4096), PKey: [2]byte{0xFF, 0xFF},
 		HopLimit: r.Path.HopLimit, TrafficClass: r.Path.TrafficClass, NumbPath: 1,
 		MTUSelector: exactly, RateSelector: exactly, LifeTimeSelector: exactly, LifeTime: lifeTime,
 	}

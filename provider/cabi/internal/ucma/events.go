@@ -38,7 +38,7 @@ func (s *Server) explain(e cm.Event) {
 	case e.Cause != nil:
 		s.log.Infof("rdma_cm: %v", e.Cause) // a closed port or a peer's exit: programs expect those
 	case e.Peer.Type == framing.CMReject && e.Peer.Reason == cm.ReasonInvalidGID:
-		s.log.Warnf("rdma_cm: the peer's device cannot reach ours, at %v; set TCPVERBS_ADDR at both ends", s.device.GID.Addr())
+		s.log.Warnf("rdma_cm: the peer's device cannot reach ours; its log says why")
 	}
 }
 
@@ -139,4 +139,23 @@ func (c *call) migrateID(args *migrateID) error {
 		c.channel.events.push(e)
 	}
 	return c.respond(args.Response, id.reported)
+}
+
+// writeEvent queues an event of the program's own, or librdmacm's.
+func (c *call) writeEvent(args *writeEvent) error {
+	const user, internal = 18, 19
+	if args.Event != user && args.Event != internal {
+		return fault.Invalid("a program may not raise event %d", args.Event)
+	}
+	return c.with(args.ID, func(id *identifier) error {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if id.channel == nil || id.uid == 0 {
+			return fault.Invalid("id %d has been destroyed, or is yet to be accepted", args.ID)
+		}
+		e := &event{resp: eventResp{UID: id.uid, ID: id.handle, Event: args.Event, Status: args.Status}, owner: id}
+		copy(e.resp.Param[:], args.Arg[:])
+		id.channel.events.push(e)
+		return nil
+	})
 }

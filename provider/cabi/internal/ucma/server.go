@@ -13,7 +13,6 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
-	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // Memory is the program's memory, into which commands point.
@@ -22,16 +21,10 @@ type Memory interface {
 	Write(addr uint64, p []byte) error
 }
 
-// Device is how librdmacm recognises the device among those of libibverbs.
-type Device struct {
-	GUID uint64
-	GID  verbs.GID
-}
-
 // Server serves every event channel of a process. It is safe for concurrent use.
 type Server struct {
 	manager *cm.Manager
-	device  Device
+	guids   []uint64 // by which librdmacm finds each of the manager's devices among those of libibverbs
 	memory  Memory
 	log     *diag.Logger
 
@@ -69,9 +62,9 @@ type membership struct {
 }
 
 // New returns a server with no channel open.
-func New(manager *cm.Manager, device Device, memory Memory, log *diag.Logger) *Server {
+func New(manager *cm.Manager, guids []uint64, memory Memory, log *diag.Logger) *Server {
 	return &Server{
-		manager: manager, device: device, memory: memory, log: log,
+		manager: manager, guids: guids, memory: memory, log: log,
 		channels: map[int]*channel{}, byID: map[*cm.ID]*identifier{},
 	}
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
+	"github.com/tcpverbs/tcpverbs/kmodshim"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 )
 
@@ -73,7 +74,7 @@ func FuzzCommands(f *testing.F) {
 		encode(cmdJoinIPMcast, joinIPMcast{Response: 1, Addr: sockaddrOf(netip.MustParseAddrPort("239.1.1.1:0"))}),
 		encode(cmdLeaveMcast, destroyID{Response: 1}), encode(cmdMigrateID, migrateID{Response: 1}), encode(cmdNotify, notifyCmd{0, 4})))
 	f.Fuzz(func(t *testing.T, commands []byte) {
-		server := New(cm.New(h, func(uint32, bool) {}), Device{}, nowhere{}, nil)
+		server := New(cm.New([]*host.Host{h}, kmodshim.QPs{}), []uint64{1}, nowhere{}, nil)
 		fd, err := server.Open()
 		require.NoError(t, err)
 		for len(commands) >= 8 {

@@ -1,0 +1,182 @@
+package host
+
+import (
+	"cmp"
+	"hash/fnv"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/tcpverbs/tcpverbs/internal/host/netif"
+)
+
+// GIDTable is the length of a port's table of GIDs.
+const GIDTable = 32
+
+// Port is a device's port at one moment.
+type Port struct {
+	netif.Interface
+	GIDs [GIDTable]netip.Addr // invalid where an entry is empty
+}
+
+// view is the latest reading of the machine, which a Host and its copies share.
+type view struct {
+	table atomic.Pointer[netif.Table]
+	iface atomic.Pointer[netif.Interface]
+}
+
+// indexes gives an address the same GID index in all of a process's openings of a device.
+var indexes struct {
+	sync.Mutex
+	of map[deviceKey]*[GIDTable]netip.Addr
+}
+
+type deviceKey struct {
+	first         netip.Addr
+	whole, chosen bool
+}
+
+// entries returns the addresses that have been given indexes. The caller holds their lock.
+func (h *Host) entries() *[GIDTable]netip.Addr {
+	key := deviceKey{h.Iface.Addr, h.Iface.Whole, h.Roams()}
+	if indexes.of[key] == nil {
+		if indexes.of == nil {
+			indexes.of = map[deviceKey]*[GIDTable]netip.Addr{}
+		}
+		indexes.of[key] = &[GIDTable]netip.Addr{h.Iface.Addr}
+	}
+	return indexes.of[key]
+}
+
+// Roams reports whether the device is the default one, which takes on any of the host's
+// addresses that rdma_cm comes to use.
+func (h *Host) Roams() bool { return h.Settings.Addr == "" && !h.Iface.Addr.IsLoopback() }
+
+// Owns reports whether an address can be one of the device's GIDs now.
+func (h *Host) Owns(addr netip.Addr) bool {
+	index := h.view.table.Load().IndexOf(addr)
+	if addr != h.Iface.Addr && h.Roams() {
+		return index != 0 && addr.IsGlobalUnicast()
+	}
+	return index == h.Iface.Index && (addr == h.Iface.Addr || h.Iface.Whole)
+}
+
+// GIDIndex returns the index of an address that the device owns, and gives it one if there is room.
+func (h *Host) GIDIndex(addr netip.Addr) (index int, ok bool) {
+	if !h.Owns(addr) {
+		return 0, false
+	}
+	indexes.Lock()
+	defer indexes.Unlock()
+	entries := h.entries()
+	for _, fits := range []func(netip.Addr) bool{
+		func(a netip.Addr) bool { return a == addr },
+		func(a netip.Addr) bool { return !a.IsValid() },
+		func(a netip.Addr) bool { return a != entries[0] && !h.Owns(a) },
+	} {
+		if index = slices.IndexFunc(entries[:], fits); index >= 0 {
+			entries[index] = addr
+			return index, true
+		}
+	}
+	return 0, false
+}
+
+// GID returns the address that has an index, even if the interface has since lost it.
+func (h *Host) GID(index int) (addr netip.Addr) {
+	indexes.Lock()
+	defer indexes.Unlock()
+	if index < GIDTable {
+		addr = h.entries()[index]
+	}
+	return addr
+}
+
+// Port returns the port as of the last Refresh.
+func (h *Host) Port() Port {
+	p := Port{Interface: *h.view.iface.Load()}
+	for i := range p.GIDs {
+		if addr := h.GID(i); addr.IsValid() && h.Owns(addr) {
+			p.GIDs[i] = addr
+		}
+	}
+	return p
+}
+
+// InterfaceOf returns the interface that has one of the host's addresses.
+func (h *Host) InterfaceOf(addr netip.Addr) netif.Interface {
+	table := h.view.table.Load()
+	return table.Describe(table.IndexOf(addr))
+}
+
+// Refresh reads the machine again. If that fails, the last reading stands.
+func (h *Host) Refresh() {
+	if table, err := netif.Read(); err == nil {
+		h.see(table)
+	}
+}
+
+func (h *Host) see(table *netif.Table) {
+	h.view.table.Store(table)
+	h.view.iface.Store(new(table.Describe(h.Iface.Index)))
+	if h.Iface.Whole {
+		for _, addr := range table.AddrsOf(h.Iface.Index) {
+			h.GIDIndex(addr)
+		}
+	}
+}
+
+// Watch keeps the port up to date, and calls changed after each reading, until stop. Where the
+// kernel will not tell of changes, the port stays as it is.
+func (h *Host) Watch(changed func(before, after Port)) (stop func()) {
+	var mu sync.Mutex
+	before := h.Port()
+	look := func() {
+		mu.Lock()
+		defer mu.Unlock()
+		h.Refresh()
+		after := h.Port()
+		changed(before, after)
+		before = after
+	}
+	stop, err := netif.Watch(h.Iface.Index, look)
+	if err != nil {
+		h.Log.Infof("the port will not follow its interface: %v", err)
+		return func() {}
+	}
+	look() // for what has changed since New
+	return stop
+}
+
+// Speed returns the interface's in Mbit/s, or a guess where it has none.
+func (p Port) Speed() int { return cmp.Or(p.SpeedMbps, 10_000) }
+
+// GUID returns the device's, which follows from its first address.
+func (h *Host) GUID() uint64 {
+	const localOUI = 0x027476 // locally administered, so it is nobody's
+	gid, sum := h.Iface.Addr.As16(), fnv.New64a()
+	_, _ = sum.Write(gid[:])
+	return localOUI<<40 | sum.Sum64()>>24
+}
+
+// Link returns the width and lane speed, in the codes of ibv_port_attr, of the slowest InfiniBand
+// link that is at least as fast as the port, and what sysfs calls it.
+func (p Port) Link() (width, speed uint8, name string) {
+	const x1, x4 = 1, 2
+	const sdr, ddr, fdr10, edr, hdr, ndr = 1, 2, 8, 32, 64, 128
+	for _, link := range []struct {
+		mbps         int
+		width, speed uint8
+		name         string
+	}{
+		{2_500, x1, sdr, "1X SDR"}, {5_000, x1, ddr, "1X DDR"}, {10_000, x1, fdr10, "1X FDR10"}, {20_000, x4, ddr, "4X DDR"},
+		{25_000, x1, edr, "1X EDR"}, {40_000, x4, fdr10, "4X FDR10"}, {50_000, x1, hdr, "1X HDR"}, {100_000, x4, edr, "4X EDR"},
+		{200_000, x4, hdr, "4X HDR"},
+	} {
+		if p.Speed() <= link.mbps {
+			return link.width, link.speed, link.name
+		}
+	}
+	return x4, ndr, "4X NDR"
+}

@@ -1,0 +1,90 @@
+package launch
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"runtime"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/internal/settings"
+)
+
+// Status is the exit status of a command that failed, and has said why itself.
+type Status int
+
+func (s Status) Error() string { return fmt.Sprint("exit status ", int(s)) }
+
+// ErrUnused is how Require says that its command succeeded without the device.
+var ErrUnused = errors.New("--require: the command succeeded, but no process under it on this host moved data on the device")
+
+// UnusedAdvice lists the usual causes of ErrUnused, a line at a time.
+var UnusedAdvice = []string{
+	"Its stack may have chosen its own TCP or shared memory: look at UCX_TLS, FI_PROVIDER and OMPI_MCA_pml.",
+	"libfabric ignores a device on loopback. Static programs, and those whose environment is cleared, find none.",
+	`If all ranks run on other hosts, put "tcpverbs run --require" before each rank.`,
+}
+
+// Require is Exec that waits for the program, and passes signals on to it. It fails unless the
+// program succeeds, and it or a process under it moves data on the device.
+func Require(path string, args []string, vars []Variable) error {
+	witness, err := os.CreateTemp("", "tcpverbs-require-")
+	if err != nil {
+		return fmt.Errorf("--require needs a temporary file: %w", err)
+	}
+	defer os.Remove(witness.Name()) //nolint:errcheck // nothing else is left to do
+	defer witness.Close()
+	signals := make(chan os.Signal, 16)
+	for _, sig := range []os.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2, unix.SIGALRM} {
+		if !signal.Ignored(sig) { // as under nohup, which the program must inherit
+			signal.Notify(signals, sig)
+		}
+	}
+	runtime.LockOSThread() // the child is killed when this thread ends
+	var child *os.Process
+	err = start(path, args, append(vars, Variable{settings.WitnessVariable, witness.Name()}), func(path string, args, env []string) (err error) {
+		child, err = os.StartProcess(path, args, &os.ProcAttr{
+			Env: env, Files: []*os.File{os.Stdin, os.Stdout, os.Stderr}, Sys: &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL},
+		})
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	go func() {
+		for sig := range signals {
+			if sig != unix.SIGINT && sig != unix.SIGQUIT || !inForeground() { // the terminal sends those to both
+				_ = child.Signal(sig) // it may have ended
+			}
+		}
+	}()
+	state, err := child.Wait()
+	if err != nil {
+		return err
+	}
+	if status, _ := state.Sys().(syscall.WaitStatus); status.Signaled() {
+		return Status(128 + status.Signal())
+	} else if !state.Success() {
+		return Status(state.ExitCode())
+	}
+	if info, err := witness.Stat(); err != nil || info.Size() == 0 {
+		return ErrUnused
+	}
+	if outer := os.Getenv(settings.WitnessVariable); outer != "" {
+		_ = os.Truncate(outer, 1) // of a Require further out, which may be on another host
+	}
+	return nil
+}
+
+func inForeground() bool {
+	tty, err := os.Open("/dev/tty")
+	if err != nil {
+		return false
+	}
+	defer tty.Close()
+	group, err := unix.IoctlGetInt(int(tty.Fd()), unix.TIOCGPGRP)
+	return err == nil && group == unix.Getpgrp()
+}

@@ -1,0 +1,103 @@
+package discovery
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/internal/stat"
+	"github.com/tcpverbs/tcpverbs/internal/stat/collect"
+	"github.com/tcpverbs/tcpverbs/internal/version"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// The names and forms here are those of the kernel's Documentation/ABI/stable/sysfs-class-infiniband.
+
+// A tree maps each path to its one line or, after linkTo, to where it leads.
+type tree map[string]string
+
+const linkTo = "-> "
+
+// CapMask is the port's capabilities: IBV_PORT_CM_SUP and IBV_PORT_IP_BASED_GIDS.
+const CapMask = 1<<16 | 1<<26
+
+var quietCounters = strings.Fields(`symbol_error link_error_recovery link_downed port_rcv_errors port_rcv_remote_physical_errors
+	port_rcv_switch_relay_errors port_xmit_discards port_xmit_constraint_errors port_rcv_constraint_errors local_link_integrity_errors
+	excessive_buffer_overrun_errors VL15_dropped port_xmit_wait`)
+
+// add describes device number i. Reading its traffic asks every process, so that is done only if wanted.
+func (t tree) add(i int, h *host.Host, withTraffic bool) {
+	node, uverbs := "devices/platform/"+h.Name, fmt.Sprint("uverbs", i)
+	device, verbsNode := "sys/"+node+"/infiniband/"+h.Name+"/", "sys/"+node+"/infiniband_verbs/"+uverbs+"/"
+	port, p, guid := device+"ports/1/", h.Port(), inFours(fmt.Sprintf("%016x", h.GUID()))
+	state, physical := "4: ACTIVE", "5: LinkUp"
+	if !p.Up {
+		state, physical = "1: DOWN", "3: Disabled"
+	}
+	_, _, link := p.Link()
+	for path, line := range (tree{
+		"sys/class/infiniband/" + h.Name:                                 linkTo + "../../" + node + "/infiniband/" + h.Name,
+		"sys/class/infiniband_verbs/" + uverbs:                           linkTo + "../../" + node + "/infiniband_verbs/" + uverbs,
+		"sys/class/net/" + h.Iface.Name + "/device/infiniband/" + h.Name: linkTo + "../../../../infiniband/" + h.Name,
+		"sys/class/infiniband_verbs/abi_version":                         "6",
+		"dev/infiniband/" + uverbs:                                       linkTo + "/dev/null",
+		"dev/infiniband/rdma_cm":                                         linkTo + "/dev/null",
+
+		"sys/" + node + "/numa_node":                         "-1",
+		"sys/" + node + "/net/" + h.Iface.Name + "/dev_port": "0",
+		verbsNode + "ibdev":                                  h.Name, verbsNode + "abi_version": "1", verbsNode + "device": linkTo + "../..",
+
+		device + "device": linkTo + "../..", device + "parent": h.Iface.Name,
+		device + "node_type": "1: CA", device + "node_desc": "tcpverbs", device + "node_guid": guid, device + "sys_image_guid": guid,
+		device + "fw_ver": version.String(), device + "hw_rev": "0", device + "hca_type": "tcpverbs", device + "board_id": "tcpverbs",
+
+		port + "state": state, port + "phys_state": physical, port + "link_layer": "Ethernet",
+		port + "rate":     fmt.Sprintf("%g Gb/sec (%s)", float64(p.Speed())/1000, link),
+		port + "cap_mask": fmt.Sprintf("0x%08x", CapMask),
+		port + "lid":      fmt.Sprintf("%#x", verbs.GIDOf(h.Addr).LID()), port + "lid_mask_count": "0",
+		port + "sm_lid": "0x0", port + "sm_sl": "0", port + "pkeys/0": "0xffff",
+	}) {
+		t[path] = line
+	}
+	for index, addr := range p.GIDs {
+		kind, iface := fmt.Sprint(port, "gid_attrs/types/", index), fmt.Sprint(port, "gid_attrs/ndevs/", index)
+		t[fmt.Sprint(port, "gids/", index)], t[kind], t[iface] = inFours(fmt.Sprintf("%x", addr.As16())), absent, absent
+		if addr.IsValid() {
+			t[kind], t[iface] = "RoCE v2", h.InterfaceOf(addr).Name
+		}
+	}
+	if withTraffic {
+		t.addCounters(port+"counters/", h.Addr.String())
+	}
+	t[port+"counters/link_downed"] = "0" // so that the folder is always there
+}
+
+// addCounters sums this user's devices at an address. A message counts as a packet, and data in words of four bytes.
+func (t tree) addCounters(folder, addr string) {
+	sum := stat.Retired(addr)
+	for _, process := range collect.Here().Processes {
+		for _, d := range process.Devices {
+			if d.Addr == addr {
+				sum.Add(d.Traffic)
+			}
+		}
+	}
+	for name, n := range map[string]uint64{
+		"port_xmit_data": sum.SentBytes / 4, "port_xmit_packets": sum.SentMessages,
+		"port_rcv_data": sum.ReceivedBytes / 4, "port_rcv_packets": sum.ReceivedMessages,
+	} {
+		t[folder+name] = fmt.Sprint(n)
+	}
+	for _, name := range quietCounters {
+		t[folder+name] = "0"
+	}
+}
+
+// inFours puts a colon between each four digits.
+func inFours(digits string) string {
+	var groups []string
+	for ; digits != ""; digits = digits[4:] {
+		groups = append(groups, digits[:4])
+	}
+	return strings.Join(groups, ":")
+}
