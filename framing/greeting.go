@@ -103,6 +103,8 @@ const (
 	FeatureEcho = 1 << 3
 	// FeatureFlush allows OpFlush.
 	FeatureFlush = 1 << 4
+	// FeatureDetail has greetings give some of the QP's attributes, and refusals their causes.
+	FeatureDetail = 1 << 5
 )
 
 // Token is what the connection manager gives two QPs between which an address is translated.
@@ -152,6 +154,11 @@ type Greeting struct {
 	Requests  Position
 	Responses Position
 
+	// With FeatureDetail, the sender's path_mtu and max_dest_rd_atomic; and in a WrongPeer, the QP
+	// that it is aimed at, if that is at the dialler's address.
+	PathMTU, Serves uint8
+	AimedAt         uint32
+
 	Ticket Ticket // sent with an offer of FeatureSharedMemory
 	Token  Token  // and of FeatureToken
 	// With FeatureEcho, an answer has the source and destination of the connection as it arrived.
@@ -166,7 +173,7 @@ func (g Greeting) Append(b []byte) []byte {
 		extra = append(extra, field[:]...)
 	}
 	b = be.AppendUint16(b, uint16(GreetingSize+len(extra)))
-	b = append(b, Version, byte(g.Kind), byte(g.Verdict), 0, 0, 0)
+	b = append(b, Version, byte(g.Kind), byte(g.Verdict), g.PathMTU, g.Serves, 0)
 	b = be.AppendUint32(b, g.Features)
 	b = be.AppendUint32(b, g.SrcQPN)
 	b = be.AppendUint32(b, g.DstQPN)
@@ -177,7 +184,7 @@ func (g Greeting) Append(b []byte) []byte {
 	b = be.AppendUint16(b, uint16(g.Responses.MSN))
 	b = be.AppendUint32(b, g.Requests.Offset)
 	b = be.AppendUint32(b, g.Responses.Offset)
-	return append(be.AppendUint32(b, 0), extra...)
+	return append(be.AppendUint32(b, g.AimedAt), extra...)
 }
 
 // ReadGreeting reads exactly one greeting.
@@ -204,6 +211,9 @@ func ReadGreeting(r io.Reader) (Greeting, error) {
 		Session: be.Uint64(b[24:]), PeerSession: be.Uint64(b[32:]),
 		Requests:  Position{MSN(be.Uint16(b[40:])), be.Uint32(b[44:])},
 		Responses: Position{MSN(be.Uint16(b[42:])), be.Uint32(b[48:])},
+	}
+	if g.Features&FeatureDetail != 0 {
+		g.PathMTU, g.Serves, g.AimedAt = b[5], b[6], be.Uint32(b[52:])
 	}
 	if g.SrcQPN > maxQPN || g.DstQPN > maxQPN {
 		return Greeting{}, malformed("a QP number of more than 24 bits")

@@ -79,6 +79,7 @@ type Header struct {
 
 	Nak      NakCode
 	RNRTimer uint8 // with NakRNR: how long to wait, coded as in min_rnr_timer
+	Cause    Cause
 }
 
 // Append appends the encoded header to b. Length bytes of payload must follow.
@@ -119,7 +120,7 @@ func (h *Header) Append(b []byte) []byte {
 		b = be.AppendUint32(b, h.Imm)
 	}
 	if t&hasNak != 0 {
-		b = append(b, byte(h.Nak), h.RNRTimer, 0, 0)
+		b = append(b, byte(h.Nak), h.RNRTimer, byte(h.Cause), 0)
 	}
 	if t&hasPSN != 0 {
 		b = be.AppendUint32(b, h.PSN)
@@ -183,7 +184,7 @@ func (h *Header) decodeExtension(t trait, p []byte) {
 		h.Imm = be.Uint32(p)
 	}
 	if t&hasNak != 0 {
-		h.Nak, h.RNRTimer = NakCode(p[0]), p[1]
+		h.Nak, h.RNRTimer, h.Cause = NakCode(p[0]), p[1], Cause(p[2])
 	}
 	if t&hasPSN != 0 {
 		h.PSN = be.Uint32(p)

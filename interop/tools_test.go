@@ -118,6 +118,10 @@ func TestDissector(t *testing.T) {
 	dumpcap := a.Start(a.Command("dumpcap", "-i", a.Iface, "-w", capture))
 	dumpcap.WaitOutput("File: ")
 	duo{server: "rping -s -C 3 -S 9000", client: "rping -c -C 3 -S 9000 -a PEER"}.run(t, a, b)
+	mismatched := duo{server: "ibv_rc_pingpong -s 10", client: "ibv_rc_pingpong -s 20 PEER", port: perftestPort}
+	server := mismatched.serve(t, a)
+	mismatched.dial(b, a).Wait()
+	server.Wait()
 	duo{server: "ib_atomic_lat -F -n 5", port: perftestPort}.run(t, a, b)
 	duo{server: "ibv_ud_pingpong -n 2", port: perftestPort, env: []string{"TCPVERBS_KEY_FILE=" + keygen(t)}}.run(t, a, b)
 	duo{server: "ibv_ud_pingpong -n 2", port: perftestPort}.run(t, a, b)
@@ -133,12 +137,14 @@ func TestDissector(t *testing.T) {
 	testenv.Eventually(t, "the last packets", func() bool { return strings.Count(tshark(), "DATAGRAM") == 4 })
 	out := tshark("-V", "-O", "tcpverbs")
 	for text, times := range map[string]int{
-		"CM request\n": 1, "CM reply\n": 1, "Greeting (RC, accepted)\n": 2, "Opcode: READ_RESP_ONLY": 3, "Opcode: WRITE_ONLY": 3,
+		"CM request\n": 1, "CM reply\n": 1, "Greeting (RC, accepted)\n": 3, "Opcode: READ_RESP_ONLY": 3, "Opcode: WRITE_ONLY": 3,
 		"Opcode: FETCH_ADD": 5, "Opcode: ATOMIC_ACK": 5, "Key: TLS follows": 2, " Length: 9000\n": 6, "Lua Error": 0, "Malformed": 0,
 	} {
 		assert.Equal(t, times, strings.Count(out, text), text)
 	}
 	assert.Contains(t, out, "Reassembled TCP Segments")
+	assert.Regexp(t, `READ \d+ QP=0x\w+ key=0x\w+ len=9000`, out)
+	assert.Regexp(t, `NAK 0 QP=0x\w+ \[invalid request\] \[too long\]`, out)
 }
 
 func TestPerf(t *testing.T) {

@@ -99,7 +99,7 @@ func (p *datagrams) route(q *QP, dest *verbs.Dest) *qp.Path {
 		}
 		p.last = r
 	}
-	if r.shunned != 0 && progress.Now() < r.shunned {
+	if q.dev.host.HeldDown() || r.shunned != 0 && progress.Now() < r.shunned {
 		return nil
 	}
 	if r.class != dest.TrafficClass || r.level != dest.SL {

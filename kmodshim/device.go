@@ -58,6 +58,7 @@ type Device struct {
 
 	remotes remotePorts
 	desk    shmbind.Desk
+	fatal   atomic.Bool // see Dead
 	stayed  atomic.Bool // see stayOnTCP
 
 	tcpLinks, localLinks atomic.Uint64 // that have been made
@@ -70,6 +71,8 @@ type Device struct {
 	qps        map[uint32]*QP
 	totals     totals // of closed QPs
 	summarized bool
+	closed     bool
+	atExit     func()
 }
 
 // Open returns a device with no QPs. It takes no port yet.
@@ -81,7 +84,7 @@ func Open(h *host.Host) (*Device, error) {
 	}
 	config := progress.Config{
 		Log: h.Log, CheckEvery: session.CheckInterval(h.Settings.Timeout),
-		Overran: func(cq any) { d.Events.Push(Event{verbs.EventCQErr, cq}) },
+		Overran: func(cq any) { d.Raise(Event{verbs.EventCQErr, cq}) },
 	}
 	if h.Settings.IO != settings.IOEpoll {
 		switch err := tcpbind.CheckUring(); {
@@ -97,6 +100,16 @@ func Open(h *host.Host) (*Device, error) {
 	d.stopWatching = h.Watch(d.portChanged)
 	opened.add(d)
 	return d, nil
+}
+
+// Raise delivers an asynchronous event.
+func (d *Device) Raise(e Event) {
+	if numbered, ok := e.Owner.(interface{ Num() uint32 }); ok && d.host.Trace != nil {
+		d.host.Trace.Notef("event %v of %#x", e.Type, numbered.Num())
+	} else {
+		d.host.Trace.Notef("event %v", e.Type)
+	}
+	d.Events.Push(e)
 }
 
 // Host returns the device's place on the network.
@@ -151,6 +164,8 @@ func (d *Device) answer(conn *greet.Conn, theirs framing.Greeting) {
 	}
 	reply := framing.Greeting{Kind: theirs.Kind, SrcQPN: theirs.DstQPN, DstQPN: theirs.SrcQPN}
 	switch q := d.find(theirs.DstQPN); {
+	case d.host.HeldDown():
+		reply.Verdict = framing.NotYet
 	case q == nil:
 		reply.Verdict = framing.Gone
 	case q.kind != theirs.Kind || theirs.Verdict != framing.Offered:
@@ -160,7 +175,7 @@ func (d *Device) answer(conn *greet.Conn, theirs framing.Greeting) {
 		reply.Verdict = q.acceptDatagrams(a)
 	default:
 		q.claimMemory(a)
-		reply.Verdict, reply.Epoch = q.accept(a)
+		q.accept(a, &reply)
 	}
 	if reply.Verdict != framing.Accepted {
 		d.log.Debugf("answered %v QP %#x of %v with verdict %d", theirs.Kind, theirs.SrcQPN, conn.Peer().Addr(), reply.Verdict)
@@ -191,6 +206,7 @@ func (d *Device) Close() {
 	d.stopWatching()
 	d.mu.Lock()
 	d.stopListening()
+	d.closed = true
 	d.mu.Unlock()
 	d.desk.Close()
 	d.Events.Close()

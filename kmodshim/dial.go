@@ -103,6 +103,9 @@ func (d *dial) attempt(offer func() framing.Greeting) (l *link, answer framing.G
 	if !d.to.addr.IsValid() {
 		return nil, answer, fmt.Errorf("%w: its number is beyond the ports of TCPVERBS_PORTS, which must be the same on every host", session.ErrGone)
 	}
+	if d.dev.host.HeldDown() {
+		return nil, answer, errPortDown
+	}
 	select {
 	case d.to.turns <- struct{}{}:
 		defer func() { <-d.to.turns }()

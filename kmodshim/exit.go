@@ -61,7 +61,21 @@ func Exit() {
 		d.StopHolding()
 		d.await(d.flushed)
 		d.summarize()
+		d.mu.Lock()
+		last := d.atExit
+		d.atExit = nil
+		d.mu.Unlock()
+		if last != nil {
+			last()
+		}
 	}
+}
+
+// AtExit has f called if the process ends with the device open.
+func (d *Device) AtExit(f func()) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.atExit = f
 }
 
 // Flush is Exit for a process that may go on after all, as when it calls exec.
@@ -130,7 +144,9 @@ func (d *Device) total(final bool) (t totals, retired bool) {
 	d.summarized = retired || final
 	for _, q := range d.qps {
 		g := q.Lock()
-		t.add(new(q.counters()))
+		if t.add(new(q.counters())); final {
+			q.Machine.TracePosts()
+		}
 		g.Unlock()
 	}
 	return t, retired

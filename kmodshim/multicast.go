@@ -98,7 +98,7 @@ func (q *QP) listen(gid verbs.GID, m *membership) {
 		if err != nil {
 			return
 		}
-		if h, payload, ok := parsePacket(packet[:n], gid); ok && q.dev.host.Admit(from.Addr()) {
+		if h, payload, ok := parsePacket(packet[:n], gid); ok && !q.dev.host.HeldDown() && q.dev.host.Admit(from.Addr()) {
 			witness()
 			g := q.LockAsleep()
 			if q.paths.groups[gid] == m {

@@ -12,13 +12,13 @@ import (
 // qpOwner has the methods that the state machine calls, under the group's lock.
 type qpOwner QP
 
-func (q *qpOwner) Raise(t verbs.EventType) { q.dev.Events.Push(Event{t, q.owners[0]}) }
+func (q *qpOwner) Raise(t verbs.EventType) { q.dev.Raise(Event{t, q.owners[0]}) }
 
 func (q *qpOwner) Failed(err error) { q.dev.log.Errorf("%v: %v", (*QP)(q), err) }
 
-func (q *qpOwner) Dropped(why error) {
-	q.dev.log.Warnf("%v: dropped a message: %v; more such are only counted", (*QP)(q), why)
-}
+func (q *qpOwner) Warn(what error) { q.dev.log.Warnf("%v: %v", (*QP)(q), what) }
+
+func (q *qpOwner) Now() time.Duration { return progress.Now() }
 
 func (q *qpOwner) Ended() { q.End() }
 
@@ -26,8 +26,9 @@ func (q *qpOwner) StartTimer(d time.Duration) {
 	progress.Restart(&q.timer, d, func() {
 		g := q.LockAsleep()
 		defer g.Unlock()
-		q.Machine.Timer()
-		g.Note(q.Conn)
+		if q.Machine.Timer(); !q.Closed {
+			(*QP)(q).kick(g)
+		}
 		g.Flush(qp.Frames)
 	})
 }
@@ -39,7 +40,10 @@ type progressOwner QP
 
 func (q *progressOwner) String() string { return (*QP)(q).String() }
 
-func (q *progressOwner) Posted(g *progress.Group) { (*QP)(q).kick(g) }
+func (q *progressOwner) Posted(g *progress.Group) {
+	q.Machine.TracePosts()
+	(*QP)(q).kick(g)
+}
 
 func (q *progressOwner) Ended(g *progress.Group) { (*QP)(q).endSession(g) }
 

@@ -23,7 +23,7 @@ func (d *Device) SourceGID(index uint8) verbs.GID {
 
 func (d *Device) portChanged(before, after host.Port) {
 	if after.Up != before.Up {
-		d.Events.Push(Event{Type: map[bool]verbs.EventType{true: verbs.EventPortActive, false: verbs.EventPortErr}[after.Up]})
+		d.Raise(Event{Type: map[bool]verbs.EventType{true: verbs.EventPortActive, false: verbs.EventPortErr}[after.Up]})
 	}
 	changed := false
 	for i, was := range before.GIDs { // the default device's further entries come by the program's own calls
@@ -32,7 +32,7 @@ func (d *Device) portChanged(before, after host.Port) {
 	if !changed {
 		return
 	}
-	d.Events.Push(Event{Type: verbs.EventGIDChange})
+	d.Raise(Event{Type: verbs.EventGIDChange})
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if len(d.listeners) > 0 {

@@ -25,9 +25,11 @@ var kinds = map[verbs.QPType]framing.Kind{verbs.RC: reliable, verbs.UC: unreliab
 // QP is a queue pair and its connections.
 type QP struct {
 	progress.QP
-	dev  *Device
-	num  uint32
-	kind framing.Kind
+	dev     *Device
+	num     uint32
+	kind    framing.Kind
+	ordinal uint32 // among the device's, from 1
+	SRQ     any    // what an event of its SRQ names; set before RTR
 
 	// The group's lock guards the rest.
 	owners []any // its handles, of which events name the first
@@ -55,6 +57,9 @@ func (d *Device) NewQP(config qp.Config, sendCQ, recvCQ *progress.CQ, owner any)
 	if q.Machine, err = qp.New(config, (*qpOwner)(q)); err != nil {
 		return nil, err
 	}
+	if q.ordinal = uint32(d.totals.qps + 1); d.probed() {
+		q.probe()
+	}
 	q.initSession()
 	if err := d.Add(&q.QP, (*progressOwner)(q), sendCQ, recvCQ); err != nil {
 		q.Machine.Close()
@@ -67,6 +72,9 @@ func (d *Device) NewQP(config qp.Config, sendCQ, recvCQ *progress.CQ, owner any)
 
 // Num returns the QP's number.
 func (q *QP) Num() uint32 { return q.num }
+
+// NoteFull hears that the send queue has refused a post for want of room.
+func (q *QP) NoteFull() { q.With((*qp.QP).NoteFull) }
 
 // With calls f with the state machine, for what needs no I/O.
 func (q *QP) With(f func(*qp.QP)) {

@@ -44,7 +44,8 @@ func (q *QP) endSession(g *progress.Group) {
 }
 
 // accept puts an offer to the session. If the verdict is Accepted it has taken the connection.
-func (q *QP) accept(conn *arrival) (verdict framing.Verdict, epoch uint32) {
+// Otherwise reply is to be sent.
+func (q *QP) accept(conn *arrival, reply *framing.Greeting) {
 	g, s, offer := q.LockAsleep(), &q.session, conn.greeting
 	defer func() { g.Unlock() }()
 	if s.Early(&offer) && !q.Closed && s.ready == nil {
@@ -60,12 +61,17 @@ func (q *QP) accept(conn *arrival) (verdict framing.Verdict, epoch uint32) {
 		}
 	}
 	if q.Closed {
-		return framing.Gone, 0
+		reply.Verdict = framing.Gone
+		return
 	}
-	if verdict, epoch = s.Judge(g.Clock(), verbs.GIDOf(conn.Peer().Addr()), &offer); verdict != framing.Accepted {
+	from := verbs.GIDOf(conn.Peer().Addr())
+	if reply.Verdict, reply.Epoch = s.Judge(g.Clock(), from, &offer); reply.Verdict != framing.Accepted {
+		if reply.Verdict == framing.WrongPeer {
+			s.Explain(from, &offer, reply)
+		}
 		g.Note(q.Conn)
 		g.Flush(qp.WantedAck) // a probe
-		return verdict, epoch
+		return
 	}
 	l, err := q.take(conn)
 	if err != nil {
@@ -75,7 +81,6 @@ func (q *QP) accept(conn *arrival) (verdict framing.Verdict, epoch uint32) {
 	} else {
 		l.Link.Abort()
 	}
-	return verdict, epoch
 }
 
 // keepDialling makes attempts for as long as the session asks.
@@ -107,7 +112,7 @@ func (q *QP) bind(g *progress.Group, l *link, answer []byte) {
 		q.dev.log.Warnf("%v: %v", q, err)
 	}
 	peer, _ := q.Machine.Peer()
-	l.QP, l.Stream, l.ZeroCopy = &q.QP, q.Machine, q.kind != unreliable && (l.Local != nil || !q.dev.host.IsLocal(peer.Addr()))
+	l.QP, l.Stream, l.ZeroCopy = &q.QP, q.Machine.Stream(), q.kind != unreliable && (l.Local != nil || !q.dev.host.IsLocal(peer.Addr()))
 	l.Broken = func(why error) { q.session.LinkFailed(progress.Now(), why) }
 	q.session.link, q.Conn = l, &l.Conn
 	if q.session.KeepsLink() { // a translator forgets a quiet connection, and the peer cannot dial

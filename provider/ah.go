@@ -1,6 +1,8 @@
 package provider
 
 import (
+	"fmt"
+
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -16,9 +18,12 @@ type AH struct {
 // address may send datagrams here, whatever [WithAllow] says.
 func (pd *PD) CreateAH(attr verbs.AHAttr) (*AH, error) {
 	ah := &AH{dest: verbs.Dest{TrafficClass: attr.TrafficClass, SL: attr.SL}}
+	ah.describe = func() string { return fmt.Sprintf("%+v", attr) }
 	return made(ah, pd.dev.create(&ah.object, kindAH, []*object{&pd.object}, func() (_ func() error, err error) {
 		if attr.Global {
 			ah.dest.SGIDIndex = attr.SGIDIndex
+		} else if pd.dev.shim.Host().Settings.Strict {
+			return nil, qp.ErrNoGRH
 		}
 		_, ah.dest.GID, err = qp.Sources(pd.dev.shim.SourceGID).Resolve(&attr)
 		if err == nil {

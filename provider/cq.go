@@ -2,10 +2,12 @@ package provider
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -31,9 +33,17 @@ func (d *Device) CreateCQ(size int) (*CQ, error) { return d.CreateCQEx(CQInitAtt
 // CreateCQEx is CreateCQ with all of its choices.
 func (d *Device) CreateCQEx(attr CQInitAttr) (*CQ, error) {
 	c, config := new(CQ), queue.CQConfig{Size: attr.Size, IgnoreOverrun: attr.IgnoreOverrun}
-	if attr.Timestamps {
-		config.Clock = d.Clock
+	if attr.Timestamps || d.trace != nil {
+		config.Stamp = func(e *queue.CQE) {
+			if attr.Timestamps {
+				e.Timestamp = d.Clock()
+			}
+			if d.trace != nil {
+				qp.TraceCompletion(d.trace, e)
+			}
+		}
 	}
+	c.describe = func() string { return fmt.Sprint("cqe=", attr.Size) }
 	var channel *progress.Channel
 	var uses []*object
 	if attr.Channel != nil {
@@ -74,7 +84,13 @@ func (c *CQ) Next(ctx context.Context) (verbs.WC, error) {
 
 // ReqNotify asks for one event on the CQ's channel at the next completion, or at
 // the next solicited or failed one. Poll afterwards for those that came before.
-func (c *CQ) ReqNotify(solicitedOnly bool) error { return c.shim.Arm(solicitedOnly) }
+func (c *CQ) ReqNotify(solicitedOnly bool) error {
+	err := c.shim.Arm(solicitedOnly)
+	if c.dev.trace != nil {
+		return c.dev.traced(err, "ibv_req_notify_cq(%v, solicited_only=%t)", c.name(), solicitedOnly)
+	}
+	return err
+}
 
 // Size returns how many completions the CQ holds, or 0 once it is closed.
 func (c *CQ) Size() (size int) {
@@ -87,7 +103,7 @@ func (c *CQ) Size() (size int) {
 
 // Resize changes the size, which must fit the completions that wait.
 func (c *CQ) Resize(size int) error {
-	return c.shim.With(func(q *queue.CQ) error { return q.Resize(size) })
+	return c.dev.traced(c.shim.With(func(q *queue.CQ) error { return q.Resize(size) }), "ibv_resize_cq(%v, cqe=%d)", c.name(), size)
 }
 
 // Moderate holds each event until count completions have come or period has
@@ -96,10 +112,10 @@ func (c *CQ) Moderate(count int, period time.Duration) error {
 	if count < 0 || period < 0 {
 		return fault.Invalid("a count of %d or a period of %v is negative", count, period)
 	}
-	return c.shim.With(func(q *queue.CQ) error {
+	return c.dev.traced(c.shim.With(func(q *queue.CQ) error {
 		q.Moderate(count, period)
 		return nil
-	})
+	}), "ibv_modify_cq(%v, cq_count=%d cq_period=%v)", &c.object, count, period)
 }
 
 // Close closes a CQ that no QP uses, and fails those who wait on it.

@@ -11,7 +11,9 @@ import (
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/internal/inject"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
+	"github.com/tcpverbs/tcpverbs/internal/trace"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 	"github.com/tcpverbs/tcpverbs/qp"
@@ -33,10 +35,12 @@ type Device struct {
 	shim       *kmodshim.Device
 	keys       mem.Table
 	manager    *cm.Manager
+	trace      *trace.Writer // or nil
 	unregister func()
 
 	mu       sync.Mutex
 	objects  [kindCount]map[*object]struct{}
+	made     [kindCount]uint32
 	attached int // to multicast groups
 	closed   bool
 }
@@ -82,7 +86,10 @@ func OpenDevice(name string, opts ...Option) (*Device, error) {
 		return nil, fault.New(syscall.ENODEV, "there is no device %q among the %d of TCPVERBS_ADDR", name, len(hosts))
 	}
 	h := hosts[i]
-	d := new(Device)
+	if err := host.Open(h); err != nil {
+		return nil, err
+	}
+	d := &Device{trace: h.Trace, keys: mem.Table{Strict: h.Settings.Strict}}
 	if d.shim, err = kmodshim.Open(h); err != nil {
 		return nil, err
 	}
@@ -91,7 +98,26 @@ func OpenDevice(name string, opts ...Option) (*Device, error) {
 	}
 	d.manager = cm.New(hosts[i:i+1], kmodshim.QPs{})
 	d.unregister = stat.Register(statSource{d})
-	return d, nil
+	d.traced(nil, "ibv_open_device(%s) addr=%v", h.Name, h.Addr)
+	if h.Settings.Strict {
+		d.shim.AtExit(func() {
+			if d.mu.TryLock() { // or else another thread is still at work
+				defer d.mu.Unlock()
+				d.reportLeftovers("the process exits")
+			}
+		})
+	}
+	return d, d.shim.Inject(h.Settings.Faults)
+}
+
+// Inject adds rules for faults, as [WithFaults] takes them. Their counts and times start now.
+// The word "none" withdraws all rules.
+func (d *Device) Inject(rules string) error {
+	plan, err := inject.Parse(rules)
+	if err != nil {
+		return fault.Invalid("%v", err)
+	}
+	return d.shim.Inject(plan)
 }
 
 // Close closes the device and every object on it. It waits up to a second for
@@ -103,6 +129,9 @@ func (d *Device) Close() error {
 		return ErrClosed
 	}
 	d.closed = true
+	if d.traced(nil, "ibv_close_device(%s)", d.Name()); d.shim.Host().Settings.Strict {
+		d.reportLeftovers("the device is closed")
+	}
 	for _, objects := range d.objects {
 		for o := range objects {
 			_ = o.closeLocked() // whatever used it has gone before it
@@ -129,7 +158,7 @@ func (d *Device) IO() string { return string(d.shim.IO()) }
 func (d *Device) Attr() verbs.DeviceAttr {
 	h := d.shim.Host()
 	return verbs.DeviceAttr{
-		GUID: h.GUID(), Interface: h.Iface.Name, SpeedMbps: h.Port().Speed(), MTU: verbs.MTU4096,
+		GUID: h.GUID(), Interface: h.Iface.Name, SpeedMbps: h.Port().Speed(), MTU: h.ActiveMTU(),
 		MaxMessage: framing.MaxMessage, MaxInline: qp.MaxInline, MaxSGE: qp.MaxSGE, MaxWR: qp.MaxWR, MaxCQE: queue.MaxCQE,
 		MaxRdAtomic: framing.MaxReads, MaxMcastAttach: maxMcastAttach,
 		MaxQP: limits[kindQP], MaxCQ: limits[kindCQ], MaxPD: limits[kindPD], MaxMR: limits[kindMR], MaxMW: limits[kindMW],
@@ -178,6 +207,8 @@ func (d *Device) NextEvent(ctx context.Context) (AsyncEvent, error) {
 }
 
 type statSource struct{ d *Device }
+
+func (s statSource) Inject(rules string) error { return s.d.Inject(rules) }
 
 func (s statSource) Snapshot() stat.Snapshot {
 	return stat.Snapshot{Device: s.d.Name(), Addr: s.d.Addr().String(), IO: s.d.IO(), Traffic: s.d.shim.Traffic(), QPs: s.d.Stats()}

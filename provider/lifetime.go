@@ -1,6 +1,7 @@
 package provider
 
 import (
+	"fmt"
 	"slices"
 	"sync/atomic"
 	"syscall"
@@ -34,12 +35,14 @@ var kindNames = [kindCount]string{
 // object is the place of a verbs object among those of its device. Device.mu
 // guards it, and is held while any object is made or closed.
 type object struct {
-	dev     *Device
-	kind    kind
-	uses    []*object
-	users   [kindCount]int32
-	closed  atomic.Bool
-	release func() error // on an error the object stays open
+	dev         *Device
+	kind        kind
+	serial, qpn uint32
+	describe    func() string // if set, gives a trace the arguments of its making that are no objects
+	uses        []*object
+	users       [kindCount]int32
+	closed      atomic.Bool
+	release     func() error // on an error the object stays open
 }
 
 // create runs build, which returns the object's release, if the device has room
@@ -47,6 +50,12 @@ type object struct {
 func (d *Device) create(o *object, k kind, uses []*object, build func() (release func() error, err error)) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	o.dev, o.kind = d, k
+	return d.traceCreation(o, uses, d.admit(o, uses, build))
+}
+
+func (d *Device) admit(o *object, uses []*object, build func() (release func() error, err error)) error {
+	k := o.kind
 	if d.closed {
 		return ErrClosed
 	}
@@ -56,13 +65,16 @@ func (d *Device) create(o *object, k kind, uses []*object, build func() (release
 	if len(d.objects[k]) >= limits[k] {
 		return fault.Limit(syscall.ENOMEM, "the device has its limit of %d of each %s", limits[k], kindNames[k])
 	}
-	o.dev, o.kind = d, k
-	var err error
+	err := d.injected(kindVerbs[k][0], syscall.ENOMEM)
+	if err != nil {
+		return err
+	}
 	if o.release, err = build(); err != nil {
 		return err
 	}
 	o.use(uses...)
-	d.objects[k][o] = struct{}{}
+	d.made[k]++
+	o.serial, d.objects[k][o] = d.made[k], struct{}{}
 	return nil
 }
 
@@ -92,7 +104,11 @@ func (o *object) use(uses ...*object) {
 func (o *object) close() error {
 	o.dev.mu.Lock()
 	defer o.dev.mu.Unlock()
-	return o.closeLocked()
+	err := o.closeLocked()
+	if verb := kindVerbs[o.kind][1]; verb != "" {
+		return o.dev.traced(err, "ibv_%s(%v)", verb, o.name())
+	}
+	return err
 }
 
 func (o *object) closeLocked() error {
@@ -100,8 +116,7 @@ func (o *object) closeLocked() error {
 		return ErrClosed
 	}
 	if k := slices.IndexFunc(o.users[:], func(n int32) bool { return n > 0 }); k >= 0 {
-		// Programs that are shutting down often get the order wrong, to no harm.
-		return fault.Limit(syscall.EBUSY, "the %s is still used by a %s", kindNames[o.kind], kindNames[k])
+		return fault.New(syscall.EBUSY, "the %s is still used by %s%s; destroy what uses it first", kindNames[o.kind], countOf(int(o.users[k]), kind(k)), o.example(kind(k)))
 	}
 	if err := o.release(); err != nil {
 		return err
@@ -110,6 +125,18 @@ func (o *object) closeLocked() error {
 	o.use()
 	delete(o.dev.objects[o.kind], o)
 	return nil
+}
+
+// example names a QP that uses o, if QPs are the kind that does.
+func (o *object) example(k kind) string {
+	for user := range o.dev.objects[k] {
+		if user.qpn != 0 && slices.Contains(user.uses, o) {
+			return fmt.Sprintf(" (%s)", user.name())
+		} else if k != kindQP {
+			break
+		}
+	}
+	return ""
 }
 
 // always makes a release of what cannot fail.

@@ -2,6 +2,7 @@ package provider
 
 import (
 	"cmp"
+	"fmt"
 	"math"
 	"sync/atomic"
 
@@ -48,14 +49,21 @@ func (pd *PD) RegMRIOVA(buf []byte, iova uint64, access verbs.Access) (*MR, erro
 }
 
 // AllocNullMR returns a region for local use at any address. It reads as zeros, and discards what is written.
-func (pd *PD) AllocNullMR() (*MR, error) { return pd.newMR(pd.domain.RegisterNull) }
+func (pd *PD) AllocNullMR() (*MR, error) { return pd.newMR(mem.Range{}, 0, pd.domain.RegisterNull) }
 
 func (pd *PD) register(span mem.Range, access verbs.Access) (*MR, error) {
-	return pd.newMR(func() (*mem.Region, error) { return pd.domain.Register(span, access) })
+	return pd.newMR(span, access, func() (*mem.Region, error) { return pd.domain.Register(span, access) })
 }
 
-func (pd *PD) newMR(register func() (*mem.Region, error), uses ...*object) (*MR, error) {
+func (pd *PD) newMR(span mem.Range, access verbs.Access, register func() (*mem.Region, error), uses ...*object) (*MR, error) {
 	mr := &MR{domain: pd.domain}
+	mr.object.describe = func() string {
+		text := fmt.Sprintf("addr=%#x length=%d iova=%#x access=%#x", span.Addr, span.Length, span.IOVA, uint32(access))
+		if mr.region != nil {
+			text += fmt.Sprintf(" key=%#x", mr.RKey())
+		}
+		return text
+	}
 	return made(mr, pd.dev.create(&mr.object, kindMR, append(uses, &pd.object), func() (_ func() error, err error) {
 		if mr.region, err = register(); err == nil {
 			mr.describe()
@@ -116,7 +124,9 @@ func (mr *MR) change(pd *PD, span *mem.Range, access *verbs.Access) error {
 		return err
 	}
 	oldSpan, oldAccess := mr.region.Describe()
-	if err := mr.settled(mr.region.Change(domain, *cmp.Or(span, &oldSpan), *cmp.Or(access, &oldAccess))); err != nil {
+	span, access = cmp.Or(span, &oldSpan), cmp.Or(access, &oldAccess)
+	err := mr.settled(mr.region.Change(domain, *span, *access))
+	if d.traced(err, "ibv_rereg_mr(%v, addr=%#x length=%d access=%#x)", mr.name(), span.Addr, span.Length, uint32(*access)) != nil {
 		return err
 	}
 	mr.domain = domain

@@ -68,6 +68,15 @@ func WithRate(bitsPerSecond uint64) Option {
 // WithMultipath turns Multipath TCP on or off. The default is off.
 func WithMultipath(on bool) Option { return Option{"multipath", strconv.FormatBool(on)} }
 
+// WithStrict makes what would fail on a RoCE card fail here, and reports what works only by luck.
+func WithStrict(on bool) Option { return Option{"strict", strconv.FormatBool(on)} }
+
+// WithFaults gives rules for faults to inject, such as "retry_exc:after=100". See also [Device.Inject].
+func WithFaults(rules ...string) Option { return Option{"faults", strings.Join(rules, " ")} }
+
+// WithTrace records verbs, events and requests in the file NAME.HOST.PID, for "tcpverbs trace".
+func WithTrace(name string) Option { return Option{"trace", name} }
+
 // resolve reads the environment, with opts in place of their variables.
 func resolve(opts []Option) (settings.Settings, error) {
 	environ := os.Environ()

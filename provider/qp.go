@@ -2,6 +2,7 @@ package provider
 
 import (
 	"cmp"
+	"fmt"
 	"math/rand/v2"
 	"syscall"
 
@@ -61,8 +62,13 @@ func (pd *PD) CreateQP(attr QPInitAttr) (_ *QP, err error) {
 		if attr.SRQ != nil {
 			config.SRQ, uses = attr.SRQ.queue, append(uses, &attr.SRQ.object)
 		}
+		q.describe = func() string {
+			return fmt.Sprintf("qp_type=%v cap=%+v sq_sig_all=%t", config.Type, config.Cap, config.SignalAll)
+		}
 		err = d.create(&q.object, kindQP, uses, func() (_ func() error, err error) {
-			q.shim, err = d.shim.NewQP(config, attr.SendCQ.shim, attr.RecvCQ.shim, q)
+			if q.shim, err = d.shim.NewQP(config, attr.SendCQ.shim, attr.RecvCQ.shim, q); err == nil {
+				q.qpn, q.shim.SRQ = q.shim.Num(), attr.SRQ
+			}
 			return func() error { return q.destroy(own) }, err
 		})
 	}
@@ -135,7 +141,13 @@ func (q *QP) Stats() verbs.QPStats { return q.shim.Stats() }
 // Modify sets the attributes that mask selects, by the rules of ibv_modify_qp(3).
 // On an error nothing changes. Most programs want Connect or Ready instead.
 func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
-	err := q.shim.Modify(attr, mask)
+	err := q.dev.injected("modify_qp", syscall.EINVAL)
+	if err == nil {
+		err = q.shim.Modify(attr, mask)
+	}
+	if q.dev.trace != nil {
+		_ = q.dev.traced(err, "ibv_modify_qp(QP %#x, %s)", q.Num(), describeAttr(&attr, mask))
+	}
 	if err == nil && mask&verbs.AttrAH != 0 {
 		var peer verbs.GID
 		q.shim.With(func(m *qp.QP) { peer, _ = m.Peer() })
@@ -157,7 +169,7 @@ func (q *QP) Connect(peer verbs.Endpoint) error {
 		return fault.Invalid("a UD QP has no peer; call Ready")
 	}
 	return q.climb(verbs.QPAttr{
-		Access: verbs.AccessRemote, AH: verbs.AHAttr{Global: true, GID: peer.GID, Port: 1}, PathMTU: verbs.MTU4096,
+		Access: verbs.AccessRemote, AH: verbs.AHAttr{Global: true, GID: peer.GID, Port: 1}, PathMTU: q.dev.shim.Host().ActiveMTU(),
 		DestQPN: peer.QPN, RQPSN: peer.PSN, MaxRdAtomic: framing.MaxReads, MaxDestRdAtomic: framing.MaxReads,
 		Timeout: 14, RetryCount: 7, RNRRetry: 7, MinRNRTimer: 12,
 	})
@@ -197,7 +209,7 @@ func (q *QP) AttachMcast(group verbs.GID) error {
 		q.attached++
 		q.dev.attached++
 	}
-	return err
+	return q.dev.traced(err, "ibv_attach_mcast(QP %#x, %v)", q.Num(), group)
 }
 
 // DetachMcast undoes AttachMcast.
@@ -209,5 +221,5 @@ func (q *QP) DetachMcast(group verbs.GID) error {
 		q.attached--
 		q.dev.attached--
 	}
-	return err
+	return q.dev.traced(err, "ibv_detach_mcast(QP %#x, %v)", q.Num(), group)
 }

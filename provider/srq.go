@@ -1,6 +1,8 @@
 package provider
 
 import (
+	"fmt"
+
 	"github.com/tcpverbs/tcpverbs/kmodshim"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/qp"
@@ -18,13 +20,14 @@ type SRQ struct {
 // CreateSRQ returns a shared receive queue.
 func (pd *PD) CreateSRQ(attr verbs.SRQAttr) (*SRQ, error) {
 	s := new(SRQ)
+	s.describe = func() string { return fmt.Sprintf("%+v", attr) }
 	return made(s, pd.dev.create(&s.object, kindSRQ, []*object{&pd.object}, func() (func() error, error) {
 		return always(s.destroy), s.init(pd, attr)
 	}))
 }
 
 func (s *SRQ) init(pd *PD, attr verbs.SRQAttr) (err error) {
-	s.queue, err = qp.NewShared(pd.domain, attr, func() { s.dev.shim.Events.Push(kmodshim.Event{Type: verbs.EventSRQLimit, Owner: s}) })
+	s.queue, err = qp.NewShared(pd.domain, attr, func() { s.dev.shim.Raise(kmodshim.Event{Type: verbs.EventSRQLimit, Owner: s}) })
 	return err
 }
 
@@ -42,10 +45,14 @@ func (s *SRQ) PostRecv(wrs ...verbs.RecvWR) error {
 func (s *SRQ) Query() verbs.SRQAttr { return s.queue.Query() }
 
 // Resize changes how many receives the queue holds.
-func (s *SRQ) Resize(maxWR uint32) error { return s.queue.Modify(&maxWR, nil) }
+func (s *SRQ) Resize(maxWR uint32) error {
+	return s.dev.traced(s.queue.Modify(&maxWR, nil), "ibv_modify_srq(%v, max_wr=%d)", s.name(), maxWR)
+}
 
 // SetLimit asks for one verbs.EventSRQLimit, when fewer than limit receives remain.
-func (s *SRQ) SetLimit(limit uint32) error { return s.queue.Modify(nil, &limit) }
+func (s *SRQ) SetLimit(limit uint32) error {
+	return s.dev.traced(s.queue.Modify(nil, &limit), "ibv_modify_srq(%v, srq_limit=%d)", s.name(), limit)
+}
 
 // Close closes a queue that no QP uses.
 func (s *SRQ) Close() error { return s.close() }

@@ -1,6 +1,7 @@
 package qp
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -89,6 +90,19 @@ var refusals = map[framing.NakCode]struct {
 	framing.NakSequence:       {verbs.RetryExcErr, "the peer's rq_psn is not this QP's sq_psn"},
 }
 
+var causes = map[framing.Cause]string{
+	framing.CauseKey:       "the peer has no such key",
+	framing.CauseDomain:    "the key is not of the protection domain of the peer's QP",
+	framing.CauseRight:     "the peer's key lacks that right",
+	framing.CauseRange:     "the key is good, and the range is outside its region",
+	framing.CauseUnmapped:  "the peer has unmapped or protected that memory",
+	framing.CauseQPAccess:  "the peer's qp_access_flags lack that right",
+	framing.CauseLength:    "it is too long for the peer's receive",
+	framing.CauseAlignment: "its address is not aligned to 8 bytes",
+	framing.CauseDepth:     "more reads and atomics are in flight than the peer's max_dest_rd_atomic",
+	framing.CauseMTU:       "the peer is in strict mode, and has another path_mtu",
+}
+
 // refused handles a refusal, which the peer sends only of the oldest request.
 func (q *QP) refused(h *framing.Header) error {
 	if !q.InFlight() || q.sq.Front().MSN != h.MSN {
@@ -99,7 +113,10 @@ func (q *QP) refused(h *framing.Header) error {
 		return nil
 	}
 	refusal, w := refusals[h.Nak], q.sq.Front()
-	why := errors.New(refusal.why)
+	why := errors.New(cmp.Or(causes[h.Cause], refusal.why))
+	if h.Nak == framing.NakOperation { // the cause is in the receive, and not in the request
+		why = errors.New(refusal.why)
+	}
 	if h.Nak == framing.NakAccess && operations[w.Op].completion != verbs.WCSend {
 		why = fmt.Errorf("%w: %d bytes at %#x, rkey %#x", why, w.Total, w.Addr, w.Key)
 	}
@@ -119,10 +136,14 @@ func (q *QP) notReady(timer uint8) {
 	)
 	r := &q.req
 	q.stats.RNRWaits++
+	q.notePeerStarved()
 	wait := max(rnrWait(timer), shortest)
 	switch retries := int(q.attr.RNRRetry); {
 	case retries == forever:
 		wait = max(wait, min(shortest<<min(r.refusals, 10), longest))
+	case r.refusals >= retries && q.Strict():
+		q.FailSend(verbs.RNRRetryExcErr, fmt.Errorf("strict: the peer had no receive posted in time, and rnr_retry is %d", retries))
+		return
 	case r.refusals == retries:
 		wait = grace
 	case r.refusals > retries:
@@ -157,4 +178,9 @@ func (q *QP) peerReady(msn framing.MSN) {
 }
 
 // Timer ends the wait that Owner.StartTimer announced.
-func (q *QP) Timer() { q.req.waiting = false }
+func (q *QP) Timer() {
+	if q.req.waiting = false; q.probe != nil && q.Receiving() {
+		q.TracePosts()
+		q.advance()
+	}
+}

@@ -4,6 +4,8 @@ import (
 	"fmt"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/inject"
+	"github.com/tcpverbs/tcpverbs/internal/trace"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -33,11 +35,22 @@ func (q *QP) NewPath(own, peer verbs.GID) *Path { return &Path{q: q, from: peer,
 
 // sendDatagrams copies each posted datagram to its path, and completes it.
 func (q *QP) sendDatagrams() {
-	for q.attr.State == verbs.StateRTS && q.sq.Len() > 0 {
-		w := q.sq.Front()
-		status, err := q.checkLocal(w, framing.MaxDatagram)
-		if err == nil {
+	for q.attr.State == verbs.StateRTS && q.sq.Len() > 0 && !q.req.waiting {
+		w, limit := q.sq.Front(), uint64(framing.MaxDatagram)
+		if q.Strict() {
+			limit = mtuBytes(q.probe.ActiveMTU())
+		}
+		status, err := q.checkLocal(w, limit)
+		switch rule := q.judge(q.sq.Head(), w); {
+		case q.req.waiting:
+			return
+		case err != nil:
+		case rule == nil:
 			err = q.sendDatagram(w)
+		case rule.Effect == inject.Drop:
+			q.stats.Dropped++
+		default:
+			status, err = rule.Status, ErrInjected
 		}
 		if err != nil {
 			q.FailSend(status, err)
@@ -65,6 +78,10 @@ func (q *QP) sendDatagram(w *queue.SendWQE) error {
 	}
 	if dest.QKey&ownQKey != 0 {
 		h.QKey = q.attr.QKey
+	}
+	if q.tracer() != nil { // a receiver ignores it
+		h.MSN = w.MSN
+		q.traceMessages(trace.Sent, dest.QPN, w.MSN, 1)
 	}
 	frames := h.Append(p.queue)
 	if w.Count == 0 {
@@ -158,12 +175,16 @@ func (p *Path) Receive(b []byte) (int, error) {
 // Deliver gives a datagram to the QP, which drops it if it has no use for it.
 func (q *QP) Deliver(from, to verbs.GID, h *framing.Header, payload []byte) {
 	s := &q.resp
-	if !q.admit(h.QKey, len(payload)) {
+	if q.TracePosts(); !q.admit(h.QKey, len(payload)) {
 		return
 	}
 	length := verbs.GRHSize + uint32(len(payload))
 	grh := routeHeader(from, to, h)
 	err := s.sink.open(&q.rq.user, s.held.list(), length, verbs.AccessLocalWrite)
+	if q.judgeArrival(verbs.OpSend) != nil {
+		err = ErrInjected
+	}
+	q.traceMessages(trace.Arrived, h.SrcQPN, h.MSN, 1)
 	if err == nil {
 		err = s.sink.put(grh[:])
 	}

@@ -10,27 +10,14 @@ import (
 // This file has the responder's rules for UC and UD: error classes D and E of the
 // InfiniBand specification, in which a peer's mistake never ends the QP.
 
-type dropCause uint8
-
-const (
-	noReceive dropCause = iota
-	tooEarly
-	wrongQKey
-	wrongLength
-	wrongAccess
-	dropCauses
-)
-
 var errNoReceive = errors.New("no receive was posted")
 
 // drop counts an arriving message that is discarded. Only the first of each
 // cause is explained, so a flood costs little.
-func (q *QP) drop(cause dropCause, why func() error) {
-	if q.stats.Dropped++; q.reported[cause] {
-		return
+func (q *QP) drop(cause warning, why func() error) {
+	if q.stats.Dropped++; q.first(cause) {
+		q.owner.Warn(fmt.Errorf("dropped a message: %w; more such are only counted", why()))
 	}
-	q.reported[cause] = true
-	q.owner.Dropped(why())
 }
 
 // turnAway drops a message that is too long, or lacks a right. A receive that it took serves

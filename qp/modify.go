@@ -1,6 +1,7 @@
 package qp
 
 import (
+	"cmp"
 	"encoding/binary"
 	"net/netip"
 	"syscall"
@@ -85,7 +86,7 @@ func (q *QP) Check(a verbs.QPAttr, mask verbs.QPAttrMask) (verbs.QPAttr, error) 
 	}
 	next.NotifySQDrained = next.NotifySQDrained && next.State == from
 	merge(&next, &a, mask)
-	if err := checkRanges(&next, mask); err != nil || mask&verbs.AttrAH == 0 {
+	if err := cmp.Or(checkRanges(&next, mask), q.checkStrictly(&next, mask)); err != nil || mask&verbs.AttrAH == 0 {
 		return next, err
 	}
 	source, peer, err := q.config.Sources.Resolve(&next.AH)
@@ -157,6 +158,7 @@ func (q *QP) Apply(next verbs.QPAttr) {
 	case verbs.StateErr:
 		q.enterError()
 	default:
+		q.noteState(next.State)
 		q.attr, q.cause = next, nil
 		if q.peer == (verbs.GID{}) && next.State == verbs.StateRTR && q.config.Type != verbs.UD {
 			q.source, q.peer, _ = q.config.Sources.Resolve(&next.AH)

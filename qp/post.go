@@ -25,8 +25,9 @@ func (q *QP) PostSend(wrs []verbs.SendWR) (n int, doorbell bool, err error) {
 		}
 		w := q.sq.Claim(tail + uint64(n))
 		if w == nil {
-			err = errSendQueueFull
-			break
+			doorbell = n > 0 && q.sq.Post(n)
+			q.NoteFull()
+			return n, doorbell, errSendQueueFull
 		}
 		q.writeSend(w, &wrs[n])
 	}

@@ -30,8 +30,10 @@ type Owner interface {
 	Raise(verbs.EventType)
 	// Failed reports a fault that has completed a request in error or ended the QP.
 	Failed(err error)
-	// Dropped reports the first unreliable message that the responder drops for each kind of cause.
-	Dropped(why error)
+	// Warn reports what a program is unlikely to intend, once for each kind of cause.
+	Warn(what error)
+	// Now reads a monotonic clock.
+	Now() time.Duration
 	// Ended says that the QP has entered ERR. The owner must send Farewell, and
 	// detach any Output, before the program can poll.
 	Ended()
@@ -71,19 +73,22 @@ type QP struct {
 	sq queue.Send
 	rq *RecvQueue
 
-	req      requester
-	resp     responder
-	decoder  framing.Decoder
-	frame    frameKind // where the payload of the frame being read goes
-	midway   bool      // the decoder is inside a frame
-	bulk     bool      // the last payload was worth placing directly
-	features uint32    // see Agree
-	general  bool      // nothing is predicted
-	wary     bool      // see Faulted
+	req        requester
+	resp       responder
+	decoder    framing.Decoder
+	frame      frameKind // where the payload of the frame being read goes
+	midway     bool      // the decoder is inside a frame
+	bulk       bool      // the last payload was worth placing directly
+	features   uint32    // see Agree
+	peerMTU    verbs.MTU
+	peerServes uint8
+	general    bool // nothing is predicted
+	wary       bool // see Faulted
 
-	queued    int  // bytes of datagrams in this QP's paths
-	impatient bool // no message may wait for a receive until one is posted
-	reported  [dropCauses]bool
+	queued    int    // bytes of datagrams in this QP's paths
+	impatient bool   // no message may wait for a receive until one is posted
+	reported  uint32 // a bit for each warning that has been given
+	probe     *probe // or nil
 }
 
 // New returns a QP in RESET.
@@ -127,8 +132,11 @@ func New(c Config, owner Owner) (*QP, error) {
 
 // clear gives q the state of a new QP. It keeps its queues and counters.
 func (q *QP) clear() {
+	old := q.probe
 	*q = QP{sq: q.sq, config: q.config, typ: q.typ, owner: q.owner, user: q.user, rq: q.rq, stats: q.stats, queued: q.queued, reported: q.reported}
-	q.general = q.typ != verbs.RC
+	if q.general = q.typ != verbs.RC; old != nil {
+		q.Probe(old.Probes)
+	}
 	if d := q.config.XRCD; d != nil {
 		d.targets[q] = struct{}{}
 		q.turnTo(d.nowhere)
@@ -179,6 +187,9 @@ func (q *QP) Stats() verbs.QPStats {
 	s.QPN, s.Type, s.State, s.Cap = q.config.Num, q.typ, q.attr.State, q.config.Cap
 	s.PeerGID, s.PeerQPN = q.Peer()
 	s.SendQueued, s.RecvQueued = int(q.sq.Posted()-q.sq.Head()), q.rq.Len()
+	if q.attr.State >= verbs.StateRTS { // or else the queue may have been freed
+		s.SendSlots = q.sq.Taken()
+	}
 	return s
 }
 
@@ -211,6 +222,7 @@ func (q *QP) FailSend(status verbs.Status, why error) {
 		q.enterError()
 		return
 	}
+	q.noteState(verbs.StateSQE)
 	q.attr.State = verbs.StateSQE
 	q.flushSends()
 }
@@ -219,6 +231,7 @@ func (q *QP) enterError() {
 	if q.attr.State == verbs.StateErr {
 		return
 	}
+	q.noteState(verbs.StateErr)
 	q.attr.State, q.frame = verbs.StateErr, discarded
 	q.openQueues()
 	q.flushSends()
@@ -245,6 +258,7 @@ func (q *QP) flushReceives() {
 // Reset drops all work and completions, and returns the QP to RESET. A receive
 // taken from a shared queue goes back there.
 func (q *QP) Reset() {
+	q.noteState(verbs.StateReset)
 	q.config.SendCQ.Purge(q.config.Num)
 	q.config.RecvCQ.Purge(q.config.Num)
 	q.rq.leave(q)

@@ -55,6 +55,7 @@ type RecvQueue struct {
 	mu       sync.Mutex // taken only if shared, and after any lock of a QP
 	ring     queue.Recv
 	limit    uint32
+	traced   uint64        // the first receive that is not in the trace
 	returned []receive     // by QPs that were reset in the middle of a message
 	starved  map[*QP]Owner // found it empty since the last post
 }

@@ -1,7 +1,6 @@
 package qp
 
 import (
-	"fmt"
 	"slices"
 
 	"github.com/tcpverbs/tcpverbs/framing"
@@ -70,8 +69,15 @@ func (q *QP) maxReplies() uint32 {
 	return framing.MaxReads
 }
 
-// Agree tells the QP of the features that its peer has too.
-func (q *QP) Agree(features uint32) { q.features = features }
+// Agree tells the QP of its peer's greeting, which has only features that both have or that it offers.
+func (q *QP) Agree(theirs *framing.Greeting) {
+	if q.features, q.peerMTU, q.peerServes = theirs.Features, 0, theirs.Serves; theirs.PathMTU <= uint8(verbs.MTU4096) {
+		q.peerMTU = verbs.MTU(theirs.PathMTU)
+	}
+	if q.Strict() {
+		q.features &^= framing.FeatureDeepReads
+	}
+}
 
 func (q *QP) agreed(feature uint32) bool { return q.features&feature != 0 }
 
@@ -80,7 +86,7 @@ func (q *QP) hasRoomToReply() bool {
 	if s.responses.Tail()-s.unsent < q.maxReplies() {
 		return true
 	}
-	q.refuse(framing.NakInvalidRequest, 0, fmt.Errorf("the peer has more than %d reads and atomics in flight", q.maxReplies()))
+	q.refuse(framing.NakInvalidRequest, 0, framing.CauseDepth.Errorf("the peer has more than %d reads and atomics in flight", q.maxReplies()))
 	return false
 }
 
@@ -163,7 +169,11 @@ func (q *QP) sendVerdicts(out *Output) {
 	}
 	if s.nak {
 		s.nak = false
-		q.control(out, &framing.Header{Opcode: framing.OpNak, MSN: s.ack(), Nak: s.nakCode, RNRTimer: q.attr.MinRNRTimer})
+		h := framing.Header{Opcode: framing.OpNak, MSN: s.ack(), Nak: s.nakCode, RNRTimer: q.attr.MinRNRTimer}
+		if s.refusal != nil && q.agreed(framing.FeatureDetail) {
+			h.Cause = framing.CauseOf(s.refusal.why)
+		}
+		q.control(out, &h)
 	}
 	if s.ready {
 		s.ready = false

@@ -24,7 +24,8 @@ type requester struct {
 	status verbs.Status
 	why    error
 
-	waiting  bool    // for the peer to post a receive
+	waiting  bool // for the peer to post a receive
+	stall    stall
 	refusals int     // of the oldest request, less those that OpReady forgave
 	result   sink    // of the read or atomic that is being answered
 	word     [8]byte // an atomic's, on its way there
@@ -77,6 +78,9 @@ func (q *QP) advance() {
 	r := &q.req
 	for w := q.sendable(); w != nil && w.Class == local; w = q.sendable() {
 		if r.next == r.begun { // and not passed again after a refusal
+			if q.injectIntoRequest(w) {
+				break
+			}
 			if r.status, r.why = verbs.MWBindErr, q.carryOutLocal(w); r.why != nil {
 				break
 			}
@@ -118,6 +122,11 @@ func (q *QP) checkLocal(w *queue.SendWQE, limit uint64) (verbs.Status, error) {
 	case w.Class == fetching && w.Op != verbs.OpRead && w.Total != 8:
 		return verbs.LocLenErr, fmt.Errorf("the result takes 8 bytes, not %d", w.Total)
 	}
+	if q.Strict() {
+		if err := q.checkAgainstPeer(w); err != nil {
+			return verbs.RemInvReqErr, err
+		}
+	}
 	if w.Class == carrying && w.Total <= copyLimit { // it is one frame, and making that checks the keys
 		return verbs.LocProtErr, nil
 	}
@@ -130,6 +139,10 @@ func (q *QP) sendRequest(out *Output) bool {
 	w := q.sendable()
 	if w == nil {
 		return false
+	}
+	if r.next == r.begun && q.probe != nil && q.injectIntoRequest(w) {
+		q.advance()
+		return true
 	}
 	if r.offset == 0 {
 		r.status, r.why = q.checkLocal(w, framing.MaxMessage)

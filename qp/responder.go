@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/trace"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -20,6 +21,7 @@ type responder struct {
 	target   [1]verbs.SGE // of a write
 	held     receive
 	holding  bool
+	stall    stall
 	skipping bool // frames are discarded until the refused request starts again
 
 	replies
@@ -82,7 +84,7 @@ func (q *QP) beginRequest(h *framing.Header) error {
 	switch {
 	case q.typ == verbs.XRCSend:
 		return violation("%v is not for an %v QP", h.Opcode, q.typ)
-	case q.lacksSRQ():
+	case q.lacksSRQ(), q.Strict() && q.refusedStrictly(h):
 	case isSend(h.Opcode):
 		q.beginSend(h)
 	case isWrite(h.Opcode):
@@ -123,7 +125,7 @@ func (q *QP) beginSend(h *framing.Header) {
 }
 
 func tooLong(total uint32, w *receive) error {
-	return fmt.Errorf("a message of %d bytes does not fit the %d of the receive with wr_id %#x", total, w.room, w.id)
+	return framing.CauseLength.Errorf("a message of %d bytes does not fit the %d of the receive with wr_id %#x", total, w.room, w.id)
 }
 
 func (q *QP) beginWrite(h *framing.Header) {
@@ -157,7 +159,7 @@ func (q *QP) misplaced(err error) {
 // needReceive takes a receive, or else turns the request away for now.
 func (q *QP) needReceive() bool {
 	if q.takeReceive() {
-		return true
+		return q.probe == nil || !q.injectIntoArrival()
 	}
 	s := &q.resp
 	if s.skipping = true; q.config.Type == verbs.UC {
@@ -165,6 +167,7 @@ func (q *QP) needReceive() bool {
 		return false
 	}
 	q.stats.RNRRefusals++
+	q.noteStarved()
 	s.starved, s.nak, s.nakCode = true, true, framing.NakRNR
 	return false
 }
@@ -172,7 +175,7 @@ func (q *QP) needReceive() bool {
 func (q *QP) allows(right verbs.Access) bool {
 	if q.attr.Access&right == 0 {
 		q.refuse(framing.NakInvalidRequest, verbs.LocAccessErr,
-			fmt.Errorf("refused the peer's request: qp_access_flags lacks %s", mem.RightName(right)))
+			framing.CauseQPAccess.Errorf("refused the peer's request: qp_access_flags lacks %s", mem.RightName(right)))
 	}
 	return q.attr.Access&right != 0
 }
@@ -205,6 +208,9 @@ func (q *QP) finishRequest(h *framing.Header) {
 			e.SetImm(h.Imm)
 		}
 		q.config.RecvCQ.Commit(e, h.Flags&framing.FlagSolicited != 0)
+	}
+	if q.config.Type == verbs.UC {
+		q.traceMessages(trace.Arrived, q.attr.DestQPN, h.MSN, 1)
 	}
 	q.carriedOut(h.Flags, s.sink.total)
 }
@@ -257,7 +263,7 @@ func (q *QP) atomic(h *framing.Header) {
 	}
 	span, ok := q.user.Resolve(word, right)
 	if h.Addr%8 != 0 || ok && span.Misalignment() != 0 {
-		q.refuse(framing.NakInvalidRequest, 0, fmt.Errorf("refused the peer's atomic: %#x is not aligned to 8 bytes", h.Addr))
+		q.refuse(framing.NakInvalidRequest, 0, framing.CauseAlignment.Errorf("refused the peer's atomic: %#x is not aligned to 8 bytes", h.Addr))
 		return
 	}
 	var old uint64

@@ -18,7 +18,13 @@ func (q *QP) Fresh() (n int, length uint64) {
 func (q *QP) Type() verbs.QPType { return q.config.Type }
 
 // Defer lets n more requests be posted with no doorbell. The owner then owes a call of TakeSends.
-func (q *QP) Defer(n uint64) { q.sq.Defer(n) }
+func (q *QP) Defer(n uint64) {
+	if q.Strict() { // each buffer must be seen as it was posted
+		q.scrutinize()
+	} else {
+		q.sq.Defer(n)
+	}
+}
 
 // TakeSends starts on the requests that have been posted, and returns how many they are.
 func (q *QP) TakeSends() int {
@@ -39,6 +45,16 @@ func (q *QP) TakeSends() int {
 		}
 	}
 	q.req.nextMSN = msn
+	if q.general || locals || q.attr.State != verbs.StateRTS {
+		q.tookUnusual(locals)
+	}
+	return int(q.sq.Tail() - first)
+}
+
+func (q *QP) tookUnusual(locals bool) {
+	if q.TracePosts(); q.Strict() {
+		q.scrutinize()
+	}
 	switch state := q.attr.State; {
 	case state == verbs.StateErr, state == verbs.StateSQE:
 		q.flushSends()
@@ -47,7 +63,6 @@ func (q *QP) TakeSends() int {
 	case locals, q.config.Type == verbs.UD:
 		q.advance()
 	}
-	return int(q.sq.Tail() - first)
 }
 
 func (q *QP) dropSends() {

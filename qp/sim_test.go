@@ -51,8 +51,8 @@ func simulate(t *rapid.T) {
 	faulty := rapid.Bool().Draw(t, "faulty")
 	a, b := newWorld(t, first, func(attr *verbs.QPAttr) { attr.MaxRdAtomic = reads })
 	if deep {
-		a.qp.Agree(framing.FeatureDeepReads)
-		b.qp.Agree(framing.FeatureDeepReads)
+		a.qp.Agree(&framing.Greeting{Features: framing.FeatureDeepReads})
+		b.qp.Agree(&framing.Greeting{Features: framing.FeatureDeepReads})
 	}
 	programs := []*program{newProgram(a, memory), newProgram(b, memory)}
 	amount := rapid.OneOf(rapid.IntRange(0, 50), rapid.IntRange(0, memory), rapid.Just(2*memory))

@@ -112,6 +112,9 @@ func (q *QP) beginFrame(h *framing.Header) error {
 	}
 	reliable := q.config.Type == verbs.RC
 	if reliable {
+		if q.Strict() {
+			q.checkAcknowledged(h.Ack)
+		}
 		if err := q.acknowledge(h.Ack); err != nil || !q.Receiving() {
 			return err
 		}
@@ -240,6 +243,9 @@ func (q *QP) Fill(out *Output) {
 // Sent implements Stream. It completes the requests of a UC queue pair.
 func (q *QP) Sent() {
 	if q.config.Type == verbs.UC {
+		if q.Strict() {
+			q.checkBuffers(q.req.next)
+		}
 		for q.sq.Head() != q.req.next {
 			q.finishSend(verbs.Success)
 		}

@@ -33,7 +33,8 @@ type node struct {
 
 func (n *node) Raise(e verbs.EventType)    { n.events = append(n.events, e) }
 func (n *node) Failed(error)               {}
-func (n *node) Dropped(error)              {}
+func (n *node) Warn(error)                 {}
+func (n *node) Now() time.Duration         { return 0 }
 func (n *node) Ended()                     { n.ended = true }
 func (n *node) StartTimer(d time.Duration) { n.waits = append(n.waits, d) }
 func (n *node) Notify()                    {}

@@ -48,6 +48,12 @@ const (
 	RemOpErr       Status = 11 // the peer's receive was faulty
 	RetryExcErr    Status = 12 // the peer has gone, or did not answer in time
 	RNRRetryExcErr Status = 13 // the peer posted no receive in time
+
+	// Only an injected fault gives these.
+	RemAbortErr    Status = 16
+	FatalErr       Status = 19
+	RespTimeoutErr Status = 20
+	GeneralErr     Status = 21
 )
 
 var statusNames = map[Status]string{
@@ -55,6 +61,7 @@ var statusNames = map[Status]string{
 	WRFlushErr: "WR_FLUSH_ERR", MWBindErr: "MW_BIND_ERR", BadRespErr: "BAD_RESP_ERR", LocAccessErr: "LOC_ACCESS_ERR",
 	RemInvReqErr: "REM_INV_REQ_ERR", RemAccessErr: "REM_ACCESS_ERR", RemOpErr: "REM_OP_ERR",
 	RetryExcErr: "RETRY_EXC_ERR", RNRRetryExcErr: "RNR_RETRY_EXC_ERR",
+	RemAbortErr: "REM_ABORT_ERR", FatalErr: "FATAL_ERR", RespTimeoutErr: "RESP_TIMEOUT_ERR", GeneralErr: "GENERAL_ERR",
 }
 
 func (s Status) String() string { return name(statusNames, "Status", s) }
@@ -113,12 +120,24 @@ const (
 	EventSRQLimit       EventType = 15 // the SRQ fell below its limit
 	EventLastWQEReached EventType = 16 // a failed QP will take no more from its SRQ
 	EventGIDChange      EventType = 18 // the interface has gained or lost an address
+
+	// Only an injected fault gives these.
+	EventPathMig          EventType = 6
+	EventPathMigErr       EventType = 7
+	EventDeviceFatal      EventType = 8
+	EventLIDChange        EventType = 11
+	EventPKeyChange       EventType = 12
+	EventSMChange         EventType = 13
+	EventSRQErr           EventType = 14
+	EventClientReregister EventType = 17
 )
 
 var eventNames = map[EventType]string{
 	EventCQErr: "CQ_ERR", EventQPFatal: "QP_FATAL", EventQPReqErr: "QP_REQ_ERR", EventQPAccessErr: "QP_ACCESS_ERR",
 	EventCommEst: "COMM_EST", EventSQDrained: "SQ_DRAINED", EventSRQLimit: "SRQ_LIMIT_REACHED",
 	EventLastWQEReached: "QP_LAST_WQE_REACHED", EventPortActive: "PORT_ACTIVE", EventPortErr: "PORT_ERR", EventGIDChange: "GID_CHANGE",
+	EventPathMig: "PATH_MIG", EventPathMigErr: "PATH_MIG_ERR", EventDeviceFatal: "DEVICE_FATAL", EventLIDChange: "LID_CHANGE",
+	EventPKeyChange: "PKEY_CHANGE", EventSMChange: "SM_CHANGE", EventSRQErr: "SRQ_ERR", EventClientReregister: "CLIENT_REREGISTER",
 }
 
 func (e EventType) String() string { return name(eventNames, "EventType", e) }

@@ -42,6 +42,7 @@ type QPStats struct {
 
 	Cap        QPCap
 	SendQueued int // requests posted and not yet finished
+	SendSlots  int // those, and the finished ones whose slots no polled completion has freed
 	RecvQueued int // receives posted and not yet used, here or in the SRQ
 
 	// The payload that left and arrived. Writes and sends count where they

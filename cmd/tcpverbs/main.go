@@ -17,5 +17,5 @@ func newRoot() *cobra.Command {
 runs over ordinary TCP. It needs no RDMA card, kernel module, daemon or root.`,
 		Example: `  tcpverbs run -- ibv_devinfo
   tcpverbs doctor`,
-	}, newRun(), newEnv(), newKeygen(), newStat(), newDoctor())
+	}, newRun(), newEnv(), newKeygen(), newStat(), newTrace(), newInject(), newDoctor())
 }

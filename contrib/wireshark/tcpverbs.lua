@@ -18,14 +18,17 @@ local opcodes = { -- the name, and the fields of the extension
 	[0x16] = { "SEND_LAST_INV", { "key" } }, [0x17] = { "SEND_ONLY_INV", { "key" } },
 	[0x1D] = { "ATOMIC_WRITE", { "address", "key", "value" } },
 	[0x64] = { "DATAGRAM", { "qkey", "src_qpn" } }, [0x65] = { "DATAGRAM_IMM", { "qkey", "src_qpn", "imm" } },
-	[0xC0] = { "NAK", { "reason", "rnr_timer" } }, [0xC1] = { "READY" }, [0xC2] = { "START", { "psn" } },
+	[0xC0] = { "NAK", { "reason", "rnr_timer", "cause" } }, [0xC1] = { "READY" }, [0xC2] = { "START", { "psn" } },
 	[0xC3] = { "GOODBYE" }, [0xC4] = { "CM" }, [0xC5] = { "SELECT", { "srq" } },
-	[0x1C] = { "FLUSH", { "addr", "key", "value", "compare" } },
+	[0x1C] = { "FLUSH", atomic },
 }
 local opcode_names = {}
 for code, entry in pairs(opcodes) do opcode_names[code] = entry[1] end
 local kinds = { "RC", "UC", "UD", "CM", "probe", "XRC" }
 local verdicts = { [0] = "offered", "accepted", "not yet", "gone", "wrong peer", "not admitted" }
+local reasons = { [0] = "no receive", "invalid request", "access denied", "bad receive", "wrong PSN" }
+local causes = { "no such key", "another domain's key", "key lacks the right", "outside the region", "memory unmapped",
+	"qp_access_flags lack the right", "too long", "misaligned", "too many reads", "path MTUs differ" }
 local cm_types = { "request", "reply", "ready", "reject", "disconnect" }
 
 local fields, sizes, all = {}, {}, {}
@@ -63,7 +66,8 @@ field("imm", "Immediate", 4, base.HEX)
 field("qkey", "Q_Key", 4, base.HEX)
 field("psn", "PSN", 4)
 field("srq", "SRQ", 4, base.HEX)
-field("reason", "Reason", 1, base.DEC, { [0] = "no receive", "invalid request", "access denied", "bad receive", "wrong PSN" })
+field("reason", "Reason", 1, base.DEC, reasons)
+field("cause", "Cause", 1, base.DEC, causes)
 field("rnr_timer", "RNR timer", 1)
 field("cm_type", "CM message", 1, base.DEC, cm_types)
 local payload = ProtoField.bytes("tcpverbs.payload", "Payload")
@@ -77,6 +81,11 @@ local function add(tree, bytes, at, names)
 	end
 end
 
+local stream, source_port = Field.new("tcp.stream"), Field.new("tcp.srcport")
+local keyed, receivers = {}, {} -- by TCP stream, and by its direction
+function proto.init() keyed, receivers = {}, {} end
+local function direction() return stream().value .. "/" .. source_port().value end
+
 local function preamble(bytes, tree)
 	add(tree, bytes, 4, { "version", "tls" })
 	return "Preamble"
@@ -86,6 +95,7 @@ local function greeting(bytes, tree)
 	add(tree, bytes, 2, { "version", "kind", "verdict" })
 	add(tree, bytes, 8, { "features", "src_qpn", "dst_qpn", "epoch", "session", "peer_session",
 		"request_msn", "response_msn", "request_offset", "response_offset" })
+	receivers[direction()] = bytes(16, 4):uint()
 	return ("Greeting (%s, %s)"):format(kinds[bytes(3, 1):uint()] or "?", verdicts[bytes(4, 1):uint()] or "?")
 end
 
@@ -99,7 +109,18 @@ local function frame(bytes, tree)
 		add(tree, bytes, start, { "cm_type" })
 		return "CM " .. (cm_types[bytes(start, 1):uint()] or "?")
 	end
-	return name == "ACK" and "ACK " .. bytes(12, 2):uint() or name .. " " .. bytes(2, 2):uint()
+	local words, at, length = { name, bytes(name == "ACK" and 12 or 2, 2):uint() }, 16, bytes:len() - start
+	if receivers[direction()] then words[#words + 1] = ("QP=%#x"):format(receivers[direction()]) end
+	for _, part in ipairs(extension or {}) do
+		local value = sizes[part] <= 4 and bytes(at, sizes[part]):uint()
+		if part == "key" then words[#words + 1] = ("key=%#x"):format(value) end
+		if part == "total" then length = value end
+		if part == "reason" then words[#words + 1] = "[" .. (reasons[value] or "?") .. "]" end
+		if part == "cause" and causes[value] then words[#words + 1] = "[" .. causes[value] .. "]" end
+		at = at + sizes[part]
+	end
+	if length > 0 then words[#words + 1] = "len=" .. length end
+	return table.concat(words, " ")
 end
 
 -- Says what starts at the beginning of bytes, and its length, or else nothing. The three cannot be
@@ -113,10 +134,6 @@ local function identify(bytes)
 	local length = bytes(8, 4):uint()
 	if length <= 2 ^ 20 and bytes(15, 1):uint() == 0 then return frame, 16 + bytes(14, 1):uint() + length end
 end
-
-local keyed = {} -- by TCP stream
-local stream = Field.new("tcp.stream")
-function proto.init() keyed = {} end
 
 function proto.dissector(tvb, info, root)
 	local at, seen = 0, {}

@@ -46,6 +46,8 @@ const (
 type Logger struct {
 	level Level
 	now   func() time.Time
+	// Copy, if set before the first message, also gets each line that is printed.
+	Copy func(format string, args ...any)
 
 	mu      sync.Mutex
 	out     io.Writer
@@ -70,6 +72,13 @@ func (l *Logger) Errorf(format string, args ...any) { l.logf(Error, format, args
 // Warnf prints a rate-limited line at level Warn.
 func (l *Logger) Warnf(format string, args ...any) { l.logf(Warn, format, args...) }
 
+// Noticef prints a line at level Warn, with no rate limit.
+func (l *Logger) Noticef(format string, args ...any) {
+	if l.Enabled(Warn) {
+		l.print("", format, args...)
+	}
+}
+
 // Infof prints a line at level Info.
 func (l *Logger) Infof(format string, args ...any) { l.logf(Info, format, args...) }
 
@@ -80,12 +89,17 @@ func (l *Logger) logf(level Level, format string, args ...any) {
 	if !l.Enabled(level) {
 		return
 	}
-	note, ok := l.admit(level)
-	if !ok {
-		return
+	if note, ok := l.admit(level); ok {
+		l.print(note, format, args...)
 	}
+}
+
+func (l *Logger) print(note, format string, args ...any) {
 	// Errors of the Go API carry the prefix already.
 	text := strings.TrimPrefix(fmt.Sprintf(format, args...), "tcpverbs: ")
+	if l.Copy != nil {
+		l.Copy("%s", text)
+	}
 	line := "tcpverbs: " + clip(Escape(strings.TrimSuffix(text, "\n"))) + note + "\n"
 
 	l.mu.Lock()

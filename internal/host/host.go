@@ -8,8 +8,10 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/host/netif"
+	"github.com/tcpverbs/tcpverbs/internal/inject"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
+	"github.com/tcpverbs/tcpverbs/internal/trace"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
@@ -24,6 +26,10 @@ type Host struct {
 	Addr     netip.Addr // its first GID; never IPv4-mapped, never with a zone
 	Iface    netif.Interface
 	Key      *secure.Key // nil for plain text
+
+	// Open sets these.
+	Faults *inject.Set
+	Trace  *trace.Writer // or nil
 
 	view *view
 	gate *gate
@@ -65,6 +71,23 @@ func All(s settings.Settings) ([]*Host, error) {
 		all = append(all, &h)
 	}
 	return all, nil
+}
+
+// Open readies devices from one call of All for use, rather than for listing. They share one set
+// of faults, which has no rules yet.
+func Open(all ...*Host) (err error) {
+	first := all[0]
+	if name := first.Settings.Trace; name != "" {
+		if first.Trace, err = trace.Open(name); err != nil {
+			return fmt.Errorf("TCPVERBS_TRACE: %w", err)
+		}
+		first.Log.Copy = first.Trace.Notef
+	}
+	faults := inject.NewSet(first.Log)
+	for _, h := range all {
+		h.Faults, h.Trace = faults, first.Trace
+	}
+	return nil
 }
 
 // From returns a copy of h whose connections leave from another of the host's addresses.

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/tcpverbs/tcpverbs/internal/host/netif"
+	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // GIDTable is the length of a port's table of GIDs.
@@ -24,6 +25,7 @@ type Port struct {
 type view struct {
 	table atomic.Pointer[netif.Table]
 	iface atomic.Pointer[netif.Interface]
+	downs atomic.Int32 // injected faults that hold the port down
 }
 
 // indexes gives an address the same GID index in all of a process's openings of a device.
@@ -96,6 +98,7 @@ func (h *Host) GID(index int) (addr netip.Addr) {
 // Port returns the port as of the last Refresh.
 func (h *Host) Port() Port {
 	p := Port{Interface: *h.view.iface.Load()}
+	p.Up = p.Up && !h.HeldDown()
 	for i := range p.GIDs {
 		if addr := h.GID(i); addr.IsValid() && h.Owns(addr) {
 			p.GIDs[i] = addr
@@ -103,6 +106,13 @@ func (h *Host) Port() Port {
 	}
 	return p
 }
+
+// HoldDown adds a reason for the port to be down whatever its interface does, or with -1 takes one away.
+// It reports whether that changes HeldDown.
+func (h *Host) HoldDown(change int32) bool { return h.view.downs.Add(change) == max(change, 0) }
+
+// HeldDown reports whether there is such a reason.
+func (h *Host) HeldDown() bool { return h.view.downs.Load() > 0 }
 
 // InterfaceOf returns the interface that has one of the host's addresses.
 func (h *Host) InterfaceOf(addr netip.Addr) netif.Interface {
@@ -137,6 +147,7 @@ func (h *Host) Watch(changed func(before, after Port)) (stop func()) {
 		defer mu.Unlock()
 		h.Refresh()
 		after := h.Port()
+		after.Up = h.view.iface.Load().Up // whoever holds it down raises the events for that
 		changed(before, after)
 		before = after
 	}
@@ -147,6 +158,16 @@ func (h *Host) Watch(changed func(before, after Port)) (stop func()) {
 	}
 	look() // for what has changed since New
 	return stop
+}
+
+// ActiveMTU returns the port's. In strict mode that is the largest that a RoCE packet on the interface could carry.
+func (h *Host) ActiveMTU() verbs.MTU {
+	const headers = 96 // as Linux counts them: GRH, UDP, BTH, XRCETH, AtomicETH and ICRC
+	mtu := verbs.MTU4096
+	for h.Settings.Strict && mtu > verbs.MTU256 && 128<<mtu > h.view.iface.Load().MTU-headers {
+		mtu--
+	}
+	return mtu
 }
 
 // Speed returns the interface's in Mbit/s, or a guess where it has none.

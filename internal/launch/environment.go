@@ -19,12 +19,14 @@ type Variable struct{ Name, Value string }
 // Both lists are needed: the path alone loses to a program's RPATH, and
 // preloading alone misses a dlopen of "libibverbs.so".
 func Environment(libs Libraries, s settings.Settings, getenv func(string) string) ([]Variable, error) {
-	if s.KeyFile != "" { // the program may change its directory
-		path, err := filepath.Abs(s.KeyFile)
-		if err != nil {
-			return nil, fmt.Errorf("key file %s: %w", s.KeyFile, err)
+	for _, file := range []*string{&s.KeyFile, &s.Trace} {
+		if *file != "" { // the program may change its directory
+			path, err := filepath.Abs(*file)
+			if err != nil {
+				return nil, fmt.Errorf("%s: %w", *file, err)
+			}
+			*file = path
 		}
-		s.KeyFile = path
 	}
 	// The user's preloads stay in front: a sanitizer's runtime must be first.
 	preload := strings.FieldsFunc(getenv("LD_PRELOAD"), func(r rune) bool { return r == ':' || r == ' ' })

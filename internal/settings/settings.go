@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
+	"github.com/tcpverbs/tcpverbs/internal/inject"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 )
 
@@ -62,6 +63,9 @@ type Settings struct {
 	CC        string         // empty for the system's
 	Rate      uint64         // bits a second; 0 for no limit
 	Multipath bool
+	Strict    bool
+	Faults    inject.Plan
+	Trace     string // what the names of trace files start with; empty for none
 }
 
 // Default returns the settings of an empty environment.
@@ -133,6 +137,12 @@ var definitions = []Definition{
 		func(s *Settings) *uint64 { return &s.Rate }, parseRate, formatRate),
 	define(Definition{Name: "multipath", Usage: "use Multipath TCP"},
 		func(s *Settings) *bool { return &s.Multipath }, parseSwitch, strconv.FormatBool),
+	define(Definition{Name: "strict", Usage: "fail where a RoCE card would, and report what works by luck"},
+		func(s *Settings) *bool { return &s.Strict }, parseSwitch, strconv.FormatBool),
+	define(Definition{Name: "faults", Arg: "RULES", List: true, Usage: "faults to inject, such as retry_exc:after=100 or drop:1%"},
+		func(s *Settings) *inject.Plan { return &s.Faults }, parseFaults, inject.Plan.String),
+	define(Definition{Name: "trace", Arg: "FILE", Usage: "record verbs, events and requests in FILE.HOST.PID"},
+		func(s *Settings) *string { return &s.Trace }, parseFileName, asIs),
 }
 
 // Definitions returns every setting, in the order of the manual.

@@ -87,7 +87,10 @@ func TestFromEnv(t *testing.T) {
 		"TCPVERBS_LOG=info", "TCPVERBS_KEY_FILE=a=b", "TCPVERBS_CC=reno", "TCPVERBS_RATE=1k", "TCPVERBS_MULTIPATH=on",
 	})
 	require.NoError(t, err)
-	assert.Equal(t, Settings{"lo", PortRange{10, 19}, IOEpoll, LocalAuto, 2 * time.Second, diag.Info, "a=b", nil, "reno", 1000, true}, s)
+	assert.Equal(t, Settings{
+		Addr: "lo", Ports: PortRange{10, 19}, IO: IOEpoll, Local: LocalAuto, Timeout: 2 * time.Second, Log: diag.Info, KeyFile: "a=b",
+		CC: "reno", Rate: 1000, Multipath: true,
+	}, s)
 
 	_, err = FromEnv([]string{"TCPVERBS_KEYFILE=k", "TCPVERBS_IO=x", "TCPVERBS_COLOUR=red"})
 	assert.ErrorContains(t, err, `"TCPVERBS_KEYFILE": did you mean TCPVERBS_KEY_FILE?`)

@@ -13,6 +13,7 @@ import (
 	"unicode"
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
+	"github.com/tcpverbs/tcpverbs/internal/inject"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 )
 
@@ -168,11 +169,21 @@ func parseLevel(s string) (diag.Level, error) {
 // errNoKeyFile is for what a script's unset variable leaves behind.
 var errNoKeyFile = errors.New("want the name of a key file; for plain text, leave the setting out altogether")
 
-// parseKeyFile expands "~/", which a shell leaves alone in --key-file=~/key.
+func parseFaults(s string) (inject.Plan, error) {
+	plan, err := inject.Parse(s)
+	plan.Clears = false // there are no earlier rules
+	return plan, err
+}
+
 func parseKeyFile(s string) (string, error) {
 	if secure.IsKey(s) {
 		return "", errors.New("want the name of the file that holds the key, and not the key itself")
 	}
+	return parseFileName(s)
+}
+
+// parseFileName expands "~/", which a shell leaves alone in --key-file=~/key.
+func parseFileName(s string) (string, error) {
 	if strings.ContainsRune(s, 0) {
 		return "", errors.New("a file name cannot hold a NUL")
 	}

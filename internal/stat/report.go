@@ -39,6 +39,7 @@ type QP struct {
 	Link        string `json:"link"`
 
 	SendQueued   int    `json:"send_queued"`
+	SendSlots    int    `json:"send_slots"`
 	SendCapacity uint32 `json:"send_capacity"`
 	RecvQueued   int    `json:"recv_queued"`
 	RecvCapacity uint32 `json:"recv_capacity"`
@@ -78,7 +79,7 @@ func newDevice(s Snapshot) Device {
 func newQP(s *verbs.QPStats) QP {
 	q := QP{
 		QPN: s.QPN, Type: s.Type.String(), State: s.State.String(), PeerQPN: s.PeerQPN, Connections: s.Connections, Link: string(s.Link),
-		SendQueued: s.SendQueued, SendCapacity: s.Cap.MaxSendWR, RecvQueued: s.RecvQueued, RecvCapacity: s.Cap.MaxRecvWR,
+		SendQueued: s.SendQueued, SendSlots: s.SendSlots, SendCapacity: s.Cap.MaxSendWR, RecvQueued: s.RecvQueued, RecvCapacity: s.Cap.MaxRecvWR,
 		SentMessages: s.SentMessages, SentBytes: s.SentBytes, ReceivedMessages: s.ReceivedMessages, ReceivedBytes: s.ReceivedBytes,
 		RNRWaits: s.RNRWaits, RNRRefusals: s.RNRRefusals, Dropped: s.Dropped, Reconnects: s.Reconnects,
 		ZeroCopySends: s.ZeroCopySends, LastError: s.LastError,

@@ -5,11 +5,13 @@ import (
 	"crypto/rand"
 	"encoding/json"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -27,7 +29,19 @@ const writeLimit = 10 * time.Second
 
 // A Source is an open device. Snapshot is called from another goroutine, and
 // may be running, or about to, when the Source is unregistered.
-type Source interface{ Snapshot() Snapshot }
+type Source interface {
+	Snapshot() Snapshot
+	Inject(rules string) error
+}
+
+// An Order may follow the answer. It is answered in turn by one with Error set, if there was one.
+type Order struct {
+	Inject string `json:"inject,omitempty"`
+	Error  string `json:"error,omitempty"`
+}
+
+// AlsoInject takes the orders for what is no device.
+var AlsoInject atomic.Pointer[func(rules string) error]
 
 // A Snapshot is the state of a device at one moment.
 type Snapshot struct {
@@ -106,7 +120,21 @@ func answer(fd int) {
 	for _, s := range sources {
 		p.Devices = append(p.Devices, newDevice((*s).Snapshot()))
 	}
-	if conn.SetWriteDeadline(time.Now().Add(writeLimit)) == nil {
-		_ = json.NewEncoder(conn).Encode(p) // the reader reports a short answer
+	const longestOrder = 64 << 10
+	var order, reply Order
+	if conn.SetDeadline(time.Now().Add(writeLimit)) != nil || json.NewEncoder(conn).Encode(p) != nil ||
+		json.NewDecoder(io.LimitReader(conn, longestOrder)).Decode(&order) != nil {
+		return // the reader reports a short answer
 	}
+	var err error
+	for _, s := range sources {
+		err = cmp.Or(err, (*s).Inject(order.Inject))
+	}
+	if also := AlsoInject.Load(); also != nil {
+		err = cmp.Or(err, (*also)(order.Inject))
+	}
+	if err != nil {
+		reply.Error = err.Error()
+	}
+	_ = json.NewEncoder(conn).Encode(reply)
 }

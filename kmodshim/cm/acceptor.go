@@ -152,12 +152,18 @@ func (d *acceptor) admit(key sessionKey, hello framing.Greeting, request framing
 	})
 	s.key, s.peerName, s.ends = key, key.name, e
 	id.session, d.sessions[key] = s, s
+	var reason uint16
 	if err := d.m.checkReach(e, key.peer); err != nil {
 		d.m.host.Log.Warnf("rdma_cm: rejecting %v: %v", key.peer, err)
+		reason = ReasonInvalidGID
+	} else if d.m.host.Faults.Fails("cm_reject") {
+		reason = ReasonConsumer
+	}
+	if reason != 0 {
 		id.seen()
 		delete(d.m.placed, id)
 		id.stage = destroyed
-		_ = s.reject(ReasonInvalidGID, nil) // it has just been asked
+		_ = s.reject(reason, nil) // it has just been asked
 	}
 	return s, framing.Accepted
 }

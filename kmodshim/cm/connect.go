@@ -178,7 +178,7 @@ func (id *ID) QPAttr(state verbs.QPState) (verbs.QPAttr, verbs.QPAttrMask, error
 		}
 		return attr, initial | verbs.AttrAccess, nil
 	case verbs.StateRTR:
-		attr.AH, attr.PathMTU, attr.DestQPN, attr.RQPSN = id.path(), verbs.MTU4096, s.theirs.QPN, s.theirs.PSN
+		attr.AH, attr.PathMTU, attr.DestQPN, attr.RQPSN = id.path(), id.dev.ActiveMTU(), s.theirs.QPN, s.theirs.PSN
 		attr.MaxDestRdAtomic = min(serve, framing.MaxReads)
 		return attr, verbs.AttrState | verbs.AttrAH | verbs.AttrPathMTU | verbs.AttrDestQPN | verbs.AttrRQPSN |
 			verbs.AttrMaxDestRdAtomic | verbs.AttrMinRNRTimer, nil

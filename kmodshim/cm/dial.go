@@ -39,7 +39,10 @@ type dialler struct {
 func startActive(id *ID, request framing.CMMessage) *session {
 	ctx, cancel := context.WithCancel(context.Background())
 	s := newSession(id, newActive(request), cancel)
-	s.sync()
+	s.injectIntoRequest()
+	if s.sync(); !s.needsStream() {
+		return s
+	}
 	d := &dialler{
 		s: s, request: request, options: id.m.streamOptions(id.tos), patience: id.m.patience(),
 		slow: map[target]*opening{}, opened: make(chan struct{}, 1),

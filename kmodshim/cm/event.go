@@ -15,16 +15,27 @@ const (
 	AddrResolved    EventType = 0
 	AddrError       EventType = 1
 	RouteResolved   EventType = 2
+	RouteError      EventType = 3
 	ConnectRequest  EventType = 4
 	ConnectResponse EventType = 5
+	ConnectError    EventType = 6
 	Unreachable     EventType = 7
 	Rejected        EventType = 8
 	Established     EventType = 9
 	Disconnected    EventType = 10
+	DeviceRemoval   EventType = 11
 	MulticastJoin   EventType = 12
+	MulticastError  EventType = 13
 	AddrChange      EventType = 14
 	TimewaitExit    EventType = 15
 )
+
+func (t EventType) String() string {
+	return [...]string{
+		"ADDR_RESOLVED", "ADDR_ERROR", "ROUTE_RESOLVED", "ROUTE_ERROR", "CONNECT_REQUEST", "CONNECT_RESPONSE", "CONNECT_ERROR", "UNREACHABLE",
+		"REJECTED", "ESTABLISHED", "DISCONNECTED", "DEVICE_REMOVAL", "MULTICAST_JOIN", "MULTICAST_ERROR", "ADDR_CHANGE", "TIMEWAIT_EXIT",
+	}[t]
+}
 
 // The status of a Rejected event, by InfiniBand's numbers.
 const (

@@ -206,7 +206,9 @@ func (id *ID) Close() {
 
 func (id *ID) raise(e Event) {
 	if id.stage != destroyed {
-		e.ID = id
+		if e.ID = id; id.m.host.Trace != nil {
+			id.m.host.Trace.Notef("rdma_cm event %v status=%d local=%v remote=%v", e.Type, e.Status, id.local, id.remote)
+		}
 		id.handle(e)
 	}
 }

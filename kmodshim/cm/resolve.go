@@ -76,6 +76,9 @@ func (id *ID) ResolveAddr(src, dst netip.AddrPort, limit time.Duration) error {
 		}
 	}
 	hop, err := id.m.route(from, dst.Addr())
+	if err == nil && id.m.host.Faults.Fails("cm_addr_error") {
+		err = errInjected
+	}
 	if err != nil {
 		id.failResolving(err)
 		return nil
@@ -177,6 +180,10 @@ func (id *ID) ResolveRoute() error {
 	defer id.m.unlock()
 	if id.stage != addrResolved {
 		return id.wrongStage("resolve a route")
+	}
+	if id.m.host.Faults.Fails("cm_route_error") {
+		id.raise(injected(RouteError))
+		return nil
 	}
 	id.stage = routeResolved
 	id.raise(Event{Type: RouteResolved})

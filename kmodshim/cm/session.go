@@ -64,7 +64,9 @@ func (s *session) sync() {
 	}
 	if s.timed != s.phase {
 		s.timed = s.phase
-		s.limitPhase()
+		if s.limitPhase(); s.phase == established && s.id.m.host.Faults.Armed() {
+			s.injectIntoConnection()
+		}
 	}
 	if s.needsStream() {
 		s.probe()

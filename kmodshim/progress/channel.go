@@ -16,8 +16,9 @@ const maxSpinCQs = 8
 
 // Channel is a completion channel. The zero value is ready.
 type Channel struct {
-	events notify.Queue[*CQ]
-	waits  pace.Waits
+	events  notify.Queue[*CQ]
+	waits   pace.Waits
+	awaited atomic.Bool // a waiter has gone to sleep since the last event was taken
 
 	few atomic.Pointer[[]*CQ] // the CQs, unless they are more than maxSpinCQs
 
@@ -86,9 +87,15 @@ func (ch *Channel) Spin() bool {
 		eachGroup(cqs, func(g *Group, _ *CQ) {
 			if g.rules.Waited(got); !got {
 				g.release()
+				for _, c := range cqs {
+					if c.group.Load() == g && !c.queue.Armed() && c.vigil.announced == 0 { // and it never was
+						c.watchArming()
+					}
+				}
 			}
 		})
 	}
+	ch.awaited.Store(!got)
 	return got
 }
 
@@ -107,6 +114,7 @@ func eachGroup(cqs []*CQ, f func(*Group, *CQ)) {
 // Take returns the CQ of the oldest event, unless that CQ has been closed meanwhile.
 func (ch *Channel) Take() (*CQ, bool) {
 	ch.waits.End(Now())
+	ch.awaited.Store(false)
 	return ch.events.Take()
 }
 
@@ -117,7 +125,10 @@ func (ch *Channel) Wait(ctx context.Context) (*CQ, error) {
 			return c, nil
 		}
 	}
-	defer func() { ch.waits.End(Now()) }()
+	defer func() {
+		ch.waits.End(Now())
+		ch.awaited.Store(false)
+	}()
 	return ch.events.Wait(ctx)
 }
 

@@ -28,6 +28,8 @@ type CQ struct {
 	polledTo uint64
 	closed   bool
 	timer    *time.Timer
+	spoiled  error // why it has failed, if not by an overrun
+	vigil    vigil
 	wake     chan struct{} // closed for the sleepers at the next completion
 }
 
@@ -190,14 +192,24 @@ func (c *CQ) Close() {
 	}
 }
 
+// SpoilSendCQ fails the QP's send CQ as an overrun would. The caller holds the lock.
+func (q *QP) SpoilSendCQ(why error) {
+	q.sendCQ.spoiled = why
+	q.sendCQ.queue.Spoil()
+}
+
 // failQPs ends the QPs of a CQ that has overrun.
 func (c *CQ) failQPs(g *Group) {
-	c.engine.log.Errorf("a CQ of %d entries overran, so its QPs enter ERR; poll it sooner or make it larger", c.queue.Size())
+	why := c.spoiled
+	if why == nil {
+		why = fmt.Errorf("%w at %d entries", ErrOverrun, c.queue.Size())
+		c.engine.log.Errorf("a CQ of %d entries overran, so its QPs enter ERR; poll it sooner or make it larger", c.queue.Size())
+	}
 	c.engine.config.Overran(c.Owner)
 	(*cqOwner)(c).Arrived()
 	for q := range g.qps {
 		if q.sendCQ == c || q.recvCQ == c {
-			q.Machine.Abort(fmt.Errorf("%w at %d entries", ErrOverrun, c.queue.Size()))
+			q.Machine.Abort(why)
 		}
 	}
 }
@@ -209,6 +221,8 @@ func (c *cqOwner) Notify() {
 	g := c.group.Load()
 	g.armed--
 	c.channel.events.Add((*CQ)(c))
+	c.vigil.announced = c.queue.Polled() + uint64(c.queue.Len())
+	(*CQ)(c).watchArming()
 	g.signals, g.unfinished = append(g.signals, c.channel), true
 }
 

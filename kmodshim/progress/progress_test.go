@@ -65,7 +65,8 @@ type strict struct{ t *testing.T }
 
 func (s strict) Raise(e verbs.EventType)    { s.t.Errorf("event %v", e) }
 func (s strict) Failed(err error)           { s.t.Error(err) }
-func (s strict) Dropped(why error)          { s.t.Error(why) }
+func (s strict) Now() time.Duration         { return progress.Now() }
+func (s strict) Warn(why error)             { s.t.Error(why) }
 func (s strict) Ended()                     { s.t.Error("the QP ended") }
 func (s strict) StartTimer(time.Duration)   { s.t.Error("a request was refused") }
 func (s strict) Route(*verbs.Dest) *qp.Path { return nil }

@@ -42,6 +42,18 @@ func (s *Session) Judge(now Instant, from verbs.GID, offer *framing.Greeting) (_
 	return framing.Accepted, s.epoch
 }
 
+// Explain follows a verdict of WrongPeer. It logs the first, and adds to the answer what the dialler may know.
+func (s *Session) Explain(from verbs.GID, offer, answer *framing.Greeting) {
+	if from == s.peer.GID && offer.SrcQPN != s.peer.QPN && offer.Features&framing.FeatureDetail != 0 {
+		answer.Features, answer.AimedAt = framing.FeatureDetail, s.peer.QPN
+	}
+	if s.peerID == 0 && !s.tethered() && !s.warnedOfStranger {
+		s.warnedOfStranger = true
+		s.config.Log.Warnf("%v: turned away QP %#x of %v, which is aimed at this QP and is not its peer; check dest_qp_num and the GID at both ends",
+			s.owner, offer.SrcQPN, from)
+	}
+}
+
 // Accept makes the offer's connection the link, on which the answer goes first. If the
 // offer's positions cannot be right it reports false, and the connection is to be reset.
 func (s *Session) Accept(now Instant, offer framing.Greeting) (answer framing.Greeting, ok bool) {
@@ -49,15 +61,21 @@ func (s *Session) Accept(now Instant, offer framing.Greeting) (answer framing.Gr
 		return answer, false
 	}
 	answer = s.greeting(framing.Accepted)
-	answer.Features &= offer.Features
+	if answer.Features &= offer.Features; answer.Features&framing.FeatureDetail == 0 {
+		answer.PathMTU, answer.Serves = 0, 0
+	}
 	return answer, true
 }
 
 // greeting returns this side's, for an offer or an answer.
 func (s *Session) greeting(verdict framing.Verdict) framing.Greeting {
 	g := framing.Greeting{
-		Kind: s.config.Kind, Verdict: verdict, Features: framing.FeatureDeepReads | framing.FeatureFlush, SrcQPN: s.config.QPN, DstQPN: s.peer.QPN,
+		Kind: s.config.Kind, Verdict: verdict, Features: framing.FeatureFlush | framing.FeatureDetail, SrcQPN: s.config.QPN, DstQPN: s.peer.QPN,
 		Session: s.id, PeerSession: s.peerID, Epoch: s.epoch,
+	}
+	attr := s.config.QP.Query()
+	if g.PathMTU, g.Serves = uint8(attr.PathMTU), attr.MaxDestRdAtomic; !s.config.QP.Strict() {
+		g.Features |= framing.FeatureDeepReads
 	}
 	if s.KeepsLink() {
 		g.Features, g.Token = g.Features|framing.FeatureToken, s.tether.Token

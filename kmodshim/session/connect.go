@@ -86,6 +86,11 @@ func (s *Session) turnedAway(why error, span time.Duration) {
 	if s.trouble = why; errors.Is(why, errNotYet) {
 		if s.failAt = 0; !s.reliable() {
 			limit = min(limit, notReadyLimit)
+		} else if retry := s.retryTime(); s.config.QP.Strict() && retry != 0 && s.peerID == 0 {
+			limit, why = retry, fmt.Errorf("strict: timeout and retry_cnt allow %v, and %w", retry, why)
+		} else if span > time.Second && s.peerID == 0 && !s.warnedOfWait && s.config.QP.Outstanding() {
+			s.warnedOfWait = true
+			s.config.Log.Warnf("%v: a request has waited a second: %v", s.owner, why)
 		}
 	}
 	if limit != 0 && span > limit && s.config.QP.Outstanding() {

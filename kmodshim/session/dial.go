@@ -24,7 +24,7 @@ var (
 	// ErrGone is the verdict of that name.
 	ErrGone      = MarkAbsent(errors.New("the peer has no such QP, or it is in ERR or was reset"))
 	errWrongPeer = MarkAbsent(errors.New("the peer's QP is of another type, or is not aimed at this address and QP; address translation needs rdma_cm"))
-	errNotYet    = errors.New("the peer's QP has not reached RTR")
+	errNotYet    = errors.New("the peer's QP has not reached RTR, or its port is down")
 )
 
 type absence struct{ error }
@@ -47,6 +47,9 @@ func CheckAnswer(offer, answer *framing.Greeting) error {
 	case framing.NotYet:
 		return errNotYet
 	case framing.WrongPeer:
+		if answer.AimedAt != 0 {
+			return MarkAbsent(fmt.Errorf("the peer's QP is not aimed at this address and QP: its dest_qp_num is %#x", answer.AimedAt))
+		}
 		return errWrongPeer
 	default:
 		return ErrGone

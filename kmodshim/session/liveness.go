@@ -3,6 +3,7 @@ package session
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"time"
 )
 
@@ -66,6 +67,9 @@ func (s *Session) limit() time.Duration {
 	if retry == 0 && s.reliable() {
 		return 0
 	}
+	if s.config.QP.Strict() && s.reliable() { // a shorter silence cannot be told from the time between checks
+		return max(retry, 2*CheckInterval(s.config.Timeout))
+	}
 	return max(retry, s.config.Timeout)
 }
 
@@ -102,7 +106,9 @@ func (s *Session) Check(now Instant, late time.Duration) bool {
 		if s.linked {
 			s.LinkFailed(now, ErrSilent)
 		}
-		s.alive = now
+		if s.alive = now; s.config.QP.Strict() && s.reliable() {
+			why = fmt.Errorf("strict: timeout and retry_cnt allow %v, and %w", s.retryTime(), why)
+		}
 		s.giveUp(noAnswer(silence, why))
 	case h.Stuck():
 		s.LinkFailed(now, ErrSilent)

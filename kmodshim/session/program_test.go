@@ -39,7 +39,8 @@ type qpOwner struct{ n *node }
 
 func (o qpOwner) Raise(verbs.EventType)      {}
 func (o qpOwner) Failed(err error)           { o.n.t.Logf("%v: %v", o.n, err) }
-func (o qpOwner) Dropped(why error)          { o.n.t.Logf("%v: %v", o.n, why) }
+func (o qpOwner) Now() time.Duration         { return 0 }
+func (o qpOwner) Warn(why error)             { o.n.t.Logf("%v: %v", o.n, why) }
 func (o qpOwner) Ended()                     { o.n.ended = true }
 func (o qpOwner) StartTimer(d time.Duration) { o.n.later(d, o.n.qp.Timer) }
 func (o qpOwner) Route(*verbs.Dest) *qp.Path { return nil }

@@ -67,9 +67,10 @@ type Config struct {
 
 // Session is what outlives a QP's connections. The one that carries its frames is its link.
 type Session struct {
-	config  Config
-	owner   Owner
-	resumes uint64
+	config                         Config
+	owner                          Owner
+	resumes                        uint64
+	warnedOfStranger, warnedOfWait bool
 	state
 }
 
@@ -127,7 +128,7 @@ func (s *Session) bind(now Instant, theirs *framing.Greeting) error {
 		s.config.Log.Warnf("%v: dropped a connection: %v", s.owner, err)
 		return err
 	}
-	if s.config.QP.Agree(theirs.Features); s.linked {
+	if s.config.QP.Agree(theirs); s.linked {
 		s.owner.DropLink()
 	}
 	if s.peerID != 0 {

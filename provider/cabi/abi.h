@@ -154,6 +154,7 @@ struct tv_standby {
 	X(attach, (void)) \
 	X(start, (struct tv_mailbox *, struct tv_descriptors *)) \
 	X(refuse, (struct tv_context *, char *verb, int code, char *reason)) \
+	X(note_full, (struct tv_qp *)) \
 	X(count_devices, (int *)) \
 	X(device_guid, (char *name, uint64_t *)) \
 	X(open_device, (struct tv_context *, char *name)) \

@@ -12,6 +12,8 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/internal/inject"
+	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 	"github.com/tcpverbs/tcpverbs/provider/cabi/internal/discovery"
@@ -29,6 +31,9 @@ func startCM() (*ucma.Server, error) {
 	defer cmStart.Unlock()
 	if cmServer.Load() == nil {
 		devices, err := findDevices()
+		if err == nil {
+			err = host.Open(devices...)
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -37,7 +42,18 @@ func startCM() (*ucma.Server, error) {
 			guids = append(guids, h.GUID())
 			h.Watch(func(_, _ host.Port) { manager.AddressesChanged() })
 		}
-		cmServer.Store(ucma.New(manager, guids, ownMemory{}, devices[0].Log))
+		h := devices[0]
+		_, _ = h.Faults.Add(h.Settings.Faults) // one plan always fits
+		stat.AlsoInject.Store(new(func(rules string) error {
+			plan, err := inject.Parse(rules)
+			if err == nil {
+				_, err = h.Faults.Add(plan)
+			}
+			return err
+		}))
+		server := ucma.New(manager, guids, ownMemory{}, h.Log)
+		server.Trace = h.Trace
+		cmServer.Store(server)
 	}
 	return cmServer.Load(), nil
 }

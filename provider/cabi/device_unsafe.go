@@ -164,7 +164,7 @@ func tv_go_query_port(context *C.struct_tv_context, port C.uint32_t, attr *C.str
 	}
 	*attr = C.struct_ibv_port_attr{
 		state: C.IBV_PORT_ACTIVE, phys_state: linkUp, link_layer: C.IBV_LINK_LAYER_ETHERNET,
-		max_mtu: uint32(d.limits.MTU), active_mtu: uint32(d.limits.MTU), max_msg_sz: C.uint32_t(d.limits.MaxMessage),
+		max_mtu: C.IBV_MTU_4096, active_mtu: uint32(d.Attr().MTU), max_msg_sz: C.uint32_t(d.limits.MaxMessage),
 		port_cap_flags: discovery.CapMask,
 		lid:            C.uint16_t(d.GID().LID()), gid_tbl_len: host.GIDTable, pkey_tbl_len: 1, max_vl_num: 1,
 	}
@@ -174,7 +174,7 @@ func tv_go_query_port(context *C.struct_tv_context, port C.uint32_t, attr *C.str
 	if attr.active_width, attr.active_speed = C.uint8_t(width), C.uint8_t(speed); !p.Up {
 		attr.state, attr.phys_state = C.IBV_PORT_DOWN, linkOff
 	}
-	if d.Addr().Is6() {
+	if d.Addr().Is6() || h.Settings.Strict {
 		attr.flags = C.IBV_QPF_GRH_REQUIRED
 	}
 	*mbps = C.uint64_t(p.Speed())

@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"unsafe"
 
+	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
@@ -29,6 +30,8 @@ type device struct {
 	mu     sync.Mutex
 	newest *link  // of the list of handles, which starts with the device's own
 	last   uint32 // the last handle number given
+
+	lastRefusal atomic.Pointer[C.char]
 
 	xrcMu sync.Mutex
 	xrcds map[fileID]*sharedXRCD
@@ -150,5 +153,10 @@ func tv_go_refuse(context *C.struct_tv_context, verb *C.char, code C.int, reason
 	if code == C.EOPNOTSUPP || code == C.ENOMEM {
 		newError = fault.Limit
 	}
-	return deviceOf(context).errno(C.GoString(verb), newError(syscall.Errno(code), "%s", C.GoString(reason)))
+	d, name, err := deviceOf(context), C.GoString(verb), newError(syscall.Errno(code), "%s", C.GoString(reason))
+	// The log's own lines are traced anyway. A program may spin on a full queue.
+	if t := bridge.Device(d.Device).Host().Trace; t != nil && fault.Quiet(err) && d.lastRefusal.Swap(reason) != reason {
+		t.Notef("%s: %v", name, err)
+	}
+	return d.errno(name, err)
 }

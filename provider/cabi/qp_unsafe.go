@@ -127,6 +127,12 @@ func tv_go_limit_rate(cqp *C.struct_tv_qp, c *C.struct_ibv_qp_rate_limit_attr) C
 	return qp.dev.errno(verb, qp.obj.Modify(verbs.QPAttr{RateLimit: uint32(c.rate_limit)}, verbs.AttrRateLimit))
 }
 
+//export tv_go_note_full
+func tv_go_note_full(c *C.struct_tv_qp) C.int {
+	bridge.QP(qpOf(c).obj).NoteFull()
+	return 0
+}
+
 //export tv_go_query_qp
 func tv_go_query_qp(cqp *C.struct_tv_qp, c *C.struct_ibv_qp_attr) C.int {
 	a := qpOf(cqp).obj.Query()

@@ -3,6 +3,7 @@ package mem
 import (
 	"fmt"
 
+	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -57,19 +58,19 @@ func (u *User) Explain(sge verbs.SGE, want verbs.Access) error {
 	key := sge.LKey
 	switch g := u.Domain.table.lookup(key); {
 	case g == nil:
-		return fmt.Errorf("key %#x is not registered", key)
+		return framing.CauseKey.Errorf("key %#x is not registered", key)
 	case g.domain != u.Domain:
-		return fmt.Errorf("key %#x is of another protection domain", key)
+		return framing.CauseDomain.Errorf("key %#x is of another protection domain", key)
 	case g.window != nil && want&remoteRights == 0:
 		return fmt.Errorf("key %#x is a window's, which is no lkey", key)
 	case g.region == nil:
-		return fmt.Errorf("the window of key %#x is not bound", key)
+		return framing.CauseKey.Errorf("the window of key %#x is not bound", key)
 	case g.user != nil && g.user != u:
-		return fmt.Errorf("the window of key %#x is bound through another QP", key)
+		return framing.CauseDomain.Errorf("the window of key %#x is bound through another QP", key)
 	case g.access&want != want:
-		return fmt.Errorf("key %#x lacks %s", key, RightName(want))
+		return framing.CauseRight.Errorf("key %#x lacks %s", key, RightName(want))
 	case !g.covers(sge.Addr, uint64(sge.Length)):
-		return fmt.Errorf("key %#x covers %d bytes at %#x, not %d at %#x", key, g.Length, g.IOVA, sge.Length, sge.Addr)
+		return framing.CauseRange.Errorf("key %#x covers %d bytes at %#x, not %d at %#x", key, g.Length, g.IOVA, sge.Length, sge.Addr)
 	}
-	return fmt.Errorf("the %d bytes at %#x under key %#x are no longer all mapped with that access", sge.Length, sge.Addr, key)
+	return framing.CauseUnmapped.Errorf("the %d bytes at %#x under key %#x are no longer all mapped with that access", sge.Length, sge.Addr, key)
 }

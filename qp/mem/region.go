@@ -53,7 +53,11 @@ func (d *Domain) insert(g *grant) (*Region, error) {
 	region := g.region
 	d.table.mu.Lock()
 	defer d.table.mu.Unlock()
+	if err := repin(nil, g); err != nil {
+		return nil, err
+	}
 	if err := d.table.insert(g); err != nil {
+		_ = repin(g, nil) // it only frees
 		return nil, err
 	}
 	region.key, region.grant = g.key, g
@@ -110,6 +114,9 @@ func (r *Region) Change(d *Domain, span Range, access verbs.Access) error {
 	if err := r.checkFree(); err != nil {
 		return err
 	}
+	if err := repin(r.grant, g); err != nil {
+		return err
+	}
 	watched.remove(r.grant.pages)
 	g.key, r.grant = r.key, g
 	watched.add(g.pages)
@@ -125,6 +132,7 @@ func (r *Region) Close() error {
 		return err
 	}
 	r.table.remove(r.key)
+	_ = repin(r.grant, nil) // it only frees
 	watched.remove(r.grant.pages)
 	r.grant = nil
 	return nil

@@ -31,6 +31,8 @@ const (
 // Table maps keys to what they grant. A key is 32 random bits, drawn until its
 // upper 24 fall on a free slot, so a lookup never probes. The zero value is empty.
 type Table struct {
+	Strict bool // regions count against the memlock limit
+
 	slots atomic.Pointer[[]atomic.Pointer[grant]] // a power of two long, and under half full
 
 	mu   sync.Mutex // guards changes to slots, and to every Region and Window

@@ -28,8 +28,8 @@ type CQOwner interface {
 // CQConfig is what a CQ is made with.
 type CQConfig struct {
 	Size          int
-	Clock         func() time.Duration // stamps completions, if not nil
-	IgnoreOverrun bool                 // a full queue drops its oldest entry
+	Stamp         func(*CQE) // if not nil, sees each completion before a poller can
+	IgnoreOverrun bool       // a full queue drops its oldest entry
 }
 
 type arming uint8
@@ -109,8 +109,7 @@ func (q *CQ) makeRoom() bool {
 		case q.config.IgnoreOverrun:
 			q.Shared.Head.CompareAndSwap(head, head+headStep)
 		default:
-			q.overrun = true
-			q.owner.Overrun()
+			q.Spoil()
 		}
 	}
 	return false
@@ -121,8 +120,8 @@ func (q *CQ) Commit(e *CQE, solicited bool) {
 	if q.overrun {
 		return
 	}
-	if q.config.Clock != nil {
-		e.Timestamp = q.config.Clock()
+	if q.config.Stamp != nil {
+		q.config.Stamp(e)
 	}
 	q.tail++
 	failed := e.Status != uint32(verbs.Success)
@@ -172,6 +171,17 @@ func (q *CQ) Purge(qpn uint32) {
 	}
 	q.Shared.Head.Store(kept * headStep)
 }
+
+// Spoil makes the queue take nothing more, as an overrun does.
+func (q *CQ) Spoil() {
+	if !q.overrun {
+		q.overrun = true
+		q.owner.Overrun()
+	}
+}
+
+// Polled returns how many entries have ever been taken out.
+func (q *CQ) Polled() uint64 { return q.head() }
 
 // Overrun reports whether the queue has overrun. It then takes nothing more.
 func (q *CQ) Overrun() bool { return q.overrun }

@@ -2,6 +2,7 @@ package queue
 
 import (
 	"math"
+	"sort"
 	"sync/atomic"
 	"unsafe"
 
@@ -91,6 +92,12 @@ func (s *Send) Claim(pos uint64) *SendWQE {
 	w := s.At(pos)
 	publish(&w.FreedAt, Unfinished)
 	return w
+}
+
+// Taken returns how many slots are not free.
+func (s *Send) Taken() int {
+	posted, polled := s.Posted(), s.cq.Shared.Head.Load()
+	return sort.Search(int(min(posted, uint64(s.Shared.Depth))), func(i int) bool { return s.At(posted-1-uint64(i)).FreedAt.Load() <= polled })
 }
 
 // Head returns the position of the oldest request.

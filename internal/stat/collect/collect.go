@@ -43,22 +43,30 @@ type Unread struct {
 // All reads every process that this user may, in whichever network namespace.
 func All() (Report, error) {
 	sockets, err := allSockets()
-	return read(sockets), err
+	return read(sockets, nil), err
 }
 
 // Here is All for this network namespace alone.
 func Here() Report {
 	sockets, _ := socketsIn(self) // without /proc there are none
-	return read(sockets)
+	return read(sockets, nil)
 }
 
 // One reads one process. It is an error if that fails.
-func One(pid int) (Report, error) {
+func One(pid int) (Report, error) { return one(pid, nil) }
+
+// Inject gives one process rules for faults.
+func Inject(pid int, rules string) error {
+	_, err := one(pid, &stat.Order{Inject: rules})
+	return err
+}
+
+func one(pid int, order *stat.Order) (Report, error) {
 	sockets, err := socketsOf(pid)
 	if err != nil {
 		return Report{}, err
 	}
-	r := read(sockets)
+	r := read(sockets, order)
 	switch {
 	case len(r.Processes) > 0:
 		return r, nil
@@ -68,14 +76,14 @@ func One(pid int) (Report, error) {
 	return r, fmt.Errorf("process %d has no tcpverbs device in use", pid)
 }
 
-func read(sockets []socket) Report {
+func read(sockets []socket, order *stat.Order) Report {
 	processes, errs := make([]stat.Process, len(sockets)), make([]error, len(sockets))
 	var wg sync.WaitGroup
 	turns := make(chan struct{}, atOnce)
 	for i, s := range sockets {
 		turns <- struct{}{}
 		wg.Go(func() {
-			processes[i], errs[i] = s.ask()
+			processes[i], errs[i] = s.ask(order)
 			<-turns
 		})
 	}
@@ -100,7 +108,7 @@ var errGone = errors.New("gone")
 
 // ask reads a process. The PID is set even with an error. It and the UID come
 // from the kernel, not from the answer.
-func (s socket) ask() (stat.Process, error) {
+func (s socket) ask(order *stat.Order) (stat.Process, error) {
 	p := stat.Process{PID: s.innerPID}
 	conn, err := s.dial()
 	if errors.Is(err, syscall.ECONNREFUSED) {
@@ -136,6 +144,16 @@ func (s socket) ask() (stat.Process, error) {
 	}
 	for _, d := range p.Devices {
 		slices.SortFunc(d.QPs, func(a, b stat.QP) int { return cmp.Compare(a.QPN, b.QPN) })
+	}
+	if order == nil {
+		return p, nil
+	}
+	var reply stat.Order
+	if json.NewEncoder(conn).Encode(order) != nil || json.NewDecoder(io.LimitReader(conn, answerSize)).Decode(&reply) != nil {
+		return p, errors.New("it is ending, or its release of tcpverbs takes no faults")
+	}
+	if reply.Error != "" {
+		return p, errors.New(reply.Error)
 	}
 	return p, nil
 }

@@ -60,9 +60,9 @@ func qpRows(qps []stat.QP) string {
 			tcp = fmt.Sprintf("%s\t%d\t%d", micros(q.TCP.RTTMicros), q.TCP.Window, q.TCP.Retransmits)
 		}
 		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%d/%d\t%s\t%s\t%s\t%s\t%s\t%s\t%d\t%s\n",
-			qpn(q.QPN), diag.Escape(q.Type), diag.Escape(q.State), peer, diag.Escape(cmp.Or(q.Link, "-")), q.SendQueued, q.SendCapacity, recvDepth(q),
+			qpn(q.QPN), diag.Escape(q.Type), diag.Escape(q.State), peer, diag.Escape(cmp.Or(q.Link, "-")), max(q.SendQueued, q.SendSlots), q.SendCapacity, recvDepth(q),
 			short(q.SentMessages), short(q.SentBytes), short(q.ReceivedMessages), short(q.ReceivedBytes),
-			short(q.RNRWaits), q.Reconnects, tcp)
+			short(q.RNRWaits)+"/"+short(q.RNRRefusals), q.Reconnects, tcp)
 	}
 	_ = w.Flush() // a Builder takes everything
 	for _, q := range qps {

@@ -204,7 +204,7 @@ static int wr_complete(struct ibv_qp_ex *ex)
 		struct tv_batch spoiled = qp->batch;
 
 		wr_abort(ex);
-		return tv_result(spoiled.error) ?: tv_refuse_post(context, "ibv_wr_complete", spoiled.mistake, qp->sends.ring);
+		return tv_result(spoiled.error) ?: tv_refuse_send(qp, "ibv_wr_complete", spoiled.mistake);
 	}
 	return tv_publish(&qp->sends, qp->batch.tail) ? tv_hot_call(context, TV_RING_SEND, qp->sends.doorbell, NULL) : 0;
 }

@@ -20,7 +20,7 @@ void tv_await_queue(struct tv_queue *queue)
 			sched_yield();
 }
 
-int tv_refuse_post(struct ibv_context *context, const char *verb, enum tv_mistake mistake, const struct tv_work_ring *ring)
+static int refuse_post(struct ibv_context *context, const char *verb, enum tv_mistake mistake, const struct tv_work_ring *ring)
 {
 	static const char *const reasons[] = {
 		[TV_SEND_STATE] = "the QP takes sends from RTS on, unless it is of a type that takes none",
@@ -49,6 +49,13 @@ int tv_refuse_post(struct ibv_context *context, const char *verb, enum tv_mistak
 		reason = text;
 	}
 	return tv_refuse(context, verb, mistake >= TV_SEND_FULL ? ENOMEM : EINVAL, reason);
+}
+
+int tv_refuse_send(struct tv_qp *qp, const char *verb, enum tv_mistake mistake)
+{
+	if (mistake == TV_SEND_FULL)
+		TV_CALL(qp->ibv.qp_base.context, note_full, qp);
+	return refuse_post(qp->ibv.qp_base.context, verb, mistake, qp->sends.ring);
 }
 
 enum tv_mistake tv_set_binding(struct tv_send_wqe *wqe, const struct ibv_mw *mw, enum ibv_mw_type type, uint32_t tag,
@@ -148,7 +155,7 @@ static inline __attribute__((always_inline)) int send_chain(struct tv_qp *qp, st
 	if (tv_publish(&qp->sends, tail))
 		tv_ring(TV_RING_SEND, qp->sends.doorbell);
 	tv_leave();
-	return TV_UNLIKELY(mistake) ? tv_refuse_post(context, verb, mistake, qp->sends.ring) : 0;
+	return TV_UNLIKELY(mistake) ? tv_refuse_send(qp, verb, mistake) : 0;
 }
 
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
@@ -216,7 +223,7 @@ static inline __attribute__((always_inline)) int receive_chain(struct ibv_contex
 		tv_leave();
 	}
 	if (TV_UNLIKELY(!rc && mistake && wr))
-		rc = tv_refuse_post(context, shared ? "ibv_post_srq_recv" : "ibv_post_recv", mistake, queue->ring);
+		rc = refuse_post(context, shared ? "ibv_post_srq_recv" : "ibv_post_recv", mistake, queue->ring);
 	if (TV_UNLIKELY(rc) && bad)
 		*bad = wr;
 	return rc;

@@ -64,7 +64,7 @@ enum tv_mistake {
 };
 
 /* Logs the mistake, and returns its errno. */
-int tv_refuse_post(struct ibv_context *context, const char *verb, enum tv_mistake mistake, const struct tv_work_ring *ring);
+int tv_refuse_send(struct tv_qp *qp, const char *verb, enum tv_mistake mistake);
 
 /* Whether the send queue would take such a request at a position. */
 static inline enum tv_mistake tv_check_send(const struct tv_qp *qp, uint64_t position, unsigned opcode, unsigned flags)

@@ -194,8 +194,7 @@ func (c *call) join(args *joinIPMcast) error {
 		if err != nil {
 			return err
 		}
-		group := framing.CMMessage{QPN: verbs.MulticastQPN, QKey: cm.UDQKey}
-		e := &event{resp: eventRespOf(cm.Event{Type: cm.MulticastJoin, Peer: group, Path: path}, framing.CMSpaceUDP), owner: id}
+		e := &event{resp: eventRespOf(id.JoinEvent(path), framing.CMSpaceUDP), owner: id}
 
 		c.mu.Lock()
 		defer c.mu.Unlock()

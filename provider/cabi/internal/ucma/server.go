@@ -4,6 +4,7 @@
 package ucma
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/trace"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 )
 
@@ -23,6 +25,8 @@ type Memory interface {
 
 // Server serves every event channel of a process. It is safe for concurrent use.
 type Server struct {
+	Trace *trace.Writer // or nil
+
 	manager *cm.Manager
 	guids   []uint64 // by which librdmacm finds each of the manager's devices among those of libibverbs
 	memory  Memory
@@ -147,7 +151,10 @@ func (s *Server) Write(fd int, p []byte) error {
 	if !ok {
 		return fault.Limit(syscall.ENOSYS, "rdma_cm: command %d is not supported", c.header.Cmd)
 	}
-	if err = cmd.run(&c); err == nil || errors.Is(err, errNoEvent) {
+	if err = cmd.run(&c); c.header.Cmd != cmdGetEvent {
+		s.Trace.Notef("%s = %v", cmd.name, cmp.Or(err, errNone))
+	}
+	if err == nil || errors.Is(err, errNoEvent) {
 		return err
 	}
 	return fmt.Errorf("%s: %w", cmd.name, err)
@@ -228,3 +235,5 @@ func (h *handles[T]) remove(handle uint32, object T) {
 		h.objects[handle], h.free = none, append(h.free, handle)
 	}
 }
+
+var errNone = errors.New("ok")

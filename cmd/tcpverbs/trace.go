@@ -1,0 +1,33 @@
+package main
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/tcpverbs/tcpverbs/internal/cli"
+	"github.com/tcpverbs/tcpverbs/internal/trace/view"
+)
+
+func newTrace() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "trace [--perfetto] FILE...",
+		Short: "Print the traces that --trace has recorded",
+		Long: `Trace merges the files of a job's processes, and prints them in the order of time.
+The name that was given to --trace stands for all of its files.`,
+		Example: `  tcpverbs run --trace job -- mpirun -n 2 ./program
+  tcpverbs trace job
+  tcpverbs trace --perfetto job > timeline.json`,
+		Args: cobra.MinimumNArgs(1),
+	}
+	perfetto := cmd.Flags().Bool("perfetto", false, "print a timeline that Perfetto opens")
+	cmd.RunE = cli.Work(func(cmd *cobra.Command, names []string) error {
+		job, err := view.Read(names)
+		switch {
+		case err != nil:
+			return err
+		case *perfetto:
+			return job.Perfetto(cmd.OutOrStdout())
+		}
+		return job.Text(cmd.OutOrStdout())
+	})
+	return cmd
+}

@@ -1,0 +1,122 @@
+package trace
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"regexp"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/internal/fds"
+)
+
+type file struct {
+	Header
+	_       [HeaderSize - unsafe.Sizeof(Header{})]byte
+	notes   [Notes]Note
+	records [Records]Record
+}
+
+var _ [FileSize]byte = [unsafe.Sizeof(file{})]byte{}
+
+// Writer adds to this process's file. It is safe for concurrent use. A nil Writer takes notes, and drops them.
+type Writer struct {
+	file           *file
+	notes, records atomic.Uint64
+	now            atomic.Int64
+}
+
+var writers = struct {
+	sync.Mutex
+	of map[string]*Writer
+}{of: map[string]*Writer{}}
+
+// Open returns the writer of the file NAME.HOST.PID, which it makes at the first call and keeps for good.
+// No file is ever replaced.
+func Open(name string) (w *Writer, err error) {
+	writers.Lock()
+	defer writers.Unlock()
+	if writers.of[name] == nil {
+		fds.Briefly(func() { w, err = create(name) })
+		if err != nil {
+			return nil, err
+		}
+		writers.of[name] = w
+	}
+	return writers.of[name], nil
+}
+
+func create(name string) (*Writer, error) {
+	host, _ := os.Hostname()
+	first := fmt.Sprintf("%s.%s.%d", name, strings.ReplaceAll(host, "/", "_"), os.Getpid())
+	fd, path, err := -1, first, error(unix.EEXIST)
+	for i := 1; errors.Is(err, unix.EEXIST); i++ {
+		if i > 1 {
+			path = fmt.Sprint(first, ".", i)
+		}
+		fd, err = unix.Open(path, unix.O_RDWR|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+	}
+	if err != nil {
+		return nil, &os.PathError{Op: "create", Path: path, Err: err}
+	}
+	defer unix.Close(fd) //nolint:errcheck // the mapping keeps the file
+	// A store to a hole would end the process once the disk is full.
+	var mapped []byte
+	zeros := make([]byte, 64<<10)
+	for done, n := 0, 0; done < FileSize && err == nil; done += n {
+		n, err = unix.Write(fd, zeros[:min(len(zeros), FileSize-done)])
+	}
+	if err == nil {
+		mapped, err = unix.Mmap(fd, 0, FileSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE)
+	}
+	if err != nil {
+		_ = unix.Unlink(path) // it is ours, and of no use
+		return nil, &os.PathError{Op: "fill", Path: path, Err: err}
+	}
+	f := (*file)(unsafe.Pointer(&mapped[0]))
+	command, _ := os.ReadFile("/proc/self/comm")
+	f.PID = uint64(os.Getpid())
+	copy(f.Host[:], host)
+	copy(f.Command[:], strings.TrimSpace(string(command)))
+	copy(f.Magic[:], Magic)
+	return &Writer{file: f}, nil
+}
+
+var clockStart = time.Now()
+
+// Tick reads the clock for the records that follow. One reading serves a whole batch.
+func (w *Writer) Tick() { w.now.Store(clockStart.UnixNano() + int64(time.Since(clockStart))) }
+
+// keys finds memory keys and Q_Keys, which let their holder in.
+var keys = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`(?i)(key(?: is)?[ =]0x)[0-9a-f]*([0-9a-f]{4})\b`) })
+
+// Notef adds a line of text.
+func (w *Writer) Notef(format string, args ...any) {
+	if w == nil {
+		return
+	}
+	text := keys().ReplaceAllString(fmt.Sprintf(format, args...), "$1..$2")
+	w.Tick()
+	serial := w.notes.Add(1)
+	n := &w.file.notes[serial%Notes]
+	n.Stamp = Stamp{Time: w.now.Load()}
+	clear(n.Text[copy(n.Text[:], text):])
+	n.Serial = serial
+}
+
+// Reserve returns the first of the serial numbers for n records.
+func (w *Writer) Reserve(n uint64) uint64 { return w.records.Add(n) - n + 1 }
+
+// Begin returns the empty record of a serial number. The caller fills it in, and then sets its Serial.
+func (w *Writer) Begin(serial uint64, kind Kind, qpn, peer uint32) *Record {
+	r := &w.file.records[serial%Records]
+	*r = Record{}
+	r.Time, r.Kind, r.QPN, r.Peer = w.now.Load(), kind, qpn, peer
+	return r
+}

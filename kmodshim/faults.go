@@ -1,0 +1,142 @@
+package kmodshim
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/internal/inject"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// This file does the injected harm that reaches beyond a QP's own queues.
+
+var errPortDown = fmt.Errorf("the port is down: %w", qp.ErrInjected)
+
+func (d *Device) probed() bool {
+	return d.host.Settings.Strict || d.host.Trace != nil || d.host.Faults.Armed()
+}
+
+func (q *QP) probe() {
+	h := q.dev.host
+	q.Machine.Probe(qp.Probes{
+		Strict: h.Settings.Strict, ActiveMTU: h.ActiveMTU, Trace: h.Trace, Faults: h.Faults, Ordinal: q.ordinal,
+		Strike: func(r *inject.Active) { go q.dev.strike(r, []*QP{q}) },
+	})
+}
+
+// each calls f with each of some QPs that is still open, under its lock.
+func each(qps []*QP, f func(*QP, *progress.Group)) {
+	for _, q := range qps {
+		g := q.LockAsleep()
+		if !q.Closed {
+			f(q, g)
+		}
+		g.Unlock()
+	}
+}
+
+func (d *Device) allQPs() []*QP {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.Collect(maps.Values(d.qps))
+}
+
+// Inject puts rules in force. Events that are due at once have happened when it returns.
+func (d *Device) Inject(plan inject.Plan) error {
+	rules, err := d.host.Faults.Add(plan)
+	if len(rules) > 0 {
+		each(d.allQPs(), func(q *QP, _ *progress.Group) { q.probe() })
+	}
+	for _, r := range rules {
+		if r.Timed() && r.At == 0 {
+			d.fire(r)
+		} else if r.Timed() {
+			time.AfterFunc(r.At, func() { d.fire(r) })
+		}
+	}
+	return err
+}
+
+func (d *Device) fire(r *inject.Active) {
+	var victims []*QP
+	each(d.allQPs(), func(q *QP, _ *progress.Group) {
+		if q.Machine.Receiving() && r.Suits(q.Machine.Subject(0)) {
+			victims = append(victims, q)
+		}
+	})
+	d.mu.Lock()
+	closed := d.closed
+	d.mu.Unlock()
+	if !closed && d.host.Faults.Fire(r, victims != nil || r.Effect == inject.DeviceEvent) {
+		d.strike(r, victims)
+	}
+}
+
+func (d *Device) strike(r *inject.Active, victims []*QP) {
+	switch {
+	case r.Effect == inject.Reset:
+		each(victims, (*QP).breakLinks)
+	case r.Event == verbs.EventPortErr:
+		d.holdDown(r.For)
+	case r.Event == verbs.EventDeviceFatal:
+		d.fatal.Store(true)
+		d.Raise(Event{Type: r.Event})
+		each(d.allQPs(), func(q *QP, _ *progress.Group) { q.Machine.Abort(qp.ErrInjected) })
+	case r.Effect == inject.DeviceEvent:
+		d.Raise(Event{Type: r.Event})
+	case r.Event == verbs.EventSRQErr:
+		d.failSRQs(victims)
+	case r.Event == verbs.EventCQErr:
+		each(victims, func(q *QP, _ *progress.Group) { q.SpoilSendCQ(qp.ErrInjected) })
+	default:
+		each(victims, func(q *QP, _ *progress.Group) {
+			if (*qpOwner)(q).Raise(r.Event); r.Event != verbs.EventPathMig && r.Event != verbs.EventPathMigErr {
+				q.Machine.Abort(qp.ErrInjected)
+			}
+		})
+	}
+}
+
+// Dead reports whether a fatal error has been injected into the device, which then makes nothing more.
+func (d *Device) Dead() bool { return d.fatal.Load() }
+
+func (q *QP) breakLinks(g *progress.Group) {
+	for _, l := range slices.Collect(q.links) {
+		g.Break(&l.Conn, qp.ErrInjected)
+	}
+}
+
+func (d *Device) holdDown(span time.Duration) {
+	if d.host.HoldDown(1) {
+		d.Raise(Event{Type: verbs.EventPortErr})
+		each(d.allQPs(), (*QP).breakLinks)
+	}
+	if span > 0 {
+		time.AfterFunc(span, func() {
+			if d.host.HoldDown(-1) {
+				d.Raise(Event{Type: verbs.EventPortActive})
+			}
+		})
+	}
+}
+
+// failSRQs fails the SRQs of some QPs, and so every QP that uses one.
+func (d *Device) failSRQs(victims []*QP) {
+	failed := map[any]bool{}
+	each(victims, func(q *QP, _ *progress.Group) {
+		if !failed[q.SRQ] {
+			failed[q.SRQ] = true
+			d.Raise(Event{verbs.EventSRQErr, q.SRQ})
+		}
+	})
+	each(d.allQPs(), func(q *QP, _ *progress.Group) {
+		if q.Machine.Receiving() && failed[q.SRQ] {
+			(*qpOwner)(q).Raise(verbs.EventQPFatal)
+			q.Machine.Abort(qp.ErrInjected)
+		}
+	})
+}

@@ -1,0 +1,40 @@
+package progress
+
+import "time"
+
+// vigil looks out for a program that waits for the event of a CQ which it has not armed.
+type vigil struct {
+	timer           *time.Timer
+	running, warned bool
+	announced       uint64 // the completions up to the last event
+	stuck           uint64 // one more than those that had been polled, if some were waiting at the last look
+}
+
+// watchArming follows an event, or a wait for one. The caller holds the lock.
+func (c *CQ) watchArming() {
+	if v := &c.vigil; !v.running && !v.warned {
+		v.running, v.stuck = true, 0
+		Restart(&v.timer, time.Second, c.checkArming)
+	}
+}
+
+func (c *CQ) checkArming() {
+	defer c.LockAsleep().Unlock()
+	v, q := &c.vigil, c.queue
+	if v.running = !c.closed && !q.Armed(); !v.running {
+		return
+	}
+	// Those that an event has announced may yet be seen to.
+	switch polled := q.Polled(); {
+	case q.Len() == 0 || (polled < v.announced || v.announced == 0) && !c.channel.awaited.Load():
+		v.stuck = 0
+	case v.stuck != polled+1:
+		v.stuck = polled + 1
+	default:
+		v.warned = true
+		c.engine.log.Warnf("a CQ has had %d completions unpolled for over a second, and is not armed, so no event will announce them; "+
+			"call ibv_req_notify_cq again after each event, and then poll until it is empty", q.Len())
+		return
+	}
+	v.timer.Reset(time.Second)
+}
