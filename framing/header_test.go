@@ -148,7 +148,7 @@ func TestOpcodeTraitsFollowTheNames(t *testing.T) {
 		assert.Equal(t, !has("MIDDLE", "LAST"), op.Begins(), name)
 		assert.Equal(t, !has("FIRST", "MIDDLE"), op.Ends(), name)
 		assert.Equal(t, has("IMM"), op.HasImm(), name)
-		assert.Equal(t, has("SEND", "WRITE", "READ", "SWAP", "ADD") && !has("RESP"), op.IsRequest(), name)
+		assert.Equal(t, has("SEND", "WRITE", "READ", "SWAP", "ADD", "FLUSH") && !has("RESP"), op.IsRequest(), name)
 	}
 }
 

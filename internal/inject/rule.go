@@ -10,6 +10,8 @@ import (
 	"strings"
 	"time"
 	"unicode"
+
+	"github.com/tcpverbs/tcpverbs/internal/secure"
 )
 
 // MaxRules bounds the rules of one device.
@@ -43,8 +45,8 @@ var spelling = strings.NewReplacer("-", "_", "ibv_wc_", "", "ibv_event_", "", "i
 
 func findFault(name string) *Fault {
 	name = spelling.Replace(name)
-	for i := range faults {
-		if faults[i].Name == name || faults[i].Name+"_err" == name {
+	for _, name := range []string{name, strings.TrimSuffix(name, "_err")} {
+		if i := slices.IndexFunc(faults, func(f Fault) bool { return f.Name == name }); i >= 0 {
 			return &faults[i]
 		}
 	}
@@ -60,7 +62,7 @@ type word struct {
 // split cuts text at spaces and punctuation, except for the spaces around "=" and before "%".
 func split(text string) (words []word) {
 	open := false
-	for i, r := range []rune(strings.ToLower(text)) {
+	for i, r := range []rune(text) {
 		last := len(words) - 1
 		switch {
 		case unicode.IsSpace(r):
@@ -89,12 +91,13 @@ func Parse(text string) (Plan, error) {
 	var starts []word
 	for _, w := range split(text) {
 		var err error
-		if seed, ok := strings.CutPrefix(w.text, "seed="); ok {
+		lower := strings.ToLower(w.text)
+		if seed, ok := strings.CutPrefix(lower, "seed="); ok {
 			plan.Seed, err = count(seed, 0)
-		} else if f := findFault(w.text); f != nil {
+		} else if f := findFault(lower); f != nil {
 			plan.Rules, starts = append(plan.Rules, Rule{Fault: f, Text: f.Name}), append(starts, w)
 		} else if len(plan.Rules) > 0 && strings.ContainsAny(w.text, "=0123456789") {
-			err = plan.Rules[len(plan.Rules)-1].add(w.text)
+			err = plan.Rules[len(plan.Rules)-1].add(lower)
 		} else {
 			err = errors.New("no such fault; the faults are " + strings.Join(Names(), ", "))
 		}
@@ -114,7 +117,7 @@ func Parse(text string) (Plan, error) {
 }
 
 func (w word) refuse(why error) error {
-	return fmt.Errorf("at character %d, %.20q: %w", w.at, w.text, why)
+	return fmt.Errorf("at character %d, %.30q: %w", w.at, secure.Redact(w.text), why)
 }
 
 // Names returns those of the faults.

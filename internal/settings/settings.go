@@ -128,7 +128,7 @@ var definitions = []Definition{
 	define(Definition{Name: "log", Arg: "LEVEL", Usage: "messages on standard error: error, warn, info or debug", Choices: []string{"error", "warn", "info", "debug"}},
 		func(s *Settings) *diag.Level { return &s.Log }, parseLevel, diag.Level.String),
 	define(Definition{Name: "key-file", Arg: "FILE", Usage: "shared key that authenticates and encrypts all traffic", ifEmpty: errNoKeyFile},
-		func(s *Settings) *string { return &s.KeyFile }, parseKeyFile, asIs),
+		func(s *Settings) *string { return &s.KeyFile }, parseFileName, asIs),
 	define(Definition{Name: "allow", Arg: "CIDRS", List: true, Usage: "networks that may connect; on-link and private ones if not given, or any with a key"},
 		func(s *Settings) *[]netip.Prefix { return &s.Allow }, parseNetworks, formatNetworks),
 	define(Definition{Name: "cc", Arg: "NAME", Usage: "TCP congestion control; the system's if not given"},

@@ -38,6 +38,14 @@ var typed = map[string]map[string][]string{
 	},
 	"cc":        {"bbr": {"BBR "}},
 	"multipath": {"true": {"1", "Yes", "ON"}, "false": {"0", "no", ""}},
+	"strict":    {"true": {"1", "On"}, "false": {"off", ""}},
+	"trace":     {"/home/u/my job": {"~/my job", `"/home/u/my job"`}, "": {""}},
+	"faults": {
+		"": {"", "None"},
+		"drop:1%,retry_exc:after=100,op=read,seed=7": {
+			"drop:1% retry_exc:after=100,op=read seed=7", "SEED=7; Drop: 1 %; IBV_WC_RETRY_EXC_ERR: after = 100, op=READ\r\n", `"drop:1%", "retry-exc:after=100:op=read", "seed=0x7"`,
+		},
+	},
 	"rate": {
 		"1Gbit":    {"1G", "1gbit", "1 Gbps", "1GBIT", "1gb/s", "1000m", "1000000000", "125MB/s", "125 mbytes/sec"},
 		"2500Mbit": {"2.5g"},

@@ -175,15 +175,11 @@ func parseFaults(s string) (inject.Plan, error) {
 	return plan, err
 }
 
-func parseKeyFile(s string) (string, error) {
-	if secure.IsKey(s) {
-		return "", errors.New("want the name of the file that holds the key, and not the key itself")
-	}
-	return parseFileName(s)
-}
-
 // parseFileName expands "~/", which a shell leaves alone in --key-file=~/key.
 func parseFileName(s string) (string, error) {
+	if secure.IsKey(s) {
+		return "", errors.New("want the name of a file, and not the key itself")
+	}
 	if strings.ContainsRune(s, 0) {
 		return "", errors.New("a file name cannot hold a NUL")
 	}

@@ -14,10 +14,10 @@
 
 #define DEVICE "/sys/class/infiniband/tcpverbs0"
 
-static int is_rev(const char *path, const struct stat *info, int type, struct FTW *where)
+static int is_lid(const char *path, const struct stat *info, int type, struct FTW *where)
 {
 	(void)info, (void)type;
-	return !strcmp(path, DEVICE "/hw_rev") && !strcmp(path + where->base, "hw_rev");
+	return !strcmp(path, DEVICE "/ports/1/lid") && !strcmp(path + where->base, "lid");
 }
 
 int main(int argc, char **argv)
@@ -36,7 +36,7 @@ int main(int argc, char **argv)
 	MUST(scandir(DEVICE "/ports", &names, NULL, alphasort) == 3);
 	MUST(realpath(DEVICE "/ports/1", real) && !access(real, R_OK));
 	MUST(!glob("/sys/class/infiniband/*/ports/*/state", 0, NULL, &found) && !strcmp(found.gl_pathv[0], DEVICE "/ports/1/state"));
-	MUST(nftw(DEVICE "/", is_rev, 8, FTW_PHYS) == 1);
+	MUST(nftw(DEVICE "/ports", is_lid, 8, FTW_PHYS) == 1);
 	FTS *walk = fts_open((char *[]){ DEVICE "/ports/1/", NULL }, FTS_PHYSICAL, NULL);
 	MUST(walk && fts_read(walk)->fts_info == FTS_D);
 	MUST(access(DEVICE "/absent", R_OK) && errno == ENOENT);

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -51,7 +52,13 @@ func (n *node) String() string { return fmt.Sprintf("%v QP %d", n.now, n.self.QP
 
 func (n *node) Debugf(format string, args ...any) { n.t.Logf(format, args...) }
 func (n *node) Infof(format string, args ...any)  { n.t.Logf(format, args...) }
-func (n *node) Warnf(format string, args ...any)  { n.t.Fatalf(format, args...) }
+
+// Warnf fails the test, unless the warning is of a slow or mistaken peer, as the simulation has.
+func (n *node) Warnf(format string, args ...any) {
+	if !strings.Contains(format, "has waited a second") && !strings.Contains(format, "turned away QP") {
+		n.t.Fatalf(format, args...)
+	}
+}
 
 func (n *node) Random() uint64         { return n.random.Uint64() }
 func (n *node) Heard() session.Instant { return n.heard }

@@ -142,7 +142,7 @@ func tv_go_query_device(context *C.struct_tv_context, ex *C.struct_ibv_device_at
 		qp_rate_limit_min: 1, qp_rate_limit_max: math.MaxUint32,
 		supported_qpts: 1 << C.IBV_QPT_UD, // RC and UC are paced too, but ibv_devinfo knows no such flags
 	}
-	return 0
+	return deviceOf(context).traced("ibv_query_device", nil, "")
 }
 
 // checkPort checks a port number and an index into one of its tables. Programs find the ends of these by trying.
@@ -178,7 +178,7 @@ func tv_go_query_port(context *C.struct_tv_context, port C.uint32_t, attr *C.str
 		attr.flags = C.IBV_QPF_GRH_REQUIRED
 	}
 	*mbps = C.uint64_t(p.Speed())
-	return 0
+	return d.traced("ibv_query_port", nil, "state=%d active_mtu=%d", attr.state, 128<<attr.active_mtu)
 }
 
 //export tv_go_query_gid
@@ -196,13 +196,13 @@ func tv_go_query_gid(context *C.struct_tv_context, port, index C.uint32_t, entry
 		gid: C.union_ibv_gid(addr.As16()), gid_index: index, port_num: port, gid_type: C.IBV_GID_TYPE_ROCE_V2,
 		ndev_ifindex: C.uint32_t(h.InterfaceOf(addr).Index),
 	}
-	return 0
+	return d.traced("ibv_query_gid", nil, "index=%d gid=%v", index, addr)
 }
 
 //export tv_go_query_pkey
 func tv_go_query_pkey(context *C.struct_tv_context, port C.uint32_t, index C.int, pkey *C.uint16_t) C.int {
 	*pkey = defaultPKey
-	return deviceOf(context).errno("ibv_query_pkey", checkPort(port, int64(index), 1))
+	return deviceOf(context).traced("ibv_query_pkey", checkPort(port, int64(index), 1), "index=%d", index)
 }
 
 //export tv_go_query_clock

@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	"fmt"
 	"io"
 	"math"
 	"runtime"
@@ -140,6 +141,16 @@ func (d *device) errno(verb string, err error) C.int {
 		return 0
 	}
 	return errno(d.log, verb, err)
+}
+
+// traced is errno for a call that package provider does not see, or has no need to record.
+func (d *device) traced(verb string, err error, format string, args ...any) C.int {
+	if t := bridge.Device(d.Device).Host().Trace; t != nil && err == nil {
+		t.Notef("%s(%s)", verb, fmt.Sprintf(format, args...))
+	} else if t != nil {
+		t.Notef("%s(%s) = %v", verb, fmt.Sprintf(format, args...), err)
+	}
+	return d.errno(verb, err)
 }
 
 // absent is the error for a feature that the device does not advertise.

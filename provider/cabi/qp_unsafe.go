@@ -146,7 +146,7 @@ func tv_go_query_qp(cqp *C.struct_tv_qp, c *C.struct_ibv_qp_attr) C.int {
 		min_rnr_timer: C.uint8_t(a.MinRNRTimer), rate_limit: C.uint32_t(a.RateLimit),
 		en_sqd_async_notify: cBool(a.NotifySQDrained), sq_draining: cBool(a.SQDraining),
 	}
-	return 0
+	return qpOf(cqp).dev.traced("ibv_query_qp", nil, "QP %#x, qp_state=%v", cqp.ibv.qp_base.qp_num, a.State)
 }
 
 //export tv_go_destroy_qp

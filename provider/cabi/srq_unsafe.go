@@ -45,14 +45,14 @@ func tv_go_modify_srq(c *C.struct_tv_srq, attr *C.struct_ibv_srq_attr, mask C.in
 	if mask&C.IBV_SRQ_LIMIT != 0 {
 		limit = new(uint32(attr.srq_limit))
 	}
-	return srq.dev.errno(verb, bridge.SRQ(srq.obj).Modify(maxWR, limit))
+	return srq.dev.traced(verb, bridge.SRQ(srq.obj).Modify(maxWR, limit), "max_wr=%d srq_limit=%d mask=%#x", attr.max_wr, attr.srq_limit, mask)
 }
 
 //export tv_go_query_srq
 func tv_go_query_srq(c *C.struct_tv_srq, attr *C.struct_ibv_srq_attr) C.int {
 	a := srqOf(c).obj.Query()
 	*attr = C.struct_ibv_srq_attr{max_wr: C.uint32_t(a.MaxWR), max_sge: C.uint32_t(a.MaxSGE), srq_limit: C.uint32_t(a.Limit)}
-	return 0
+	return srqOf(c).dev.traced("ibv_query_srq", nil, "%+v", a)
 }
 
 //export tv_go_destroy_srq
