@@ -168,7 +168,7 @@ func (d *Device) answer(conn *greet.Conn, theirs framing.Greeting) {
 		reply.Verdict = framing.NotYet
 	case q == nil:
 		reply.Verdict = framing.Gone
-	case q.kind != theirs.Kind || theirs.Verdict != framing.Offered:
+	case q.kind != theirs.Kind || q.kind == unconnected || theirs.Verdict != framing.Offered:
 		reply.Verdict = framing.WrongPeer
 	case q.kind == datagram:
 		q.claimMemory(a)

@@ -65,8 +65,10 @@ func (q *QP) Attach(gid verbs.GID) (bool, error) {
 	switch m := q.paths.groups[gid]; {
 	case q.Closed:
 		return false, fault.ErrClosed
+	case q.raw != nil:
+		return q.raw.attach(gid)
 	case q.kind != datagram:
-		return false, fault.Invalid("only a UD QP can join a multicast group")
+		return false, fault.Invalid("only a UD or raw packet QP can join a multicast group")
 	case !gid.IsMulticast():
 		return false, fault.Invalid("%v is not a multicast GID", gid)
 	case m != nil && m.joined:
@@ -81,7 +83,11 @@ func (q *QP) Attach(gid verbs.GID) (bool, error) {
 
 // Detach leaves a multicast group.
 func (q *QP) Detach(gid verbs.GID) error {
-	defer q.Lock().Unlock()
+	g := q.Lock()
+	defer g.Unlock()
+	if q.raw != nil && !q.Closed && q.raw.detach(g, gid) {
+		return nil
+	}
 	m := q.paths.groups[gid]
 	if m == nil || !m.joined {
 		return fault.Invalid("the QP is not attached to %v", gid)

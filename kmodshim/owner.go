@@ -12,7 +12,12 @@ import (
 // qpOwner has the methods that the state machine calls, under the group's lock.
 type qpOwner QP
 
-func (q *qpOwner) Raise(t verbs.EventType) { q.dev.Raise(Event{t, q.owners[0]}) }
+func (q *qpOwner) Raise(t verbs.EventType) {
+	if q.kind == unconnected && q.raw == nil { // a work queue has just one event
+		t = verbs.EventWQFatal
+	}
+	q.dev.Raise(Event{t, q.owners[0]})
+}
 
 func (q *qpOwner) Failed(err error) { q.dev.log.Errorf("%v: %v", (*QP)(q), err) }
 
@@ -60,6 +65,9 @@ func (q *progressOwner) Check(g *progress.Group, now pace.Instant, late time.Dur
 func (q *QP) kick(g *progress.Group) {
 	if q.kind == datagram {
 		q.paths.kick(q, g)
+		return
+	} else if q.raw != nil {
+		g.Note(&q.raw.Conn)
 		return
 	}
 	if g.Note(q.Conn); q.Machine.Outstanding() {

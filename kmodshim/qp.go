@@ -15,9 +15,10 @@ import (
 )
 
 const (
-	reliable   = framing.KindRC
-	unreliable = framing.KindUC
-	datagram   = framing.KindUD
+	reliable    = framing.KindRC
+	unreliable  = framing.KindUC
+	datagram    = framing.KindUD
+	unconnected = framing.Kind(0) // a raw packet QP, or a work queue
 )
 
 var kinds = map[verbs.QPType]framing.Kind{verbs.RC: reliable, verbs.UC: unreliable, verbs.UD: datagram, verbs.XRCSend: framing.KindXRC, verbs.XRCRecv: framing.KindXRC}
@@ -42,6 +43,7 @@ type QP struct {
 
 	session connected // of RC and UC
 	paths   datagrams // of UD
+	raw     *rawPort
 }
 
 // NewQP returns a QP in RESET. It fills in the number, the GIDs and the CQs of config.
@@ -105,7 +107,7 @@ func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 	switch from := q.Machine.State(); {
 	case next.State == verbs.StateReset:
 		q.endSession(g)
-	case next.State == verbs.StateRTR && from == verbs.StateInit:
+	case next.State == verbs.StateRTR && from == verbs.StateInit && q.kind != unconnected:
 		defer q.beginSession()
 	}
 	if q.Machine.Apply(next); mask&verbs.AttrRateLimit != 0 {
@@ -215,6 +217,9 @@ func (q *QP) Stats() verbs.QPStats {
 func (q *QP) counters() verbs.QPStats {
 	s := q.Machine.Stats()
 	s.Link, s.Reconnects, s.ZeroCopySends = q.lastLink, q.session.Resumes(), q.ZeroCopySends
+	if q.raw != nil {
+		s.Dropped += q.raw.link.Lost()
+	}
 	return s
 }
 
@@ -250,7 +255,9 @@ func (q *QP) Close(owner any) {
 	g.Flush(qp.Frames)
 	q.endSession(g)
 	q.paths.close(q, g)
-	d.totals.add(new(q.counters()))
+	if d.totals.add(new(q.counters())); q.raw != nil {
+		q.raw.close(g)
+	}
 	q.Machine.Reset()
 	q.Machine.Close()
 	if q.Closed = true; q.timer != nil {
@@ -262,6 +269,9 @@ func (q *QP) Close(owner any) {
 }
 
 func (q *QP) String() string {
+	if q.kind == unconnected {
+		return fmt.Sprintf("%v QP %#x", verbs.RawPacket, q.num)
+	}
 	if gid, qpn := q.Machine.Peer(); gid != (verbs.GID{}) {
 		return fmt.Sprintf("%v QP %#x to %v QP %#x", q.kind, q.num, gid, qpn)
 	}

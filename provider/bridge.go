@@ -14,6 +14,7 @@ func init() {
 	bridge.Channel = func(ch any) *progress.Channel { return &ch.(*CompChannel).shim }
 	bridge.CQ = func(c any) *progress.CQ { return c.(*CQ).shim }
 	bridge.QP = func(q any) *kmodshim.QP { return q.(*QP).shim }
+	bridge.WQ = func(w any) *kmodshim.QP { return w.(*WQ).shim }
 	bridge.SRQ = func(s any) *qp.RecvQueue { return s.(*SRQ).queue }
 	bridge.ParentDomain = func(pd any) (any, error) {
 		of := pd.(*PD)

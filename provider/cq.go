@@ -35,7 +35,7 @@ func (d *Device) CreateCQEx(attr CQInitAttr) (*CQ, error) {
 	c, config := new(CQ), queue.CQConfig{Size: attr.Size, IgnoreOverrun: attr.IgnoreOverrun}
 	if attr.Timestamps || d.trace != nil {
 		config.Stamp = func(e *queue.CQE) {
-			if attr.Timestamps {
+			if attr.Timestamps && e.Timestamp == 0 { // a frame has its own
 				e.Timestamp = d.Clock()
 			}
 			if d.trace != nil {

@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/tcpverbs/tcpverbs/ethernet"
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/host"
@@ -27,6 +28,7 @@ const maxMcastAttach = 1024
 var limits = [kindCount]int{
 	kindListener: 1 << 16, kindConn: kmodshim.MaxQP, kindQP: kmodshim.MaxQP, kindSRQ: 1 << 16, kindCQ: 1 << 16, kindChannel: 1 << 16,
 	kindMW: mem.MaxKeys / 2, kindMR: mem.MaxKeys / 2, kindAH: 1 << 20, kindPD: 1 << 16, kindXRCD: 1 << 16,
+	kindFlow: 1 << 16, kindCounters: 1 << 16, kindTable: 1 << 12, kindWQ: kmodshim.MaxQP,
 }
 
 // Device is an open tcpverbs device, as an ibv_context is. It has one port, and takes one TCP port
@@ -157,13 +159,18 @@ func (d *Device) IO() string { return string(d.shim.IO()) }
 // Attr returns the device's identity and limits.
 func (d *Device) Attr() verbs.DeviceAttr {
 	h := d.shim.Host()
-	return verbs.DeviceAttr{
-		GUID: h.GUID(), Interface: h.Iface.Name, SpeedMbps: h.Port().Speed(), MTU: h.ActiveMTU(),
+	attr := verbs.DeviceAttr{
+		GUID: h.GUID(), MAC: h.Iface.MAC, Interface: h.Iface.Name, SpeedMbps: h.Port().Speed(), MTU: h.ActiveMTU(),
 		MaxMessage: framing.MaxMessage, MaxInline: qp.MaxInline, MaxSGE: qp.MaxSGE, MaxWR: qp.MaxWR, MaxCQE: queue.MaxCQE,
 		MaxRdAtomic: framing.MaxReads, MaxMcastAttach: maxMcastAttach,
 		MaxQP: limits[kindQP], MaxCQ: limits[kindCQ], MaxPD: limits[kindPD], MaxMR: limits[kindMR], MaxMW: limits[kindMW],
 		MaxSRQ: limits[kindSRQ], MaxAH: limits[kindAH],
 	}
+	if h.Key == nil {
+		attr.MaxFlow, attr.MaxWQ, attr.MaxTSO = limits[kindFlow], limits[kindWQ], ethernet.MaxTSO
+		attr.MaxIndirectionTables, attr.MaxIndirectionTableSize = limits[kindTable], maxIndirectionTableSize
+	}
+	return attr
 }
 
 // Port returns the state of the device's port.
@@ -187,12 +194,13 @@ func (d *Device) Clock() time.Duration {
 // Stats returns a snapshot of every QP of the device.
 func (d *Device) Stats() []verbs.QPStats { return d.shim.Stats() }
 
-// AsyncEvent is an asynchronous event. One of the three objects is set, unless it is the port's.
+// AsyncEvent is an asynchronous event. One of the objects is set, unless it is the port's.
 type AsyncEvent struct {
 	Type verbs.EventType
 	QP   *QP
 	CQ   *CQ
 	SRQ  *SRQ
+	WQ   *WQ
 }
 
 // NextEvent waits for the next asynchronous event. Events need no acknowledgement,
@@ -203,6 +211,7 @@ func (d *Device) NextEvent(ctx context.Context) (AsyncEvent, error) {
 	event.QP, _ = e.Owner.(*QP)
 	event.CQ, _ = e.Owner.(*CQ)
 	event.SRQ, _ = e.Owner.(*SRQ)
+	event.WQ, _ = e.Owner.(*WQ)
 	return event, err
 }
 
@@ -211,5 +220,5 @@ type statSource struct{ d *Device }
 func (s statSource) Inject(rules string) error { return s.d.Inject(rules) }
 
 func (s statSource) Snapshot() stat.Snapshot {
-	return stat.Snapshot{Device: s.d.Name(), Addr: s.d.Addr().String(), IO: s.d.IO(), Traffic: s.d.shim.Traffic(), QPs: s.d.Stats()}
+	return stat.Snapshot{Device: s.d.Name(), Addr: s.d.Addr().String(), IO: s.d.IO(), Traffic: s.d.shim.Traffic(), QPs: s.d.Stats(), Flows: s.d.shim.Flows()}
 }

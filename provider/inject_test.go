@@ -112,7 +112,6 @@ func TestInjectedEvents(t *testing.T) {
 	assert.Equal(t, verbs.StateRTS, a.QP.State())
 }
 
-
 func TestInjectedCallFailures(t *testing.T) {
 	a, b := faulty(t, verbs.RC, "")
 	for rule, call := range map[string]func() error{

@@ -15,7 +15,11 @@ type kind uint8
 const (
 	kindListener kind = iota
 	kindConn
+	kindFlow
+	kindCounters
 	kindQP
+	kindTable
+	kindWQ
 	kindSRQ
 	kindCQ
 	kindChannel
@@ -28,7 +32,7 @@ const (
 )
 
 var kindNames = [kindCount]string{
-	"listener", "connection", "QP", "SRQ", "CQ", "completion channel", "memory window", "memory region", "address handle",
+	"listener", "connection", "flow", "counter set", "QP", "indirection table", "work queue", "SRQ", "CQ", "completion channel", "memory window", "memory region", "address handle",
 	"XRC domain", "protection domain",
 }
 

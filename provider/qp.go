@@ -21,6 +21,7 @@ type QP struct {
 	typ            verbs.QPType
 	granted        verbs.QPCap
 	psn            uint32
+	hashes         bool
 	sendCQ, recvCQ *CQ
 	attached       int // to multicast groups; guarded by Device.mu
 }
@@ -36,13 +37,17 @@ type QPInitAttr struct {
 	SendCQ, RecvCQ *CQ
 	SRQ            *SRQ // where it takes its receives, if not from a queue of its own
 	SignalAll      bool // treat every send request as verbs.SendSignaled
+
+	// These are for verbs.RawPacket, which needs CAP_NET_RAW.
+	MaxTSOHeader uint32
+	StripVLAN    bool // move each received frame's tag to WC.VLAN
 }
 
 // CreateQP returns a QP in RESET.
 func (pd *PD) CreateQP(attr QPInitAttr) (_ *QP, err error) {
 	d := pd.dev
 	config := qp.Config{
-		Type: cmp.Or(attr.Type, verbs.RC), SignalAll: attr.SignalAll, Domain: pd.domain,
+		Type: cmp.Or(attr.Type, verbs.RC), SignalAll: attr.SignalAll, Domain: pd.domain, MaxTSOHeader: attr.MaxTSOHeader, StripVLAN: attr.StripVLAN,
 		Cap: cmp.Or(attr.Cap, verbs.QPCap{MaxSendWR: 128, MaxRecvWR: 128, MaxSendSGE: 4, MaxRecvSGE: 4}),
 	}
 	if attr.Type == verbs.XRCSend { // it has no receives
@@ -66,8 +71,8 @@ func (pd *PD) CreateQP(attr QPInitAttr) (_ *QP, err error) {
 			return fmt.Sprintf("qp_type=%v cap=%+v sq_sig_all=%t", config.Type, config.Cap, config.SignalAll)
 		}
 		err = d.create(&q.object, kindQP, uses, func() (_ func() error, err error) {
-			if q.shim, err = d.shim.NewQP(config, attr.SendCQ.shim, attr.RecvCQ.shim, q); err == nil {
-				q.qpn, q.shim.SRQ = q.shim.Num(), attr.SRQ
+			if err = q.build(config, attr.SendCQ, attr.RecvCQ, nil); err == nil {
+				q.shim.SRQ = attr.SRQ
 			}
 			return func() error { return q.destroy(own) }, err
 		})
@@ -82,6 +87,18 @@ func (pd *PD) CreateQP(attr QPInitAttr) (_ *QP, err error) {
 	return q, nil
 }
 
+func (q *QP) build(config qp.Config, sendCQ, recvCQ *CQ, spread *qp.Spread) (err error) {
+	if q.shim, err = q.dev.shim.NewQP(config, sendCQ.shim, recvCQ.shim, q); err != nil {
+		return err
+	}
+	if q.qpn = q.shim.Num(); config.Type == verbs.RawPacket {
+		if err = q.shim.OpenPort(spread); err != nil {
+			q.shim.Close(q)
+		}
+	}
+	return err
+}
+
 func (q *QP) destroy(own []*CQ) error {
 	if q.attached > 0 && !q.dev.closed {
 		return fault.New(syscall.EBUSY, "the QP is still attached to a multicast group")
@@ -94,7 +111,7 @@ func (q *QP) destroy(own []*CQ) error {
 	return nil
 }
 
-// Close closes a QP that is in no multicast group, and drops its work and
+// Close closes a QP that has no flow or multicast group, and drops its work and
 // completions. Once it returns, their memory is never touched again.
 func (q *QP) Close() error { return q.close() }
 
@@ -142,7 +159,9 @@ func (q *QP) Stats() verbs.QPStats { return q.shim.Stats() }
 // On an error nothing changes. Most programs want Connect or Ready instead.
 func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 	err := q.dev.injected("modify_qp", syscall.EINVAL)
-	if err == nil {
+	if q.hashes {
+		err = fault.Limit(syscall.EOPNOTSUPP, "a hash QP has no state; its work queues have")
+	} else if err == nil {
 		err = q.shim.Modify(attr, mask)
 	}
 	if q.dev.trace != nil {
@@ -165,8 +184,8 @@ func (q *QP) Endpoint() verbs.Endpoint {
 // The QP serves every remote operation that a key allows, and waits without limit
 // for the peer's receives. No packet is sent, and either side may be first.
 func (q *QP) Connect(peer verbs.Endpoint) error {
-	if q.typ == verbs.UD {
-		return fault.Invalid("a UD QP has no peer; call Ready")
+	if q.typ == verbs.UD || q.typ == verbs.RawPacket {
+		return fault.Invalid("a %v QP has no peer; call Ready", q.typ)
 	}
 	return q.climb(verbs.QPAttr{
 		Access: verbs.AccessRemote, AH: verbs.AHAttr{Global: true, GID: peer.GID, Port: 1}, PathMTU: q.dev.shim.Host().ActiveMTU(),
@@ -175,10 +194,10 @@ func (q *QP) Connect(peer verbs.Endpoint) error {
 	})
 }
 
-// Ready takes a UD queue pair from RESET or INIT to RTS. It receives the datagrams
+// Ready takes a UD or raw packet queue pair from RESET or INIT to RTS. A UD one receives the datagrams
 // that carry qkey.
 func (q *QP) Ready(qkey uint32) error {
-	if q.typ != verbs.UD {
+	if q.typ != verbs.UD && q.typ != verbs.RawPacket {
 		return fault.Invalid("an %v QP needs a peer; call Connect", q.typ)
 	}
 	return q.climb(verbs.QPAttr{QKey: qkey})
@@ -197,7 +216,8 @@ func (q *QP) climb(attr verbs.QPAttr) error {
 	return nil
 }
 
-// AttachMcast makes a UD queue pair receive a group's datagrams, its own among them.
+// AttachMcast makes a UD queue pair receive a group's datagrams, its own among them. A raw packet QP
+// gets the frames for the group's MAC address, which may also be given as the GID's last six bytes.
 func (q *QP) AttachMcast(group verbs.GID) error {
 	q.dev.mu.Lock()
 	defer q.dev.mu.Unlock()

@@ -83,23 +83,31 @@ func (q *QP) sendDatagram(w *queue.SendWQE) error {
 		h.MSN = w.MSN
 		q.traceMessages(trace.Sent, dest.QPN, w.MSN, 1)
 	}
-	frames := h.Append(p.queue)
-	if w.Count == 0 {
-		frames = append(frames, w.Inline()...)
-	}
-	for sge := range slice(w.List(), 0, h.Length) {
-		span, ok := q.user.Resolve(sge, 0)
-		if ok {
-			frames, ok = load(frames, span, sge.Length)
-		}
-		if !ok {
-			return q.user.Explain(sge, 0)
-		}
+	frames, err := q.gather(h.Append(p.queue), w)
+	if err != nil {
+		return err
 	}
 	q.queued += len(frames) - len(p.queue)
 	p.queue = frames
 	p.count++
 	return nil
+}
+
+// gather appends a request's payload to b.
+func (q *QP) gather(b []byte, w *queue.SendWQE) ([]byte, error) {
+	if w.Count == 0 {
+		return append(b, w.Inline()...), nil
+	}
+	for _, sge := range w.List() {
+		span, ok := q.user.Resolve(sge, 0)
+		if ok {
+			b, ok = load(b, span, sge.Length)
+		}
+		if !ok {
+			return nil, q.user.Explain(sge, 0)
+		}
+	}
+	return b, nil
 }
 
 // Urgency implements Stream.
@@ -174,33 +182,38 @@ func (p *Path) Receive(b []byte) (int, error) {
 
 // Deliver gives a datagram to the QP, which drops it if it has no use for it.
 func (q *QP) Deliver(from, to verbs.GID, h *framing.Header, payload []byte) {
-	s := &q.resp
-	if q.TracePosts(); !q.admit(h.QKey, len(payload)) {
+	if q.TracePosts(); !q.admit(h.QKey, verbs.GRHSize+len(payload)) {
 		return
 	}
-	length := verbs.GRHSize + uint32(len(payload))
 	grh := routeHeader(from, to, h)
-	err := s.sink.open(&q.rq.user, s.held.list(), length, verbs.AccessLocalWrite)
-	if q.judgeArrival(verbs.OpSend) != nil {
-		err = ErrInjected
-	}
-	q.traceMessages(trace.Arrived, h.SrcQPN, h.MSN, 1)
-	if err == nil {
-		err = s.sink.put(grh[:])
-	}
-	if err == nil {
-		err = s.sink.put(payload)
-	}
-	if err != nil {
-		q.cause = q.report(verbs.LocProtErr, fmt.Errorf("the receive with wr_id %#x: %w", s.held.id, err))
-		q.failReceive(verbs.LocProtErr)
-		q.enterError()
+	if q.traceMessages(trace.Arrived, h.SrcQPN, h.MSN, 1); !q.placeWhole(grh[:], payload) {
 		return
 	}
-	e := q.finishReceive(verbs.WCRecv, length, h.SrcQPN)
+	e := q.finishReceive(verbs.WCRecv, verbs.GRHSize+uint32(len(payload)), h.SrcQPN)
 	if e.Flags, e.SLID, e.SL = uint32(verbs.WCGRH), from.LID(), packetType(&grh); h.Opcode.HasImm() {
 		e.SetImm(h.Imm)
 	}
 	q.config.RecvCQ.Commit(e, h.Flags&framing.FlagSolicited != 0)
 	q.carriedOut(h.Flags, uint32(len(payload)))
+}
+
+// placeWhole puts a message of two parts into the receive that it has been admitted to, or else ends the QP.
+func (q *QP) placeWhole(first, second []byte) bool {
+	s := &q.resp
+	err := s.sink.open(&q.rq.user, s.held.list(), uint32(len(first)+len(second)), verbs.AccessLocalWrite)
+	if q.judgeArrival(verbs.OpSend) != nil {
+		err = ErrInjected
+	}
+	if err == nil && len(first) > 0 {
+		err = s.sink.put(first)
+	}
+	if err == nil {
+		err = s.sink.put(second)
+	}
+	if err != nil {
+		q.cause = q.report(verbs.LocProtErr, fmt.Errorf("the receive with wr_id %#x: %w", s.held.id, err))
+		q.failReceive(verbs.LocProtErr)
+		q.enterError()
+	}
+	return err == nil
 }

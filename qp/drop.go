@@ -33,7 +33,7 @@ func (q *QP) turnAway(status verbs.Status, why error, tookReceive bool) {
 	}
 }
 
-// admit reports whether a datagram has found a receive that it fits, and otherwise drops it.
+// admit reports whether a datagram or a frame has found a receive that it fits, and otherwise drops it.
 func (q *QP) admit(qkey uint32, size int) bool {
 	switch held := &q.resp.held; {
 	case q.attr.State == verbs.StateErr:
@@ -44,9 +44,11 @@ func (q *QP) admit(qkey uint32, size int) bool {
 		q.drop(wrongQKey, func() error { return fmt.Errorf("its Q_Key is %#x, and the QP's is %#x", qkey, q.attr.QKey) })
 	case !q.takeReceive():
 		q.drop(noReceive, func() error { return errNoReceive })
-	case uint64(verbs.GRHSize+size) > held.room:
+	case uint64(size) > held.room && q.typ == verbs.RawPacket:
+		q.turnAway(verbs.LocLenErr, fmt.Errorf("its %d bytes do not fit the %d of the receive with wr_id %#x", size, held.room, held.id), true)
+	case uint64(size) > held.room:
 		q.turnAway(verbs.LocLenErr, fmt.Errorf("its %d bytes and the GRH's %d do not fit the %d of the receive with wr_id %#x",
-			size, verbs.GRHSize, held.room, held.id), true)
+			size-verbs.GRHSize, verbs.GRHSize, held.room, held.id), true)
 	default:
 		return true
 	}

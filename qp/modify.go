@@ -45,6 +45,8 @@ var foreign = map[verbs.QPType]verbs.QPAttrMask{
 	verbs.XRCRecv: verbs.AttrQKey | retryAttrs&^verbs.AttrTimeout,
 	verbs.UC:      verbs.AttrQKey | retryAttrs | replyAttrs,
 	verbs.UD:      verbs.AttrAccess | pathAttrs | retryAttrs | replyAttrs | verbs.AttrPathMigState,
+
+	verbs.RawPacket: ^(verbs.AttrState | verbs.AttrCurState | verbs.AttrPort | verbs.AttrRateLimit),
 }
 
 // Needs returns the attributes that a transport needs to climb one state, to `to`.

@@ -20,7 +20,8 @@ const (
 const (
 	onRC  = 1<<verbs.RC | 1<<verbs.XRCSend
 	onUC  = onRC | 1<<verbs.UC
-	onAll = onUC | 1<<verbs.UD
+	onUD  = onUC | 1<<verbs.UD
+	onRaw = 1 << verbs.RawPacket
 )
 
 type operation struct {
@@ -34,14 +35,15 @@ type operation struct {
 var operations = [16]operation{
 	verbs.OpWrite:       {carrying, onUC, verbs.WCWrite, framing.OpWriteOnly, framing.OpWriteFirst, framing.OpWriteMiddle, framing.OpWriteLast},
 	verbs.OpWriteImm:    {carrying, onUC, verbs.WCWrite, framing.OpWriteOnlyImm, framing.OpWriteFirst, framing.OpWriteMiddle, framing.OpWriteLastImm},
-	verbs.OpSend:        {carrying, onAll, verbs.WCSend, framing.OpSendOnly, framing.OpSendFirst, framing.OpSendMiddle, framing.OpSendLast},
-	verbs.OpSendImm:     {carrying, onAll, verbs.WCSend, framing.OpSendOnlyImm, framing.OpSendFirst, framing.OpSendMiddle, framing.OpSendLastImm},
+	verbs.OpSend:        {carrying, onUD | onRaw, verbs.WCSend, framing.OpSendOnly, framing.OpSendFirst, framing.OpSendMiddle, framing.OpSendLast},
+	verbs.OpSendImm:     {carrying, onUD, verbs.WCSend, framing.OpSendOnlyImm, framing.OpSendFirst, framing.OpSendMiddle, framing.OpSendLastImm},
 	verbs.OpSendInv:     {carrying, onUC, verbs.WCSend, framing.OpSendOnlyInv, framing.OpSendFirst, framing.OpSendMiddle, framing.OpSendLastInv},
 	verbs.OpRead:        {class: fetching, transports: onRC, completion: verbs.WCRead, only: framing.OpRead},
 	verbs.OpCompareSwap: {class: fetching, transports: onRC, completion: verbs.WCCompareSwap, only: framing.OpCompareSwap},
 	verbs.OpFetchAdd:    {class: fetching, transports: onRC, completion: verbs.WCFetchAdd, only: framing.OpFetchAdd},
 	verbs.OpAtomicWrite: {class: bare, transports: onRC, completion: verbs.WCAtomicWrite, only: framing.OpAtomicWrite},
 	verbs.OpFlush:       {class: bare, transports: 1 << verbs.RC, completion: verbs.WCFlush, only: framing.OpFlush},
+	verbs.OpTSO:         {class: carrying, transports: onRaw, completion: verbs.WCTSO},
 	verbs.OpLocalInv:    {class: local, transports: onUC, completion: verbs.WCLocalInv},
 	verbs.OpBindMW:      {class: local, transports: onUC, completion: verbs.WCBindMW},
 }

@@ -35,8 +35,10 @@ func (q *QP) PostSend(wrs []verbs.SendWR) (n int, doorbell bool, err error) {
 }
 
 func (q *QP) checkSend(wr *verbs.SendWR) error {
-	const knownFlags = verbs.SendFence | verbs.SendSignaled | verbs.SendSolicited
-	limits := &q.config.Cap
+	limits, knownFlags := &q.config.Cap, verbs.SendFence|verbs.SendSignaled|verbs.SendSolicited
+	if q.typ == verbs.RawPacket {
+		knownFlags |= verbs.SendIPCsum | verbs.SendVLAN
+	}
 	switch {
 	case q.attr.State < verbs.StateRTS:
 		return fault.Invalid("the QP is in %v, and takes sends from RTS on", q.attr.State)
@@ -52,6 +54,8 @@ func (q *QP) checkSend(wr *verbs.SendWR) error {
 		return fault.Invalid("%d bytes of inline data are more than the QP's max_inline_data of %d", len(wr.Inline), limits.MaxInline)
 	case wr.Opcode == verbs.OpBindMW && wr.Bind == nil:
 		return fault.Invalid("BIND_MW has no binding")
+	case wr.Opcode == verbs.OpTSO && (wr.TSO == nil || len(wr.TSO.Header) > int(q.config.MaxTSOHeader)):
+		return fault.Invalid("TSO needs a header of at most the QP's max_tso_header of %d", q.config.MaxTSOHeader)
 	case q.config.Type == verbs.UD && wr.Dest.GID == verbs.GID{}:
 		return fault.Invalid("the datagram has no destination")
 	}
@@ -77,10 +81,16 @@ func (q *QP) writeSend(w *queue.SendWQE, wr *verbs.SendWR) {
 		w.Key = wr.InvalidateRKey
 	case verbs.OpBindMW:
 		*w.Bind() = *wr.Bind
+	case verbs.OpTSO:
+		w.Key, w.Imm = uint32(wr.TSO.MSS), uint32(len(wr.TSO.Header))
+		copy(q.sq.Header(w), wr.TSO.Header)
 	case verbs.OpFlush:
 		if w.Value, w.Compare = uint64(wr.Flush.Placement/verbs.AccessFlushGlobal), wr.Flush.Length; wr.Flush.WholeRegion {
 			w.Value |= 1 << 8
 		}
+	}
+	if w.Has(verbs.SendVLAN) {
+		w.Value = uint64(wr.VLAN)
 	}
 	if q.typ == verbs.XRCSend {
 		*w.SRQN() = wr.SRQN

@@ -57,6 +57,10 @@ type Config struct {
 	SRQ            *RecvQueue // or nil
 	Domain         *mem.Domain
 	XRCD           *XRCDomain // of XRCRecv, in place of the last three
+
+	// These are for RawPacket.
+	MaxTSOHeader uint32
+	StripVLAN    bool
 }
 
 // QP is one queue pair.
@@ -104,12 +108,16 @@ func New(c Config, owner Owner) (*QP, error) {
 		c.Cap.MaxRecvWR, c.Cap.MaxRecvSGE = 0, 0
 	}
 	switch limits := c.Cap; {
-	case c.Type != verbs.RC && c.Type != verbs.UC && c.Type != verbs.UD, typ == verbs.XRCRecv && c.XRCD == nil:
+	case c.Type != verbs.RC && c.Type != verbs.UC && c.Type != verbs.UD && c.Type != verbs.RawPacket, typ == verbs.XRCRecv && c.XRCD == nil:
 		return nil, fault.Limit(syscall.EOPNOTSUPP, "%v is not supported", typ)
 	case max(limits.MaxSendWR, limits.MaxRecvWR) > MaxWR:
 		return nil, fault.Limit(syscall.EINVAL, "a queue takes at most %d requests, not %d", MaxWR, max(limits.MaxSendWR, limits.MaxRecvWR))
 	case max(limits.MaxSendSGE, limits.MaxRecvSGE) > MaxSGE:
 		return nil, fault.Limit(syscall.EINVAL, "a request takes at most %d elements, not %d", MaxSGE, max(limits.MaxSendSGE, limits.MaxRecvSGE))
+	case c.Type != verbs.RawPacket && (c.StripVLAN || c.MaxTSOHeader != 0):
+		return nil, fault.Limit(syscall.EOPNOTSUPP, "only a raw packet QP has TSO and VLAN stripping")
+	case c.MaxTSOHeader > MaxTSOHeader:
+		return nil, fault.Limit(syscall.EINVAL, "max_tso_header is at most %d, not %d", MaxTSOHeader, c.MaxTSOHeader)
 	case limits.MaxInline > MaxInline:
 		return nil, fault.Limit(syscall.EINVAL, "max_inline_data is at most %d, not %d", MaxInline, limits.MaxInline)
 	}
@@ -118,7 +126,7 @@ func New(c Config, owner Owner) (*QP, error) {
 	c.Cap.MaxSendSGE, c.Cap.MaxInline = max(c.Cap.MaxSendSGE, 1), max(c.Cap.MaxInline, leastInline)
 	q := &QP{config: c, typ: typ, owner: owner, user: mem.User{Domain: c.Domain}, rq: c.SRQ}
 	q.clear()
-	if err := q.sq.Init(c.Cap, c.SendCQ); err != nil || c.SRQ != nil {
+	if err := q.sq.Init(c.Cap, c.MaxTSOHeader, c.SendCQ); err != nil || c.SRQ != nil {
 		return q, err
 	}
 	q.config.Cap.MaxRecvSGE = max(c.Cap.MaxRecvSGE, 1)
@@ -209,7 +217,7 @@ func (q *QP) Abort(why error) {
 	}
 }
 
-// FailSend completes the oldest request with a status. That ends an RC queue
+// FailSend completes the oldest request with a status. That ends an RC or raw packet queue
 // pair, and the send queue of any other.
 func (q *QP) FailSend(status verbs.Status, why error) {
 	if q.sq.Len() == 0 {
@@ -218,7 +226,7 @@ func (q *QP) FailSend(status verbs.Status, why error) {
 	w := q.sq.Front()
 	q.cause = q.report(status, fmt.Errorf("%v with wr_id %#x: %w", w.Op, w.ID, why))
 	q.finishSend(status)
-	if q.config.Type == verbs.RC {
+	if q.config.Type == verbs.RC || q.typ == verbs.RawPacket {
 		q.enterError()
 		return
 	}

@@ -240,7 +240,10 @@ func (q *QP) Replenished() {
 	if !q.rq.shared {
 		q.rq.ring.Ignore()
 	}
-	q.impatient = false
+	if q.impatient = false; q.tracer() != nil {
+		q.probe.bells++
+		q.TracePosts()
+	}
 	switch s := &q.resp; {
 	case q.attr.State == verbs.StateErr:
 		q.flushReceives()

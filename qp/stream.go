@@ -243,14 +243,18 @@ func (q *QP) Fill(out *Output) {
 // Sent implements Stream. It completes the requests of a UC queue pair.
 func (q *QP) Sent() {
 	if q.config.Type == verbs.UC {
-		if q.Strict() {
-			q.checkBuffers(q.req.next)
-		}
-		for q.sq.Head() != q.req.next {
-			q.finishSend(verbs.Success)
-		}
-		q.advance()
+		q.completeSent()
 	}
+}
+
+func (q *QP) completeSent() {
+	if q.Strict() {
+		q.checkBuffers(q.req.next)
+	}
+	for q.sq.Head() != q.req.next {
+		q.finishSend(verbs.Success)
+	}
+	q.advance()
 }
 
 // Farewell adds the session's last frames: a refusal if one is due, and the goodbye.

@@ -1,6 +1,8 @@
 package qp
 
 import (
+	"time"
+
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
@@ -11,7 +13,14 @@ import (
 // paths need not know of it. Completions are recorded by their CQ.
 
 // traceState has the first requests of which there is no such record yet.
-type traceState struct{ posted, sent uint64 }
+type traceState struct {
+	posted, sent uint64
+	// A receive is timed by its doorbell. A stream could not afford one each, so they are rationed.
+	bells      int
+	bellsSince int64
+}
+
+const bellsPerMillisecond = 64
 
 func (q *QP) tracer() *trace.Writer {
 	if q.probe == nil {
@@ -75,7 +84,7 @@ func (q *QP) TracePosts() {
 		r.ID, r.Op, r.Flags, r.Length, r.MSN = w.ID, uint8(w.Op), w.Flags, uint32(w.Total), uint16(w.MSN)
 		if q.config.Type == verbs.UD {
 			r.Peer = w.Dest().QPN
-		} else if operationOf(w).completion != verbs.WCSend && w.Class != local {
+		} else if operationOf(w).completion != verbs.WCSend && w.Op != verbs.OpTSO && w.Class != local {
 			r.Addr, r.Key = w.Addr, uint16(w.Key)
 		}
 		if w.Class == carrying && w.Count == 0 && w.Total > 0 {
@@ -87,8 +96,13 @@ func (q *QP) TracePosts() {
 
 func (q *QP) traceReceives(t *trace.Writer) {
 	rq, qpn := q.rq, q.config.Num
+	if p, now := q.probe, t.Now(); now-p.bellsSince > int64(time.Millisecond) {
+		p.bells, p.bellsSince = 0, now
+	}
 	if rq.lock(); rq.shared {
 		qpn = 0
+	} else if q.probe.bells < bellsPerMillisecond {
+		rq.ring.Listen()
 	}
 	end := rq.ring.Posted()
 	if rq.traced = max(rq.traced, end-uint64(rq.ring.Len())); rq.traced < end {

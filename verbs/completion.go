@@ -17,7 +17,10 @@ type WC struct {
 	Imm             uint32 // with WCWithImm
 	InvalidatedRKey uint32 // with WCWithInv
 
-	// Timestamp is the device's clock at completion, on a CQ that keeps it.
+	FlowTag uint32 // of the rule that steered a frame here
+	VLAN    uint16 // the tag that was stripped from it, or 0
+
+	// Timestamp is the device's clock at completion, on a CQ that keeps it. A frame's is that of its arrival.
 	Timestamp time.Duration
 }
 
@@ -80,6 +83,7 @@ const (
 	WCFetchAdd     WCOpcode = 4
 	WCBindMW       WCOpcode = 5
 	WCLocalInv     WCOpcode = 6
+	WCTSO          WCOpcode = 7
 	WCFlush        WCOpcode = 8
 	WCAtomicWrite  WCOpcode = 9
 	WCRecv         WCOpcode = 128
@@ -88,7 +92,7 @@ const (
 
 var wcOpcodeNames = map[WCOpcode]string{
 	WCSend: "SEND", WCWrite: "RDMA_WRITE", WCRead: "RDMA_READ", WCCompareSwap: "COMP_SWAP", WCFetchAdd: "FETCH_ADD",
-	WCBindMW: "BIND_MW", WCLocalInv: "LOCAL_INV", WCAtomicWrite: "ATOMIC_WRITE", WCFlush: "FLUSH",
+	WCBindMW: "BIND_MW", WCLocalInv: "LOCAL_INV", WCAtomicWrite: "ATOMIC_WRITE", WCFlush: "FLUSH", WCTSO: "TSO",
 	WCRecv: "RECV", WCRecvWriteImm: "RECV_RDMA_WITH_IMM",
 }
 
@@ -99,9 +103,10 @@ type WCFlags uint16
 
 // The flags of a completion.
 const (
-	WCGRH     WCFlags = 1 << 0 // the buffer starts with GRHSize bytes of header
-	WCWithImm WCFlags = 1 << 1
-	WCWithInv WCFlags = 1 << 3
+	WCGRH      WCFlags = 1 << 0 // the buffer starts with GRHSize bytes of header
+	WCWithImm  WCFlags = 1 << 1
+	WCIPCsumOK WCFlags = 1 << 2 // a frame is TCP or UDP, and its checksums are right
+	WCWithInv  WCFlags = 1 << 3
 )
 
 // EventType is the kind of an asynchronous event.
@@ -130,6 +135,7 @@ const (
 	EventSMChange         EventType = 13
 	EventSRQErr           EventType = 14
 	EventClientReregister EventType = 17
+	EventWQFatal          EventType = 19
 )
 
 var eventNames = map[EventType]string{
@@ -138,6 +144,7 @@ var eventNames = map[EventType]string{
 	EventLastWQEReached: "QP_LAST_WQE_REACHED", EventPortActive: "PORT_ACTIVE", EventPortErr: "PORT_ERR", EventGIDChange: "GID_CHANGE",
 	EventPathMig: "PATH_MIG", EventPathMigErr: "PATH_MIG_ERR", EventDeviceFatal: "DEVICE_FATAL", EventLIDChange: "LID_CHANGE",
 	EventPKeyChange: "PKEY_CHANGE", EventSMChange: "SM_CHANGE", EventSRQErr: "SRQ_ERR", EventClientReregister: "CLIENT_REREGISTER",
+	EventWQFatal: "WQ_FATAL",
 }
 
 func (e EventType) String() string { return name(eventNames, "EventType", e) }

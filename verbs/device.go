@@ -5,9 +5,10 @@ import "time"
 // DeviceAttr holds a device's identity and limits.
 type DeviceAttr struct {
 	GUID      uint64
-	Interface string // the network interface that has the device's address
-	SpeedMbps int    // that interface's speed, or a guess where it has none
-	MTU       MTU    // the largest datagram
+	Interface string  // the network interface that has the device's address
+	SpeedMbps int     // that interface's speed, or a guess where it has none
+	MAC       [6]byte // that interface's
+	MTU       MTU     // the largest datagram
 
 	MaxMessage uint32
 	MaxInline  int
@@ -20,6 +21,9 @@ type DeviceAttr struct {
 	MaxQP, MaxCQ, MaxPD, MaxMR, MaxMW, MaxSRQ, MaxAH int
 	// MaxMcastAttach bounds the attachments of QPs to groups, in all.
 	MaxMcastAttach int
+
+	// The limits of raw packet QPs, which are 0 on a device that has a key.
+	MaxFlow, MaxWQ, MaxIndirectionTables, MaxIndirectionTableSize, MaxTSO int
 }
 
 // PortAttr is the state of a device's port, which follows its interface.
@@ -70,6 +74,7 @@ type Link string
 const (
 	LinkTCP          Link = "tcp"
 	LinkSharedMemory Link = "shm"
+	LinkPacket       Link = "packet"  // a packet socket
 	LinkBoth         Link = "tcp+shm" // a UD queue pair with peers of each kind
 )
 

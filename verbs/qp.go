@@ -15,11 +15,13 @@ const (
 	UC QPType = 3 // unreliable, connected
 	UD QPType = 4 // unreliable datagrams
 
+	RawPacket QPType = 8 // whole Ethernet frames
+
 	XRCSend QPType = 9  // the requester of RC alone; each request names an SRQ
 	XRCRecv QPType = 10 // its peer, which belongs to an XRC domain
 )
 
-var qpTypeNames = map[QPType]string{RC: "RC", UC: "UC", UD: "UD", XRCSend: "XRC_SEND", XRCRecv: "XRC_RECV"}
+var qpTypeNames = map[QPType]string{RC: "RC", UC: "UC", UD: "UD", RawPacket: "RAW_PACKET", XRCSend: "XRC_SEND", XRCRecv: "XRC_RECV"}
 
 func (t QPType) String() string { return name(qpTypeNames, "QPType", t) }
 

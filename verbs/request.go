@@ -3,8 +3,8 @@ package verbs
 // Opcode is the operation of a send work request.
 type Opcode uint8
 
-// The operations. RC takes them all, and XRCSend all but OpFlush. UC takes the sends, the writes and the
-// two that act on memory windows. UD takes OpSend and OpSendImm.
+// The operations. RC takes all but OpTSO, and XRCSend those but OpFlush. UC takes the sends, the writes and the
+// two that act on memory windows. UD takes OpSend and OpSendImm, and RawPacket OpSend and OpTSO.
 const (
 	OpWrite       Opcode = 0
 	OpWriteImm    Opcode = 1
@@ -16,6 +16,7 @@ const (
 	OpLocalInv    Opcode = 7
 	OpBindMW      Opcode = 8
 	OpSendInv     Opcode = 9
+	OpTSO         Opcode = 10
 	OpFlush       Opcode = 14
 	OpAtomicWrite Opcode = 15
 )
@@ -23,7 +24,7 @@ const (
 var opcodeNames = map[Opcode]string{
 	OpWrite: "RDMA_WRITE", OpWriteImm: "RDMA_WRITE_WITH_IMM", OpSend: "SEND", OpSendImm: "SEND_WITH_IMM",
 	OpRead: "RDMA_READ", OpCompareSwap: "ATOMIC_CMP_AND_SWP", OpFetchAdd: "ATOMIC_FETCH_AND_ADD",
-	OpLocalInv: "LOCAL_INV", OpBindMW: "BIND_MW", OpSendInv: "SEND_WITH_INV", OpAtomicWrite: "ATOMIC_WRITE", OpFlush: "FLUSH",
+	OpLocalInv: "LOCAL_INV", OpBindMW: "BIND_MW", OpSendInv: "SEND_WITH_INV", OpAtomicWrite: "ATOMIC_WRITE", OpFlush: "FLUSH", OpTSO: "TSO",
 }
 
 func (o Opcode) String() string { return name(opcodeNames, "Opcode", o) }
@@ -38,6 +39,10 @@ const (
 	SendSignaled SendFlags = 1 << 1
 	// SendSolicited wakes a receiver that armed its CQ for solicited messages.
 	SendSolicited SendFlags = 1 << 2
+	// SendIPCsum fills in the IP, TCP and UDP checksums of a raw packet QP's frame.
+	SendIPCsum SendFlags = 1 << 4
+	// SendVLAN puts the tag SendWR.VLAN into it.
+	SendVLAN SendFlags = 1 << 7
 )
 
 // SGE is a scatter-gather element: a range of a registered memory region.
@@ -75,6 +80,9 @@ type SendWR struct {
 
 	SRQN  uint32 // on XRCSend: the number of the SRQ that the request is for
 	Flush Flush  // for OpFlush, from RemoteAddr on
+
+	TSO  *TSO   // for OpTSO
+	VLAN uint16 // for SendVLAN
 }
 
 // Flush asks that earlier writes to a range be visible, or lasting, before it completes.

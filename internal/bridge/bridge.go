@@ -17,6 +17,7 @@ var (
 	Channel func(channel any) *progress.Channel
 	CQ      func(cq any) *progress.CQ
 	QP      func(qp any) *kmodshim.QP
+	WQ      func(wq any) *kmodshim.QP
 	SRQ     func(srq any) *qp.RecvQueue
 )
 

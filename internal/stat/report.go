@@ -26,6 +26,15 @@ type Device struct {
 	IO      string  `json:"io"`
 	Traffic Traffic `json:"traffic"` // of its closed QPs too
 	QPs     []QP    `json:"qps"`
+	Flows   []Flow  `json:"flows,omitempty"`
+}
+
+// A Flow is a steering rule of a raw packet QP, and the frames that it has taken.
+type Flow struct {
+	QPN     uint32 `json:"qpn"`
+	Rule    string `json:"rule"`
+	Packets uint64 `json:"packets"`
+	Bytes   uint64 `json:"bytes"`
 }
 
 // QP is the JSON form of [verbs.QPStats].
@@ -69,7 +78,7 @@ type TCP struct {
 }
 
 func newDevice(s Snapshot) Device {
-	d := Device{Name: s.Device, Addr: s.Addr, IO: s.IO, Traffic: s.Traffic, QPs: make([]QP, len(s.QPs))}
+	d := Device{Name: s.Device, Addr: s.Addr, IO: s.IO, Traffic: s.Traffic, Flows: s.Flows, QPs: make([]QP, len(s.QPs))}
 	for i := range s.QPs {
 		d.QPs[i] = newQP(&s.QPs[i])
 	}

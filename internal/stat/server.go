@@ -48,6 +48,7 @@ type Snapshot struct {
 	Device, Addr, IO string
 	Traffic          Traffic
 	QPs              []verbs.QPStats
+	Flows            []Flow
 }
 
 // registry is the process's sources. The listener is open while it has any.

@@ -93,6 +93,9 @@ var clockStart = time.Now()
 // Tick reads the clock for the records that follow. One reading serves a whole batch.
 func (w *Writer) Tick() { w.now.Store(clockStart.UnixNano() + int64(time.Since(clockStart))) }
 
+// Now returns that reading.
+func (w *Writer) Now() int64 { return w.now.Load() }
+
 // keys finds memory keys and Q_Keys, which let their holder in.
 var keys = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`(?i)(key(?: is)?[ =]0x)[0-9a-f]*([0-9a-f]{4})\b`) })
 

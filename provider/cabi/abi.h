@@ -102,6 +102,28 @@ struct tv_qp {
 	struct tv_send_wqe nowhere; /* takes the requests of a spoiled batch */
 };
 
+struct tv_wq {
+	struct ibv_wq ibv;
+	void *go;
+	uint32_t events;
+	struct tv_queue receives;
+};
+
+struct tv_wq_table {
+	struct ibv_rwq_ind_table ibv;
+	void *go;
+};
+
+struct tv_flow {
+	struct ibv_flow ibv;
+	void *go;
+};
+
+struct tv_counters {
+	struct ibv_counters ibv;
+	void *go;
+};
+
 /* A mem.Summary. */
 enum { TV_GRANULE_BITS = 16, TV_GRANULES = 1 << 18 };
 struct tv_registered {
@@ -198,6 +220,17 @@ struct tv_standby {
 	X(destroy_qp, (struct tv_qp *)) \
 	X(attach_mcast, (struct tv_qp *, union ibv_gid *)) \
 	X(detach_mcast, (struct tv_qp *, union ibv_gid *)) \
+	X(create_flow, (struct tv_qp *, struct tv_flow *, struct ibv_flow_attr *)) \
+	X(destroy_flow, (struct tv_flow *)) \
+	X(create_counters, (struct tv_context *, struct tv_counters *, struct ibv_counters_init_attr *)) \
+	X(attach_counter, (struct tv_counters *, struct ibv_counter_attach_attr *, struct ibv_flow *)) \
+	X(read_counters, (struct tv_counters *, uint64_t *values, uint32_t count, uint32_t flags)) \
+	X(destroy_counters, (struct tv_counters *)) \
+	X(create_wq, (struct tv_context *, struct tv_wq *, struct ibv_wq_init_attr *)) \
+	X(modify_wq, (struct tv_wq *, struct ibv_wq_attr *)) \
+	X(destroy_wq, (struct tv_wq *)) \
+	X(create_table, (struct tv_context *, struct tv_wq_table *, struct ibv_rwq_ind_table_init_attr *)) \
+	X(destroy_table, (struct tv_wq_table *)) \
 	X(cm_open, (int *fd)) \
 	X(cm_write, (int fd, void *command, size_t size)) \
 	X(cm_close, (int fd)) \

@@ -37,7 +37,7 @@ func tv_go_destroy_channel(c *C.struct_tv_channel) C.int {
 func cqAttrOf(context *C.struct_tv_context, c *C.struct_ibv_cq_init_attr_ex) (provider.CQInitAttr, error) {
 	const (
 		stamps = C.IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | C.IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK
-		fields = C.IBV_WC_STANDARD_FLAGS | stamps
+		fields = C.IBV_WC_STANDARD_FLAGS | stamps | C.IBV_WC_EX_WITH_CVLAN | C.IBV_WC_EX_WITH_FLOW_TAG
 		flags  = C.IBV_CREATE_CQ_ATTR_SINGLE_THREADED | C.IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN
 	)
 	attr := provider.CQInitAttr{Size: int(int32(c.cqe)), Timestamps: c.wc_flags&stamps != 0}

@@ -18,6 +18,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/version"
 	"github.com/tcpverbs/tcpverbs/provider/cabi/internal/discovery"
+	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 const (
@@ -142,7 +143,23 @@ func tv_go_query_device(context *C.struct_tv_context, ex *C.struct_ibv_device_at
 		qp_rate_limit_min: 1, qp_rate_limit_max: math.MaxUint32,
 		supported_qpts: 1 << C.IBV_QPT_UD, // RC and UC are paced too, but ibv_devinfo knows no such flags
 	}
+	if l.MaxFlow > 0 {
+		addEthernetCaps(ex, &l)
+	}
 	return deviceOf(context).traced("ibv_query_device", nil, "")
+}
+
+func addEthernetCaps(ex *C.struct_ibv_device_attr_ex, l *verbs.DeviceAttr) {
+	const raw, flags = 1 << C.IBV_QPT_RAW_PACKET, C.IBV_DEVICE_RAW_IP_CSUM | C.IBV_DEVICE_MANAGED_FLOW_STEERING
+	ex.orig_attr.device_cap_flags |= flags
+	ex.device_cap_flags_ex |= flags
+	ex.packet_pacing_caps.supported_qpts |= raw
+	ex.raw_packet_caps = C.IBV_RAW_PACKET_CAP_CVLAN_STRIPPING | C.IBV_RAW_PACKET_CAP_IP_CSUM
+	ex.tso_caps, ex.max_wq_type_rq = C.struct_ibv_tso_caps{max_tso: C.uint32_t(l.MaxTSO), supported_qpts: raw}, C.uint32_t(l.MaxWQ)
+	ex.rss_caps = C.struct_ibv_rss_caps{
+		supported_qpts: raw, max_rwq_indirection_tables: C.uint32_t(l.MaxIndirectionTables), max_rwq_indirection_table_size: C.uint32_t(l.MaxIndirectionTableSize),
+		rx_hash_fields_mask: C.uint64_t(verbs.HashAll), rx_hash_function: C.IBV_RX_HASH_FUNC_TOEPLITZ,
+	}
 }
 
 // checkPort checks a port number and an index into one of its tables. Programs find the ends of these by trying.
@@ -224,7 +241,7 @@ func tv_go_take_async_event(context *C.struct_tv_context, out *C.struct_ibv_asyn
 	return 0
 }
 
-// valued is a CQ, QP or SRQ. Its value is the address of its C struct.
+// valued is a CQ, QP, SRQ or work queue. Its value is the address of its C struct.
 type valued interface {
 	SetValue(any)
 	Value() any

@@ -20,19 +20,32 @@ var sendOps = func() map[uint32]C.uint64_t {
 			C.IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD | C.IBV_QP_EX_WITH_ATOMIC_WRITE
 		flush = 1 << 11
 	)
-	return map[uint32]C.uint64_t{C.IBV_QPT_RC: rc | flush, C.IBV_QPT_XRC_SEND: rc, C.IBV_QPT_UC: uc, C.IBV_QPT_UD: ud}
+	return map[uint32]C.uint64_t{
+		C.IBV_QPT_RC: rc | flush, C.IBV_QPT_XRC_SEND: rc, C.IBV_QPT_UC: uc, C.IBV_QPT_UD: ud,
+		C.IBV_QPT_RAW_PACKET: C.IBV_QP_EX_WITH_SEND | C.IBV_QP_EX_WITH_TSO,
+	}
 }()
+
+func createFlags(c *C.struct_ibv_qp_init_attr_ex) C.uint32_t {
+	if c.comp_mask&C.IBV_QP_INIT_ATTR_CREATE_FLAGS == 0 {
+		return 0
+	} else if c.qp_type == C.IBV_QPT_RAW_PACKET { // it never hears itself
+		return c.create_flags &^ C.IBV_QP_CREATE_BLOCK_SELF_MCAST_LB
+	}
+	return c.create_flags
+}
 
 // checkQPInit refuses what only C can ask for.
 func checkQPInit(context *C.struct_tv_context, c *C.struct_ibv_qp_init_attr_ex) error {
-	const known = C.IBV_QP_INIT_ATTR_PD | C.IBV_QP_INIT_ATTR_CREATE_FLAGS | C.IBV_QP_INIT_ATTR_SEND_OPS_FLAGS
+	const known = C.IBV_QP_INIT_ATTR_PD | C.IBV_QP_INIT_ATTR_CREATE_FLAGS | C.IBV_QP_INIT_ATTR_SEND_OPS_FLAGS |
+		C.IBV_QP_INIT_ATTR_MAX_TSO_HEADER | hashAttrs
 	ops, ok := sendOps[c.qp_type]
 	switch {
 	case !ok:
 		return absent("QP type %d", c.qp_type)
 	case c.comp_mask&^known != 0:
 		return absent("comp_mask %#x", c.comp_mask&^known)
-	case c.comp_mask&C.IBV_QP_INIT_ATTR_CREATE_FLAGS != 0 && c.create_flags != 0:
+	case createFlags(c)&^C.IBV_QP_CREATE_CVLAN_STRIPPING != 0:
 		return absent("create_flags %#x", c.create_flags)
 	case c.comp_mask&C.IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0 && c.send_ops_flags&^ops != 0:
 		return absent("send_ops_flags %#x on %v", c.send_ops_flags&^ops, verbs.QPType(c.qp_type))
@@ -40,6 +53,7 @@ func checkQPInit(context *C.struct_tv_context, c *C.struct_ibv_qp_init_attr_ex) 
 		return fault.Invalid("no protection domain is given")
 	case c.pd.context != &context.verbs.context:
 		return fault.Invalid("the protection domain is of another context")
+	case c.comp_mask&hashAttrs != 0:
 	case c.send_cq == nil || c.recv_cq == nil && c.qp_type != C.IBV_QPT_XRC_SEND:
 		return fault.Invalid("send_cq or recv_cq is NULL")
 	}
@@ -67,9 +81,25 @@ func tv_go_create_qp(context *C.struct_tv_context, c *C.struct_tv_qp, init *C.st
 	if err := checkQPInit(context, init); err != nil {
 		return d.errno(verb, err)
 	}
+	qp, err := createQP(pdOf(cast[C.struct_tv_pd](init.pd)).obj, c, init)
+	if err != nil {
+		return d.errno(verb, err)
+	}
+	holdQP(d, qp, c, init.send_cq)
+	init.cap, c.signal_all = c.cap, init.sq_sig_all
+	return 0
+}
+
+func createQP(pd *provider.PD, c *C.struct_tv_qp, init *C.struct_ibv_qp_init_attr_ex) (*provider.QP, error) {
+	if init.comp_mask&hashAttrs != 0 {
+		return createHashQP(pd, init)
+	}
 	attr := provider.QPInitAttr{
 		Type: verbs.QPType(init.qp_type), Cap: capOf(&init.cap), SignalAll: init.sq_sig_all != 0,
-		SendCQ: cqOf(cast[C.struct_tv_cq](init.send_cq)).obj,
+		SendCQ: cqOf(cast[C.struct_tv_cq](init.send_cq)).obj, StripVLAN: createFlags(init) != 0,
+	}
+	if init.comp_mask&C.IBV_QP_INIT_ATTR_MAX_TSO_HEADER != 0 {
+		attr.MaxTSOHeader = uint32(init.max_tso_header)
 	}
 	if cq := c.ibv.qp_base.recv_cq; cq != nil {
 		attr.RecvCQ = cqOf(cast[C.struct_tv_cq](cq)).obj
@@ -77,13 +107,7 @@ func tv_go_create_qp(context *C.struct_tv_context, c *C.struct_tv_qp, init *C.st
 	if srq := c.ibv.qp_base.srq; srq != nil {
 		attr.SRQ = srqOf(cast[C.struct_tv_srq](srq)).obj
 	}
-	qp, err := pdOf(cast[C.struct_tv_pd](init.pd)).obj.CreateQP(attr)
-	if err != nil {
-		return d.errno(verb, err)
-	}
-	holdQP(d, qp, c, init.send_cq)
-	init.cap, c.signal_all = c.cap, init.sq_sig_all
-	return 0
+	return pd.CreateQP(attr)
 }
 
 func holdQP(d *device, qp *provider.QP, c *C.struct_tv_qp, sendCQ *C.struct_ibv_cq) {

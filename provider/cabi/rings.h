@@ -9,7 +9,7 @@ struct tv_work_ring {
 	uint64_t tail, quiet, head;
 	uintptr_t entries;
 	uint64_t mask;
-	uint32_t stride, depth, max_sge, max_inline, takes;
+	uint32_t stride, depth, max_sge, max_inline, takes, max_header;
 };
 
 struct tv_destination {
@@ -46,7 +46,8 @@ struct tv_recv_wqe {
 struct tv_cqe {
 	struct ibv_wc wc;
 	uint64_t timestamp; /* on the device's clock, which counts nanoseconds since 1970 */
-	uint64_t unused;
+	uint32_t flow_tag;
+	uint16_t vlan;
 };
 
 struct tv_completion_ring {

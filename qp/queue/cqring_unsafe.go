@@ -11,7 +11,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// CQE is a completion: a struct ibv_wc, and its timestamp.
+// CQE is a completion: a struct ibv_wc, and what an extended CQ adds.
 type CQE struct {
 	ID                         uint64
 	Status, Opcode, _, ByteLen uint32
@@ -21,7 +21,8 @@ type CQE struct {
 	SL                         uint8
 	_                          [3]byte
 	Timestamp                  time.Duration
-	_                          uint64
+	FlowTag                    uint32
+	VLAN, _                    uint16
 }
 
 // SetImm gives the completion an immediate.
@@ -42,6 +43,7 @@ func (e *CQE) SetInvalidated(key uint32) {
 func (e *CQE) read(wc *verbs.WC) {
 	wc.ID, wc.Status, wc.Opcode, wc.Flags = e.ID, verbs.Status(e.Status), verbs.WCOpcode(e.Opcode), verbs.WCFlags(e.Flags)
 	wc.SLID, wc.ByteLen, wc.QPN, wc.SrcQPN, wc.Timestamp = e.SLID, e.ByteLen, e.QPN, e.SrcQPN, e.Timestamp
+	wc.FlowTag, wc.VLAN = e.FlowTag, e.VLAN
 	imm := e.Imm
 	if wc.Imm, wc.InvalidatedRKey = binary.BigEndian.Uint32(imm[:]), 0; wc.Flags&verbs.WCWithInv != 0 {
 		wc.Imm, wc.InvalidatedRKey = 0, binary.NativeEndian.Uint32(imm[:])

@@ -121,7 +121,7 @@ func TestSendSlotsAreFreedByPolling(t *testing.T) {
 		depth := rapid.SampledFrom([]uint32{0, 1, 3, 4, 300}).Draw(t, "depth")
 		cq, _ := NewCQ(CQConfig{Size: 1000}, new(owner))
 		var s Send
-		require.NoError(t, s.Init(verbs.QPCap{MaxSendWR: depth, MaxSendSGE: 1}, cq))
+		require.NoError(t, s.Init(verbs.QPCap{MaxSendWR: depth, MaxSendSGE: 1}, 0, cq))
 		defer s.Close()
 		var freed uint64
 		t.Repeat(map[string]func(*rapid.T){

@@ -31,7 +31,8 @@ type WorkRing struct {
 	Stride, Depth     uint32
 	MaxSGE, MaxInline uint32
 	// Takes is 0 while the queue takes no posts. A send queue has a bit for each opcode that it takes.
-	Takes atomic.Uint32
+	Takes     atomic.Uint32
+	MaxHeader uint32 // for TSO
 }
 
 // publish stores a position after the entries that it covers. An atomic store would

@@ -70,10 +70,10 @@ type Send struct {
 }
 
 // Init makes a queue whose completions go to cq. It takes no opcode yet.
-func (s *Send) Init(limits verbs.QPCap, cq *CQ) error {
+func (s *Send) Init(limits verbs.QPCap, maxHeader uint32, cq *CQ) error {
 	const line = 64
-	room := max(limits.MaxInline, limits.MaxSendSGE*sgeSize, uint32(unsafe.Sizeof(verbs.Bind{})))
-	*s = Send{cq: cq, ring: ring{Shared: &WorkRing{MaxSGE: limits.MaxSendSGE, MaxInline: limits.MaxInline}}}
+	room := maxHeader + max(limits.MaxInline, limits.MaxSendSGE*sgeSize, uint32(unsafe.Sizeof(verbs.Bind{})))
+	*s = Send{cq: cq, ring: ring{Shared: &WorkRing{MaxSGE: limits.MaxSendSGE, MaxInline: limits.MaxInline, MaxHeader: maxHeader}}}
 	err := s.allocate(limits.MaxSendWR, (uint32(unsafe.Sizeof(SendWQE{}))+room+line-1)&^(line-1))
 	if err == nil && limits.MaxSendWR == 0 {
 		s.At(0).FreedAt.Store(Unfinished)
@@ -83,6 +83,11 @@ func (s *Send) Init(limits verbs.QPCap, cq *CQ) error {
 
 // At returns the request at a position.
 func (s *Send) At(pos uint64) *SendWQE { return (*SendWQE)(s.entry(pos)) }
+
+// Header returns that of verbs.OpTSO, which ends the request's slot. Its length is in Imm, and the MSS in Key.
+func (s *Send) Header(w *SendWQE) []byte {
+	return unsafe.Slice((*byte)(unsafe.Add(unsafe.Pointer(w), s.stride-uint64(w.Imm))), w.Imm)
+}
 
 // Claim returns the slot for a post at pos, or nil if the queue is full.
 func (s *Send) Claim(pos uint64) *SendWQE {

@@ -25,7 +25,7 @@ func Table(r collect.Report, earlier *collect.Report) string {
 			if earlier != nil {
 				title += "\n" + rates(p.PID, d, earlier, r.Time.Sub(earlier.Time))
 			}
-			blocks = append(blocks, title+"\n"+qpRows(d.QPs))
+			blocks = append(blocks, title+"\n"+qpRows(d.QPs)+flowRows(d.Flows))
 		}
 	}
 	for _, u := range r.Unread {
@@ -66,9 +66,20 @@ func qpRows(qps []stat.QP) string {
 	}
 	_ = w.Flush() // a Builder takes everything
 	for _, q := range qps {
+		if q.Dropped != 0 {
+			fmt.Fprintf(&out, "%s dropped: %d\n", qpn(q.QPN), q.Dropped)
+		}
 		if q.LastError != "" {
 			fmt.Fprintf(&out, "%s last error: %s\n", qpn(q.QPN), diag.Escape(q.LastError))
 		}
+	}
+	return out.String()
+}
+
+func flowRows(flows []stat.Flow) string {
+	var out strings.Builder
+	for _, f := range flows {
+		fmt.Fprintf(&out, "%s flow %s: %s frames, %s bytes\n", qpn(f.QPN), diag.Escape(f.Rule), short(f.Packets), short(f.Bytes))
 	}
 	return out.String()
 }

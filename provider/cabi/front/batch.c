@@ -120,6 +120,13 @@ static void wr_flush(struct ibv_qp_ex *qp, uint32_t rkey, uint64_t addr, size_t 
 	wqe->compare = length;
 }
 
+static void wr_send_tso(struct ibv_qp_ex *qp, void *header, uint16_t size, uint16_t mss)
+{
+	add(qp, IBV_WR_TSO);
+	if (last(qp))
+		fine(&of(qp)->batch, tv_set_header(of(qp)->sends.ring, last(qp), header, size, mss));
+}
+
 static void wr_set_xrc_srqn(struct ibv_qp_ex *qp, uint32_t number)
 {
 	if (last(qp) && qp->qp_base.qp_type == IBV_QPT_XRC_SEND)
@@ -213,7 +220,7 @@ void tv_set_batch_ops(struct ibv_qp_ex *qp)
 {
 #define SET(op) qp->op = op
 	SET(wr_start), SET(wr_complete), SET(wr_abort);
-	SET(wr_send), SET(wr_send_imm), SET(wr_send_inv), SET(wr_local_inv), SET(wr_bind_mw);
+	SET(wr_send), SET(wr_send_imm), SET(wr_send_inv), SET(wr_send_tso), SET(wr_local_inv), SET(wr_bind_mw);
 	SET(wr_rdma_read), SET(wr_rdma_write), SET(wr_rdma_write_imm);
 	SET(wr_atomic_cmp_swp), SET(wr_atomic_fetch_add), SET(wr_atomic_write);
 	/* It follows wr_atomic_write, where an older header has no field but struct tv_qp has room. */

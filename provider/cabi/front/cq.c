@@ -107,6 +107,8 @@ static int start_poll(struct ibv_cq_ex *ex, struct ibv_poll_cq_attr *attr)
 	X(uint32_t, slid, wc.slid) \
 	X(uint8_t, sl, wc.sl) \
 	X(uint8_t, dlid_path_bits, wc.dlid_path_bits) \
+	X(uint16_t, cvlan, vlan) \
+	X(uint32_t, flow_tag, flow_tag) \
 	X(uint64_t, completion_ts, timestamp) \
 	X(uint64_t, completion_wallclock_ns, timestamp)
 

@@ -86,6 +86,7 @@ void tv_init_context(struct tv_context *context, struct ibv_device *device, unsi
 	tv_set_cq_ops(verbs);
 	tv_set_qp_ops(verbs);
 	tv_set_xrc_ops(verbs);
+	tv_set_ethernet_ops(verbs);
 	tv_set_post_ops(verbs);
 	context->generation = generation;
 }

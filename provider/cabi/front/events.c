@@ -100,7 +100,7 @@ TV_EXPORT void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
 	acknowledge(cq->context, &cq->mutex, &cq->cond, &cq->comp_events_completed, count);
 }
 
-enum element { OF_DEVICE, OF_CQ, OF_QP, OF_SRQ };
+enum element { OF_DEVICE, OF_CQ, OF_QP, OF_SRQ, OF_WQ };
 
 static enum element element_of(const struct ibv_async_event *event)
 {
@@ -113,6 +113,8 @@ static enum element element_of(const struct ibv_async_event *event)
 	case IBV_EVENT_SRQ_ERR:
 	case IBV_EVENT_SRQ_LIMIT_REACHED:
 		return OF_SRQ;
+	case IBV_EVENT_WQ_FATAL:
+		return OF_WQ;
 	default:
 		return OF_DEVICE;
 	}
@@ -129,6 +131,9 @@ static void count_event(const struct ibv_async_event *event)
 		break;
 	case OF_SRQ:
 		((struct tv_srq *)event->element.srq)->events++;
+		break;
+	case OF_WQ:
+		((struct tv_wq *)event->element.wq)->events++;
 		break;
 	case OF_DEVICE:
 		break;
@@ -156,6 +161,7 @@ TV_EXPORT void ibv_ack_async_event(struct ibv_async_event *event)
 	struct ibv_cq *cq = event->element.cq;
 	struct ibv_qp *qp = event->element.qp;
 	struct ibv_srq *srq = event->element.srq;
+	struct ibv_wq *wq = event->element.wq;
 
 	switch (element_of(event)) {
 	case OF_CQ:
@@ -166,6 +172,9 @@ TV_EXPORT void ibv_ack_async_event(struct ibv_async_event *event)
 		break;
 	case OF_SRQ:
 		acknowledge(srq->context, &srq->mutex, &srq->cond, &srq->events_completed, 1);
+		break;
+	case OF_WQ:
+		acknowledge(wq->context, &wq->mutex, &wq->cond, &wq->events_completed, 1);
 		break;
 	case OF_DEVICE:
 		break;

@@ -188,7 +188,9 @@ void tv_set_memory_ops(struct verbs_context *verbs);
 void tv_set_cq_ops(struct verbs_context *verbs);
 void tv_set_qp_ops(struct verbs_context *verbs);
 void tv_set_xrc_ops(struct verbs_context *verbs);
+void tv_set_ethernet_ops(struct verbs_context *verbs);
 void tv_set_post_ops(struct verbs_context *verbs);
+int tv_post_wq_recv(struct ibv_wq *wq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad);
 
 /* batch.c: ibv_wr_*. */
 void tv_set_batch_ops(struct ibv_qp_ex *qp);

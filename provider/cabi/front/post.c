@@ -1,4 +1,4 @@
-/* ibv_post_send, ibv_post_recv, ibv_post_srq_recv and ibv_bind_mw. */
+/* ibv_post_send, ibv_post_recv, ibv_post_srq_recv, ibv_post_wq_recv and ibv_bind_mw. */
 #include <endian.h>
 #include <sched.h>
 #include <stdio.h>
@@ -37,6 +37,7 @@ static int refuse_post(struct ibv_context *context, const char *verb, enum tv_mi
 		[TV_ATOMIC_WRITE] = "an atomic write takes 8 inline bytes, as ibv_wr_atomic_write gives them",
 		[TV_PLAIN_FLUSH] = "only ibv_wr_flush can describe a flush",
 		[TV_WINDOW_TYPE] = "IBV_WR_BIND_MW takes a window of type 2, and ibv_bind_mw one of type 1",
+		[TV_TSO_HEADER] = "the TSO header is NULL, or longer than the QP's max_tso_header",
 		[TV_NO_REQUEST] = "a setter came before any request",
 		[TV_SEND_FULL] = "the send queue is full; a slot is free once its completion, or a later one, has been polled",
 		[TV_RECV_FULL] = "the receive queue is full",
@@ -111,6 +112,8 @@ static inline __attribute__((always_inline)) enum tv_mistake write_send(const st
 	if (wr->opcode <= IBV_WR_SEND_WITH_IMM)
 		return write_payload(ring, wqe, wr);
 	switch ((int)wr->opcode) {
+	case IBV_WR_TSO:
+		return tv_set_header(ring, wqe, wr->tso.hdr, wr->tso.hdr_sz, wr->tso.mss) ?: write_payload(ring, wqe, wr);
 	case TV_WR_FLUSH:
 		return TV_PLAIN_FLUSH;
 	case IBV_WR_ATOMIC_CMP_AND_SWP:
@@ -237,6 +240,11 @@ static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_
 static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
 {
 	return receive_chain(srq->context, &((struct tv_srq *)srq)->receives, wr, bad, true);
+}
+
+int tv_post_wq_recv(struct ibv_wq *wq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+	return receive_chain(wq->context, &((struct tv_wq *)wq)->receives, wr, bad, false);
 }
 
 void tv_set_post_ops(struct verbs_context *verbs)

@@ -58,6 +58,7 @@ enum tv_mistake {
 	TV_ATOMIC_WRITE,
 	TV_PLAIN_FLUSH,
 	TV_WINDOW_TYPE,
+	TV_TSO_HEADER,
 	TV_NO_REQUEST,
 	TV_SEND_FULL,
 	TV_RECV_FULL,
@@ -75,7 +76,7 @@ static inline enum tv_mistake tv_check_send(const struct tv_qp *qp, uint64_t pos
 
 	if (TV_UNLIKELY(opcode >= 32 || !(takes >> opcode & 1)))
 		return takes ? TV_OPCODE : TV_SEND_STATE;
-	if (TV_UNLIKELY(flags & ~(IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE)))
+	if (TV_UNLIKELY(flags >= IBV_SEND_IP_CSUM) && (flags >= 2 * IBV_SEND_IP_CSUM || qp->ibv.qp_base.qp_type != IBV_QPT_RAW_PACKET))
 		return TV_FLAGS;
 	if (TV_UNLIKELY(__atomic_load_n(&previous->freed_at, __ATOMIC_ACQUIRE) > __atomic_load_n(&qp->completions->head, __ATOMIC_RELAXED)))
 		return TV_SEND_FULL;
@@ -124,6 +125,17 @@ static inline enum tv_mistake tv_set_destination(struct tv_send_wqe *wqe, const 
 	wqe->destination = ((const struct tv_ah *)ah)->destination;
 	wqe->destination.qpn = qpn;
 	wqe->destination.qkey = qkey;
+	return TV_NO_MISTAKE;
+}
+
+/* See Send.Header. */
+static inline enum tv_mistake tv_set_header(const struct tv_work_ring *ring, struct tv_send_wqe *wqe, const void *header, uint16_t size, uint16_t mss)
+{
+	if (!header || size > ring->max_header)
+		return TV_TSO_HEADER;
+	memcpy((char *)wqe + ring->stride - size, header, size);
+	wqe->imm = size;
+	wqe->key = mss;
 	return TV_NO_MISTAKE;
 }
 

@@ -43,6 +43,8 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
 		base->recv_cq = attr->recv_cq;
 		base->srq = attr->srq;
 	}
+	if (attr->comp_mask & IBV_QP_INIT_ATTR_IND_TABLE && attr->rwq_ind_tbl && tv_inherited(attr->rwq_ind_tbl->context))
+		return tv_created(qp, EIO);
 	int rc = tv_may_create(context) ?: check_parts(&qp->ibv.qp_base) ?: TV_CALL(context, create_qp, tv_context(context), qp, attr);
 	return tv_created(qp, rc);
 }

@@ -1,0 +1,202 @@
+package kmodshim
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/ethernet"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/stat"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/packetbind"
+	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// rawPort is a raw packet QP's socket and rules. The kernel gives the socket every frame that one of those
+// could take, and the port's table then says whether another QP's rule comes first.
+type rawPort struct {
+	progress.Conn
+	q      *QP
+	link   *packetbind.Link
+	stream *qp.FrameStream
+
+	rules    map[*ethernet.Rule]struct{}
+	groups   map[[6]byte]*ethernet.Rule
+	sniffers int
+	cover    ethernet.Cover
+	stale    int // rules that have gone since the cover was made
+}
+
+// ruleTables has an *ethernet.Table for each interface, which the process's devices share.
+var ruleTables sync.Map
+
+// OpenPort gives a new raw packet QP its socket. One that has none is a work queue, and a hash QP has a spread of those.
+func (q *QP) OpenPort(spread *qp.Spread) error {
+	h := q.dev.host
+	if h.Key != nil {
+		return fault.New(syscall.EOPNOTSUPP, "raw frames cannot be protected, so TCPVERBS_KEY_FILE rules them out")
+	}
+	link, err := packetbind.Open(h.Iface.Index)
+	if err != nil {
+		return err
+	}
+	table, _ := ruleTables.LoadOrStore([2]any{h.Iface.Index, h.Iface.MAC}, new(ethernet.Table))
+	p := &rawPort{q: q, link: link, rules: map[*ethernet.Rule]struct{}{}, groups: map[[6]byte]*ethernet.Rule{}}
+	g := q.Lock()
+	defer g.Unlock()
+	p.stream = q.Machine.NewFrameStream(p, table.(*ethernet.Table))
+	p.stream.Spread = spread
+	p.Conn = progress.Conn{Link: link, QP: &q.QP, Stream: p.stream, Broken: func(why error) { err = why }}
+	if g.Attach(&p.Conn, nil); err == nil {
+		q.raw, q.lastLink, p.Broken = p, verbs.LinkPacket, q.Machine.Abort
+	}
+	return err
+}
+
+func (p *rawPort) MTU() int { return p.q.dev.host.MTU() }
+
+func (p *rawPort) Up() bool { return !p.q.dev.host.HeldDown() }
+
+func (p *rawPort) Carried() { witness() }
+
+func (p *rawPort) Rate() uint64 {
+	if limit := p.q.Machine.RateLimit(); limit != 0 {
+		return 1000 * uint64(limit)
+	}
+	return p.q.options.Rate
+}
+
+// AddRule puts a flow in force.
+func (q *QP) AddRule(r *ethernet.Rule) error {
+	defer q.Lock().Unlock()
+	if q.raw == nil {
+		return fault.Limit(syscall.EOPNOTSUPP, "only a raw packet QP takes flows")
+	}
+	return q.raw.add(r)
+}
+
+// RemoveRule undoes AddRule.
+func (q *QP) RemoveRule(r *ethernet.Rule) {
+	g := q.Lock()
+	defer g.Unlock()
+	q.raw.remove(g, r)
+}
+
+func (p *rawPort) add(r *ethernet.Rule) error {
+	cover, sniffs := p.cover.With(r.Match), r.Type == verbs.FlowSniffer
+	if !slices.Equal(cover, p.cover) || sniffs {
+		if err := p.link.Filter(cover, sniffs || p.sniffers > 0); err != nil {
+			return err
+		}
+	}
+	if err := p.subscribe(r, true); err != nil {
+		_ = p.link.Filter(p.cover, p.sniffers > 0) // a wider one only costs time
+		return err
+	}
+	if p.cover, p.rules[r] = cover, struct{}{}; sniffs {
+		p.sniffers++
+	}
+	p.stream.Rules.Table.Add(r, &p.stream.Rules)
+	return nil
+}
+
+func (p *rawPort) remove(g *progress.Group, r *ethernet.Rule) {
+	g.Sync() // for the frames that it has already taken
+	p.stream.Rules.Table.Remove(r)
+	delete(p.rules, r)
+	_ = p.subscribe(r, false) // the interface may have gone
+	sniffed := r.Type == verbs.FlowSniffer
+	if p.stale++; sniffed {
+		p.sniffers--
+	}
+	if len(p.rules) > max(ethernet.MaxCover, p.stale) && (!sniffed || p.sniffers > 0) {
+		return
+	}
+	p.cover, p.stale = nil, 0
+	for r := range p.rules {
+		p.cover = p.cover.With(r.Match)
+	}
+	_ = p.link.Filter(p.cover, p.sniffers > 0) // a wider one only costs time
+}
+
+// subscribe opens the interface's own filter to a rule's frames, or closes it again.
+func (p *rawPort) subscribe(r *ethernet.Rule, on bool) error {
+	m := packetbind.Membership{Type: unix.PACKET_MR_PROMISC}
+	switch mac, exact := r.Destination(); {
+	case r.Type == verbs.FlowMcDefault:
+		m.Type = unix.PACKET_MR_ALLMULTI
+	case r.Type != verbs.FlowNormal:
+	case !exact, mac == p.q.dev.host.Iface.MAC:
+		return nil
+	case mac[0]&1 != 0:
+		m = packetbind.Membership{Type: unix.PACKET_MR_MULTICAST, MAC: mac}
+	default:
+		m = packetbind.Membership{Type: unix.PACKET_MR_UNICAST, MAC: mac}
+	}
+	return p.link.Subscribe(m, on)
+}
+
+// groupMAC returns the address of an IP group, or else the one that ends the GID.
+func groupMAC(gid verbs.GID) [6]byte {
+	switch {
+	case !gid.IsMulticast():
+		return [6]byte(gid[10:])
+	case gid.Addr().Is4():
+		return [6]byte{0x01, 0x00, 0x5E, gid[13] & 0x7F, gid[14], gid[15]}
+	}
+	return [6]byte{0x33, 0x33, gid[12], gid[13], gid[14], gid[15]}
+}
+
+// attach joins a group by a rule of the lowest priority, and reports whether that is news.
+func (p *rawPort) attach(gid verbs.GID) (bool, error) {
+	mac := groupMAC(gid)
+	if mac[0]&1 == 0 || !gid.IsMulticast() && gid.Addr().Is4() && gid[12] != 0xFF {
+		return false, fault.Invalid("%v is no multicast GID, and does not end with a multicast MAC address", gid)
+	} else if p.groups[mac] != nil {
+		return false, nil
+	}
+	r, err := ethernet.NewRule(&verbs.Flow{Priority: 1<<16 - 1, Eth: &verbs.Masked[verbs.EthFields]{
+		Value: verbs.EthFields{Dst: mac}, Mask: verbs.EthFields{Dst: [6]byte(slices.Repeat([]byte{0xFF}, 6))},
+	}}, nil)
+	if err == nil {
+		err = p.add(r)
+	}
+	if err == nil {
+		p.groups[mac] = r
+	}
+	return err == nil, err
+}
+
+func (p *rawPort) detach(g *progress.Group, gid verbs.GID) bool {
+	r := p.groups[groupMAC(gid)]
+	if r != nil {
+		p.remove(g, r)
+		delete(p.groups, groupMAC(gid))
+	}
+	return r != nil
+}
+
+func (p *rawPort) close(g *progress.Group) {
+	for r := range p.rules {
+		p.stream.Rules.Table.Remove(r)
+	}
+	g.Abort(&p.Conn)
+}
+
+// Flows returns the rules of every QP.
+func (d *Device) Flows() (flows []stat.Flow) {
+	each(d.allQPs(), func(q *QP, _ *progress.Group) {
+		if q.raw != nil {
+			for r := range q.raw.rules {
+				flows = append(flows, stat.Flow{QPN: q.num, Rule: r.Text, Packets: r.Own.Packets.Load(), Bytes: r.Own.Bytes.Load()})
+			}
+		}
+	})
+	slices.SortFunc(flows, func(a, b stat.Flow) int { return cmp.Or(cmp.Compare(a.QPN, b.QPN), cmp.Compare(a.Rule, b.Rule)) })
+	return flows
+}
