@@ -43,6 +43,8 @@ func tables() []table {
 		{"shm", sharedRows()},
 		{"epoll", epollRows()},
 		{"veth", vethRows()},
+		{"raw", rawRows()},
+		{"aids", aidRows()},
 		{"go", goRows()},
 		{"mpi", mpiRows()},
 		{"key", keyRows()},
@@ -189,6 +191,28 @@ func vethRows() []row {
 		{"1m-tcp", "`ib_send_bw`, 1 MiB", "bare TCP", throughput, large, bandwidth(probe.TCP(lab.Veth, "stream", mib)), 0, 0},
 		{"1m-ucx", "`ib_send_bw`, 1 MiB", "UCX `tag_bw`", throughput, large, bandwidth(probe.UCX(lab.Veth, "tag_bw", mib)), 0, 0},
 		{"1m-epoll", "`ib_send_bw`, 1 MiB", "the same on epoll", throughput, large, bandwidth(across("ib_send_bw", mib, "--io", "epoll")), 0, 0},
+	}
+}
+
+func rawRows() []row {
+	const work = "64 B frames on a raw packet QP"
+	stream := func(way string) figure { return rate(probe.Frames(way, "stream")) }
+	return []row{
+		{"mmsg", work, "a packet socket: ring and `sendmmsg`", messages, stream("verbs"), stream("mmsg"), 0.9, 0},
+		{"ring", work, "a packet socket: two rings", messages, stream("verbs"), stream("ring"), 0.9, 0},
+		{"udp", work, "UDP `send` and `recv`", messages, stream("verbs"), stream("udp"), 1.5, 0},
+		{"latency", "the same, one way", "spinning UDP", delay, p50(probe.Frames("verbs", "ping-pong")), p50(probe.Frames("udp", "ping-pong")), 1, 0},
+	}
+}
+
+// aidRows has the costs of settings that are off by default.
+func aidRows() []row {
+	with := func(test string, settings ...string) figure {
+		return rate(probe.Perftest{Test: test, Size: 64, Settings: settings}.Probe())
+	}
+	return []row{
+		{"trace", "`ib_send_bw`, 64 B, with `--trace`", "without", messages, with("ib_send_bw", "--trace", "/run/trace"), with("ib_send_bw"), 0.8, 0},
+		{"strict", "`ib_write_bw`, 64 B, with `--strict`", "without", messages, with("ib_write_bw", "--strict"), with("ib_write_bw"), 0, 0},
 	}
 }
 

@@ -68,6 +68,7 @@ func (q *QP) kick(g *progress.Group) {
 		return
 	} else if q.raw != nil {
 		g.Note(&q.raw.Conn)
+		g.Favour(&q.raw.Conn)
 		return
 	}
 	if g.Note(q.Conn); q.Machine.Outstanding() {

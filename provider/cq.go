@@ -33,13 +33,16 @@ func (d *Device) CreateCQ(size int) (*CQ, error) { return d.CreateCQEx(CQInitAtt
 // CreateCQEx is CreateCQ with all of its choices.
 func (d *Device) CreateCQEx(attr CQInitAttr) (*CQ, error) {
 	c, config := new(CQ), queue.CQConfig{Size: attr.Size, IgnoreOverrun: attr.IgnoreOverrun}
-	if attr.Timestamps || d.trace != nil {
+	if d.trace != nil {
+		config.Stamp = qp.TraceCompletions(d.trace)
+	}
+	if record := config.Stamp; attr.Timestamps {
 		config.Stamp = func(e *queue.CQE) {
-			if attr.Timestamps && e.Timestamp == 0 { // a frame has its own
+			if e.Timestamp == 0 { // a frame has its own
 				e.Timestamp = d.Clock()
 			}
-			if d.trace != nil {
-				qp.TraceCompletion(d.trace, e)
+			if record != nil {
+				record(e)
 			}
 		}
 	}

@@ -117,14 +117,17 @@ func (q *QP) traceReceives(t *trace.Writer) {
 	rq.unlock()
 }
 
-// TraceCompletion records one.
-func TraceCompletion(t *trace.Writer, e *queue.CQE) {
-	if op := verbs.WCOpcode(e.Opcode); e.Status != 0 || op == verbs.WCBindMW || op == verbs.WCLocalInv { // no batch has read the clock
-		t.Tick()
+// TraceCompletions returns what records those of one CQ.
+func TraceCompletions(t *trace.Writer) func(*queue.CQE) {
+	var serials trace.Stock
+	return func(e *queue.CQE) {
+		if op := verbs.WCOpcode(e.Opcode); e.Status != 0 || op == verbs.WCBindMW || op == verbs.WCLocalInv { // no batch has read the clock
+			t.Tick()
+		}
+		serial := serials.Take(t)
+		r := t.Begin(serial, trace.Completion, e.QPN, e.SrcQPN)
+		r.ID, r.Op, r.Status, r.Length, r.Serial = e.ID, uint8(e.Opcode), uint8(e.Status), e.ByteLen, serial
 	}
-	serial := t.Reserve(1)
-	r := t.Begin(serial, trace.Completion, e.QPN, e.SrcQPN)
-	r.ID, r.Op, r.Status, r.Length, r.Serial = e.ID, uint8(e.Opcode), uint8(e.Status), e.ByteLen, serial
 }
 
 func (q *QP) noteState(next verbs.QPState) {

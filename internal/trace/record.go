@@ -7,7 +7,7 @@ const (
 	Magic      = "tcpverbs trace\n\x01"
 	HeaderSize = 4096
 	Notes      = 1 << 12
-	Records    = 1 << 17
+	Records    = 1 << 15
 	NoteSize   = 512
 	RecordSize = 64
 	FileSize   = HeaderSize + Notes*NoteSize + Records*RecordSize

@@ -79,6 +79,7 @@ func create(name string) (*Writer, error) {
 		_ = unix.Unlink(path) // it is ours, and of no use
 		return nil, &os.PathError{Op: "fill", Path: path, Err: err}
 	}
+	_ = unix.Madvise(mapped, unix.MADV_POPULATE_WRITE) // or else each page faults once
 	f := (*file)(unsafe.Pointer(&mapped[0]))
 	command, _ := os.ReadFile("/proc/self/comm")
 	f.PID = uint64(os.Getpid())
@@ -115,6 +116,21 @@ func (w *Writer) Notef(format string, args ...any) {
 
 // Reserve returns the first of the serial numbers for n records.
 func (w *Writer) Reserve(n uint64) uint64 { return w.records.Add(n) - n + 1 }
+
+// Stock is serial numbers in hand, for one caller at a time that makes records singly. Reserving
+// each would cost more than writing it.
+type Stock struct{ next, end uint64 }
+
+// Take returns one, and has w reserve more if they have run out or grown old.
+func (s *Stock) Take(w *Writer) uint64 {
+	const size = 32
+	if s.next == s.end || w.records.Load()-s.next > Records/16 {
+		s.next = w.Reserve(size)
+		s.end = s.next + size
+	}
+	s.next++
+	return s.next - 1
+}
 
 // Begin returns the empty record of a serial number. The caller fills it in, and then sets its Serial.
 func (w *Writer) Begin(serial uint64, kind Kind, qpn, peer uint32) *Record {

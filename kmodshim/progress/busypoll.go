@@ -49,6 +49,14 @@ func (g *Group) heardFrom(l *Conn) {
 	}
 }
 
+// Favour treats l as if it had brought much input, unless another link has brought some. The kernel
+// also tells epoll of each frame that a packet socket has sent.
+func (g *Group) Favour(l *Conn) {
+	if !l.closed && (g.hot == nil || g.hot == l) {
+		g.hot, g.streak = l, busyPollAfter
+	}
+}
+
 // reviewBusyPoll takes the hot socket out of the poller, or puts one back. It must
 // run before the poller is asked.
 func (g *Group) reviewBusyPoll() {

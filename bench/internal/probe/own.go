@@ -22,6 +22,13 @@ func TCP(path lab.Path, mode string, size int) Probe {
 	}, parseNamed)
 }
 
+// Frames is programs/frames.c across the veth pair, with the test "stream" or "ping-pong".
+func Frames(way, test string) Probe {
+	return paired("frames "+way+" "+test, lab.Veth, test == "stream", 60, func(l *lab.Lab, s lab.Side, count string) []string {
+		return append(overVerbs(l, nil, l.Built("frames"), way, test, count, s.Port), s.Peer...)
+	}, parseNamed)
+}
+
 // TLS is a plain crypto/tls stream.
 func TLS(size int) Probe {
 	return paired("crypto/tls", lab.Loopback, true, size, func(l *lab.Lab, s lab.Side, count string) []string {

@@ -45,7 +45,7 @@ func Read(names []string) (*Job, error) {
 			}
 		}
 	}
-	slices.SortStableFunc(job.Entries, func(a, b Entry) int { return cmp.Compare(a.Time, b.Time) })
+	slices.SortStableFunc(job.Entries, func(a, b Entry) int { return cmp.Or(cmp.Compare(a.Time, b.Time), cmp.Compare(a.Kind, b.Kind)) })
 	return job, nil
 }
 
@@ -98,6 +98,9 @@ func (j *Job) add(path string) error {
 	}
 	for i, ring := range kept {
 		slices.SortFunc(ring, func(a, b Entry) int { return cmp.Compare(a.Serial, b.Serial) })
+		for len(ring) > 0 && ring[len(ring)-1].Serial-ring[0].Serial >= trace.Records { // a later lap has passed over it
+			ring = ring[1:]
+		}
 		if len(ring) > 0 && ring[0].Serial > 1 {
 			lost := fmt.Sprintf("(%d earlier %s were overwritten)", ring[0].Serial-1, [...]string{"calls and events", "steps of requests"}[i])
 			j.Entries = append(j.Entries, Entry{Record: trace.Record{Stamp: ring[0].Stamp}, Note: lost, Process: process})
