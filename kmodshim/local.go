@@ -23,7 +23,7 @@ func (d *Device) prefersMemory(peer netip.Addr, o tcpbind.Options) bool {
 	case local == settings.LocalTCP, !d.host.IsLocal(peer):
 		return false
 	case local == settings.LocalAuto:
-		return o.CC == "" && o.Rate == 0 && !o.Multipath
+		return o.CC == "" && o.Rate == 0 && !o.Multipath && o.Marker == nil
 	}
 	return true
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/tcpbind/option"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -146,6 +147,7 @@ func (q *QP) attach(g *progress.Group, l *link, greeting []byte) {
 	witness()
 	if q.lastLink = l.kind(); l.Local == nil {
 		q.dev.tcpLinks.Add(1)
+		q.addOption(l, len(greeting))
 		g.Attach(&l.Conn, greeting)
 		return
 	}
@@ -153,6 +155,19 @@ func (q *QP) attach(g *progress.Group, l *link, greeting []byte) {
 	l.Local.Loans = &q.ZeroCopySends
 	g.Attach(&l.Conn, greeting)
 	q.leaveMemory(g) // its options may have changed during the dial
+}
+
+// addOption has a TCP link's segments carry the TCP option, if the device is set to.
+func (q *QP) addOption(l *link, greeting int) {
+	writer := q.dev.host.Option
+	if writer == nil || l.Looped {
+		return
+	}
+	if with, err := writer.NewLink(l.fd, greeting); err != nil {
+		q.dev.log.Warnf("%v: a connection goes without the TCP option: %v", q, err)
+	} else {
+		l.Link, l.ZeroCopy = with, false
+	}
 }
 
 // links yields the QP's open connections.
@@ -209,6 +224,9 @@ func (q *QP) Stats() verbs.QPStats {
 			s.TCP = verbs.TCPStats{
 				RTT: info.RTT, Window: info.Window, Retransmits: info.Retransmits, CongestionControl: info.CC, Multipath: info.Multipath,
 			}
+		}
+		if with, ok := l.Link.(*option.Link); ok {
+			s.TCP.NoOptionRoom = with.NoRoom()
 		}
 	}
 	return s

@@ -57,7 +57,7 @@ func (l *Link) Receive(p []byte) (int, unix.Errno) {
 	return n, 0
 }
 
-// Scatter implements tcpbind.Vectored. It follows the poller's word, which may have been of an error.
+// Scatter implements tcpbind.Scatterer. It follows the poller's word, which may have been of an error.
 func (l *Link) Scatter(parts [][]byte) (int, unix.Errno) {
 	n, errno := l.Receive(parts[0])
 	if n == 0 {

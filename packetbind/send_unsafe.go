@@ -47,5 +47,5 @@ func (l *Link) Send(p []byte) (done int, _ unix.Errno) {
 	return done, 0
 }
 
-// Gather implements tcpbind.Vectored.
+// Gather implements tcpbind.Gatherer.
 func (l *Link) Gather(parts [][]byte, _ bool) (int, unix.Errno) { return l.Send(parts[0]) }

@@ -30,6 +30,9 @@ func (q *QP) SetTrafficClass(class uint8) error { return q.shim.SetTrafficClass(
 // SetMultipath says whether the connections that the QP dials from now on use
 // Multipath TCP. The peer's device must have been opened WithMultipath.
 func (q *QP) SetMultipath(on bool) error {
+	if on && q.dev.shim.Host().Settings.TCPOption {
+		return fault.Invalid("Multipath TCP leaves no room for the TCP option")
+	}
 	if err := tcpbind.CheckMultipath(); on && err != nil {
 		return fmt.Errorf("%w: Multipath TCP is not available: %w", ErrUnsupported, err)
 	}

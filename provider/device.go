@@ -28,7 +28,7 @@ const maxMcastAttach = 1024
 var limits = [kindCount]int{
 	kindListener: 1 << 16, kindConn: kmodshim.MaxQP, kindQP: kmodshim.MaxQP, kindSRQ: 1 << 16, kindCQ: 1 << 16, kindChannel: 1 << 16,
 	kindMW: mem.MaxKeys / 2, kindMR: mem.MaxKeys / 2, kindAH: 1 << 20, kindPD: 1 << 16, kindXRCD: 1 << 16,
-	kindFlow: 1 << 16, kindCounters: 1 << 16, kindTable: 1 << 12, kindWQ: kmodshim.MaxQP,
+	kindDM: 1 << 16, kindFlow: 1 << 16, kindCounters: 1 << 16, kindTable: 1 << 12, kindWQ: kmodshim.MaxQP,
 }
 
 // Device is an open tcpverbs device, as an ibv_context is. It has one port, and takes one TCP port
@@ -44,6 +44,7 @@ type Device struct {
 	objects  [kindCount]map[*object]struct{}
 	made     [kindCount]uint32
 	attached int // to multicast groups
+	dmTaken  int // bytes
 	closed   bool
 }
 
@@ -164,7 +165,7 @@ func (d *Device) Attr() verbs.DeviceAttr {
 		MaxMessage: framing.MaxMessage, MaxInline: qp.MaxInline, MaxSGE: qp.MaxSGE, MaxWR: qp.MaxWR, MaxCQE: queue.MaxCQE,
 		MaxRdAtomic: framing.MaxReads, MaxMcastAttach: maxMcastAttach,
 		MaxQP: limits[kindQP], MaxCQ: limits[kindCQ], MaxPD: limits[kindPD], MaxMR: limits[kindMR], MaxMW: limits[kindMW],
-		MaxSRQ: limits[kindSRQ], MaxAH: limits[kindAH],
+		MaxSRQ: limits[kindSRQ], MaxAH: limits[kindAH], MaxDM: maxDM,
 	}
 	if h.Key == nil {
 		attr.MaxFlow, attr.MaxWQ, attr.MaxTSO = limits[kindFlow], limits[kindWQ], ethernet.MaxTSO

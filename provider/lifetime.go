@@ -25,6 +25,7 @@ const (
 	kindChannel
 	kindMW
 	kindMR
+	kindDM
 	kindAH
 	kindXRCD
 	kindPD
@@ -32,7 +33,7 @@ const (
 )
 
 var kindNames = [kindCount]string{
-	"listener", "connection", "flow", "counter set", "QP", "indirection table", "work queue", "SRQ", "CQ", "completion channel", "memory window", "memory region", "address handle",
+	"listener", "connection", "flow", "counter set", "QP", "indirection table", "work queue", "SRQ", "CQ", "completion channel", "memory window", "memory region", "device memory block", "address handle",
 	"XRC domain", "protection domain",
 }
 

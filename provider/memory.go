@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"math"
 	"sync/atomic"
+	"syscall"
 
+	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -68,7 +70,13 @@ func (pd *PD) newMR(span mem.Range, access verbs.Access, register func() (*mem.R
 		if mr.region, err = register(); err == nil {
 			mr.describe()
 		}
-		return func() error { return mr.settled(mr.region.Close()) }, err
+		return func() error {
+			err := mr.settled(mr.region.Close())
+			if err == nil && span.Backing != nil {
+				span.Backing.Close()
+			}
+			return err
+		}, err
 	}))
 }
 
@@ -94,8 +102,13 @@ func (mr *MR) RKey() uint32 { return mr.region.Key() }
 // Addr returns the address by which requests name the region's first byte.
 func (mr *MR) Addr() uint64 { return mr.span.Load().IOVA }
 
-// Bytes returns the memory that was registered.
-func (mr *MR) Bytes() []byte { return mr.span.Load().Bytes }
+// Bytes returns the memory that was registered, if it is the program's own.
+func (mr *MR) Bytes() []byte {
+	if span := mr.span.Load(); span.Backing == nil {
+		return span.Bytes
+	}
+	return nil
+}
 
 // SGE returns the element for length bytes at offset. A range that is not all in
 // the region fails the request that uses it.
@@ -124,6 +137,9 @@ func (mr *MR) change(pd *PD, span *mem.Range, access *verbs.Access) error {
 		return err
 	}
 	oldSpan, oldAccess := mr.region.Describe()
+	if oldSpan.Backing != nil {
+		return fault.Limit(syscall.EOPNOTSUPP, "a region of a dma-buf or of device memory cannot be changed")
+	}
 	span, access = cmp.Or(span, &oldSpan), cmp.Or(access, &oldAccess)
 	err := mr.settled(mr.region.Change(domain, *span, *access))
 	if d.traced(err, "ibv_rereg_mr(%v, addr=%#x length=%d access=%#x)", mr.name(), span.Addr, span.Length, uint32(*access)) != nil {

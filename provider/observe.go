@@ -19,7 +19,7 @@ var kindVerbs = [kindCount][2]string{
 	kindChannel: {"create_comp_channel", "destroy_comp_channel"}, kindMW: {"alloc_mw", "dealloc_mw"}, kindMR: {"reg_mr", "dereg_mr"},
 	kindFlow: {"create_flow", "destroy_flow"}, kindCounters: {"create_counters", "destroy_counters"},
 	kindTable: {"create_rwq_ind_table", "destroy_rwq_ind_table"}, kindWQ: {"create_wq", "destroy_wq"},
-	kindAH: {"create_ah", "destroy_ah"}, kindXRCD: {"open_xrcd", "close_xrcd"}, kindPD: {"alloc_pd", "dealloc_pd"},
+	kindDM: {"alloc_dm", "free_dm"}, kindAH: {"create_ah", "destroy_ah"}, kindXRCD: {"open_xrcd", "close_xrcd"}, kindPD: {"alloc_pd", "dealloc_pd"},
 }
 
 // traced records a call and its result, and returns that.

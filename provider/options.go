@@ -33,7 +33,7 @@ func WithIO(engine string) Option { return Option{"io", engine} }
 
 // WithLocal chooses the link between QPs of one user in one network namespace: "shm" for shared
 // memory, "tcp", or the default "auto", which takes shared memory unless a congestion control,
-// a rate or multipath is set.
+// a rate, multipath or the TCP option is set.
 func WithLocal(link string) Option { return Option{"local", link} }
 
 // WithTimeout sets the least time that a silent peer is given before requests
@@ -67,6 +67,10 @@ func WithRate(bitsPerSecond uint64) Option {
 
 // WithMultipath turns Multipath TCP on or off. The default is off.
 func WithMultipath(on bool) Option { return Option{"multipath", strconv.FormatBool(on)} }
+
+// WithTCPOption puts each frame's opcode, MSN and offset on its segments, as a TCP option. That
+// needs CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN, and rules out a key and multipath.
+func WithTCPOption(on bool) Option { return Option{"tcp-option", strconv.FormatBool(on)} }
 
 // WithStrict makes what would fail on a RoCE card fail here, and reports what works only by luck.
 func WithStrict(on bool) Option { return Option{"strict", strconv.FormatBool(on)} }

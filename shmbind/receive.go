@@ -53,7 +53,7 @@ func (l *Link) finish(payload uint64) {
 	}
 }
 
-// Scatter implements tcpbind.Vectored.
+// Scatter implements tcpbind.Scatterer.
 func (l *Link) Scatter(parts [][]byte) (n int, errno unix.Errno) {
 	c := cursor{parts: parts}
 	if !mem.Guard(func() { errno = l.scatter(&c, &n) }) {

@@ -42,7 +42,7 @@ func (l *Link) commit(payload, kind uint64) {
 	l.wake(wakeForInput)
 }
 
-// Gather implements tcpbind.Vectored. With lend, the other end may read long parts where they lie.
+// Gather implements tcpbind.Gatherer. With lend, the other end may read long parts where they lie.
 // Those count as sent once it has, and until then or Recall, each call must offer the same parts.
 func (l *Link) Gather(parts [][]byte, lend bool) (n int, errno unix.Errno) {
 	c := cursor{parts: parts}

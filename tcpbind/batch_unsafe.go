@@ -46,7 +46,7 @@ func NewBatch(uring bool) (b *Batch, err error) {
 func (b *Batch) Send(l Link, parts [][]byte, zeroCopy bool) {
 	s, ok := l.(Socket)
 	if !ok {
-		b.record(l.(Vectored).Gather(parts, zeroCopy))
+		b.record(l.(Gatherer).Gather(parts, zeroCopy))
 		return
 	}
 	op := b.queue(s, parts)
@@ -59,8 +59,11 @@ func (b *Batch) Send(l Link, parts [][]byte, zeroCopy bool) {
 func (b *Batch) Receive(l Link, parts [][]byte) {
 	s, ok := l.(Socket)
 	if !ok {
-		b.record(l.(Vectored).Scatter(parts))
-		return
+		if own, ok := l.(Scatterer); ok {
+			b.record(own.Scatter(parts))
+			return
+		}
+		s = Socket(l.FD())
 	}
 	op := b.queue(s, parts)
 	op.send, op.flags = false, unix.MSG_DONTWAIT

@@ -20,9 +20,13 @@ type Link interface {
 	Close(rest []byte, limit time.Duration) <-chan struct{}
 }
 
-// Vectored is a Link that is no Socket, and so moves many parts itself. None of them is empty.
-type Vectored interface {
+// Gatherer is a Link that is no Socket, and so sends many parts itself. None of them is empty.
+type Gatherer interface {
 	Gather(parts [][]byte, lend bool) (int, unix.Errno)
+}
+
+// Scatterer is the same for receiving. A Link that embeds a Socket need not be one.
+type Scatterer interface {
 	Scatter(parts [][]byte) (int, unix.Errno)
 }
 

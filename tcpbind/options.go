@@ -20,7 +20,11 @@ type Options struct {
 	TrafficClass uint8  // the DSCP is its upper six bits; the kernel keeps the ECN bits for itself
 	Priority     uint8  // SO_PRIORITY; cut to 6 without CAP_NET_ADMIN
 	Multipath    bool   // counts only when a socket is opened, and only with no Rate
+	Marker       Marker // sees a socket when it is opened; or nil
 }
+
+// A Marker prepares sockets that have not yet connected or listened.
+type Marker interface{ Mark(fd int) error }
 
 // maxUserPriority is the highest SO_PRIORITY that needs no privilege.
 const maxUserPriority = 6

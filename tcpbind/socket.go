@@ -188,7 +188,10 @@ func openStream(addr netip.Addr, o Options) (fd int, err error) {
 		return -1, err
 	}
 	noDelay(fd)
-	if err := Tune(fd, o); err != nil {
+	if err = Tune(fd, o); err == nil && o.Marker != nil {
+		err = o.Marker.Mark(fd)
+	}
+	if err != nil {
 		_ = fds.Close(fd)
 		return -1, err
 	}

@@ -21,6 +21,7 @@ type DeviceAttr struct {
 	MaxQP, MaxCQ, MaxPD, MaxMR, MaxMW, MaxSRQ, MaxAH int
 	// MaxMcastAttach bounds the attachments of QPs to groups, in all.
 	MaxMcastAttach int
+	MaxDM          int // bytes of device memory
 
 	// The limits of raw packet QPs, which are 0 on a device that has a key.
 	MaxFlow, MaxWQ, MaxIndirectionTables, MaxIndirectionTableSize, MaxTSO int
@@ -85,4 +86,5 @@ type TCPStats struct {
 	Retransmits       uint32
 	CongestionControl string
 	Multipath         bool
+	NoOptionRoom      uint32 // data segments that had no room for the TCP option
 }

@@ -166,3 +166,34 @@ function proto.prefs_changed()
 	ports:remove_all(proto)
 	ports:add(proto.prefs.ports, proto)
 end
+
+-- The TCP option, which needs no earlier packet of its connection.
+local option = Proto("tcpverbs_option", "tcpverbs TCP option")
+local of = {
+	opcode = ProtoField.uint8("tcpverbs_option.opcode", "Opcode", base.HEX, opcode_names),
+	msn = ProtoField.uint16("tcpverbs_option.msn", "MSN"),
+	offset = ProtoField.uint32("tcpverbs_option.offset", "Offset of the segment's payload in its message"),
+	header = ProtoField.uint8("tcpverbs_option.header", "Bytes of the frame's header in this segment"),
+}
+option.fields = of
+local tcp_options, tcp_sequence = Field.new("tcp.options"), Field.new("tcp.seq_raw")
+
+function option.dissector(_, _, root)
+	local all, at = tcp_options() and tcp_options().range, 0
+	while all and at + 16 <= all:len() do
+		if all(at, 1):uint() == 1 then
+			at = at + 1
+		elseif all(at, 4):uint() ~= 0xFD107476 then
+			at = at + math.max(all(at + 1, 1):uint(), 2)
+		else
+			local tree = root:add(option, all(at, 16))
+			local past_header = (tcp_sequence().value - all(at + 12, 4):uint()) % 2 ^ 32 - all(at + 11, 1):uint()
+			tree:add(of.opcode, all(at + 4, 1))
+			tree:add(of.msn, all(at + 5, 2))
+			tree:add(of.offset, all(at + 7, 4), all(at + 10, 1):uint() * 2 ^ 24 + all(at + 7, 3):uint() + math.max(past_header, 0))
+			tree:add(of.header, all(at + 11, 1), math.max(-past_header, 0))
+			return
+		end
+	end
+end
+register_postdissector(option)

@@ -3,6 +3,7 @@
 package host
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/tcpbind/option"
 )
 
 // maxSlots is what the ten slot bits of a QP number can name.
@@ -29,7 +31,8 @@ type Host struct {
 
 	// Open sets these.
 	Faults *inject.Set
-	Trace  *trace.Writer // or nil
+	Trace  *trace.Writer  // or nil
+	Option *option.Writer // or nil
 
 	view *view
 	gate *gate
@@ -58,6 +61,9 @@ func All(s settings.Settings) ([]*Host, error) {
 	if err := tcpbind.CheckCC(s.CC); err != nil {
 		return nil, fmt.Errorf("TCPVERBS_CC: %w", err)
 	}
+	if err := checkOption(s); err != nil {
+		return nil, fmt.Errorf("TCPVERBS_TCP_OPTION: %w", err)
+	}
 	common := Host{Settings: s, Log: diag.New(s.Log), gate: new(gate)}
 	if err := common.loadKey(); err != nil {
 		return nil, fmt.Errorf("TCPVERBS_KEY_FILE: %w", err)
@@ -83,11 +89,28 @@ func Open(all ...*Host) (err error) {
 		}
 		first.Log.Copy = first.Trace.Notef
 	}
+	if first.Settings.TCPOption {
+		if first.Option, err = option.Load(); err != nil {
+			return fmt.Errorf("TCPVERBS_TCP_OPTION: %w", err)
+		}
+	}
 	faults := inject.NewSet(first.Log)
 	for _, h := range all {
-		h.Faults, h.Trace = faults, first.Trace
+		h.Faults, h.Trace, h.Option = faults, first.Trace, first.Option
 	}
 	return nil
+}
+
+func checkOption(s settings.Settings) error {
+	switch {
+	case !s.TCPOption:
+		return nil
+	case s.KeyFile != "":
+		return errors.New("it would show what TLS hides, so it cannot go with TCPVERBS_KEY_FILE")
+	case s.Multipath:
+		return errors.New("TCPVERBS_MULTIPATH leaves no room for it")
+	}
+	return option.Check()
 }
 
 // From returns a copy of h whose connections leave from another of the host's addresses.
@@ -134,7 +157,11 @@ func (h *Host) CMPorts() settings.PortRange {
 
 // Options returns the socket options that the settings ask for.
 func (h *Host) Options() tcpbind.Options {
-	return tcpbind.Options{CC: h.Settings.CC, Rate: h.Settings.Rate, Multipath: h.Settings.Multipath}
+	o := tcpbind.Options{CC: h.Settings.CC, Rate: h.Settings.Rate, Multipath: h.Settings.Multipath}
+	if h.Option != nil {
+		o.Marker = h.Option
+	}
+	return o
 }
 
 // IsLocal reports whether addr belonged to this machine at the last Refresh.

@@ -63,6 +63,7 @@ type Settings struct {
 	CC        string         // empty for the system's
 	Rate      uint64         // bits a second; 0 for no limit
 	Multipath bool
+	TCPOption bool
 	Strict    bool
 	Faults    inject.Plan
 	Trace     string // what the names of trace files start with; empty for none
@@ -137,6 +138,8 @@ var definitions = []Definition{
 		func(s *Settings) *uint64 { return &s.Rate }, parseRate, formatRate),
 	define(Definition{Name: "multipath", Usage: "use Multipath TCP"},
 		func(s *Settings) *bool { return &s.Multipath }, parseSwitch, strconv.FormatBool),
+	define(Definition{Name: "tcp-option", Usage: "put each frame's header on its segments as a TCP option; needs privileges"},
+		func(s *Settings) *bool { return &s.TCPOption }, parseSwitch, strconv.FormatBool),
 	define(Definition{Name: "strict", Usage: "fail where a RoCE card would, and report what works by luck"},
 		func(s *Settings) *bool { return &s.Strict }, parseSwitch, strconv.FormatBool),
 	define(Definition{Name: "faults", Arg: "RULES", List: true, Usage: "faults to inject, such as retry_exc:after=100 or drop:1%"},

@@ -36,10 +36,11 @@ var typed = map[string]map[string][]string{
 		"192.0.2.7/32,fd00::1/128": {"192.0.2.7,[fd00::1]"},
 		"0.0.0.0/0,::/0":           {"0.0.0.0/0,::/0"},
 	},
-	"cc":        {"bbr": {"BBR "}},
-	"multipath": {"true": {"1", "Yes", "ON"}, "false": {"0", "no", ""}},
-	"strict":    {"true": {"1", "On"}, "false": {"off", ""}},
-	"trace":     {"/home/u/my job": {"~/my job", `"/home/u/my job"`}, "": {""}},
+	"cc":         {"bbr": {"BBR "}},
+	"multipath":  {"true": {"1", "Yes", "ON"}, "false": {"0", "no", ""}},
+	"tcp-option": {"true": {"Yes"}, "false": {"0", ""}},
+	"strict":     {"true": {"1", "On"}, "false": {"off", ""}},
+	"trace":      {"/home/u/my job": {"~/my job", `"/home/u/my job"`}, "": {""}},
 	"faults": {
 		"": {"", "None"},
 		"drop:1%,retry_exc:after=100,op=read,seed=7": {

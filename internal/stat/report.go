@@ -75,6 +75,7 @@ type TCP struct {
 	Retransmits       uint32 `json:"retransmits"`
 	CongestionControl string `json:"congestion_control"`
 	Multipath         bool   `json:"multipath"`
+	NoOptionRoom      uint32 `json:"no_option_room"`
 }
 
 func newDevice(s Snapshot) Device {
@@ -94,7 +95,7 @@ func newQP(s *verbs.QPStats) QP {
 		ZeroCopySends: s.ZeroCopySends, LastError: s.LastError,
 		TCP: TCP{
 			RTTMicros: s.TCP.RTT.Microseconds(), Window: s.TCP.Window, Retransmits: s.TCP.Retransmits,
-			CongestionControl: s.TCP.CongestionControl, Multipath: s.TCP.Multipath,
+			CongestionControl: s.TCP.CongestionControl, Multipath: s.TCP.Multipath, NoOptionRoom: s.TCP.NoOptionRoom,
 		},
 	}
 	if s.PeerGID != (verbs.GID{}) {

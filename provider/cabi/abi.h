@@ -33,6 +33,11 @@ struct tv_mr {
 	void *go;
 };
 
+struct tv_dm {
+	struct ibv_dm ibv;
+	void *go;
+};
+
 struct tv_mw {
 	struct ibv_mw ibv;
 	void *go;
@@ -193,6 +198,11 @@ struct tv_standby {
 	X(reg_mr, (struct tv_pd *, struct tv_mr *, uint64_t iova, unsigned access)) \
 	X(rereg_mr, (struct tv_mr *, int flags, struct tv_pd *, uintptr_t addr, size_t length, unsigned access)) \
 	X(alloc_null_mr, (struct tv_pd *, struct tv_mr *)) \
+	X(reg_dmabuf_mr, (struct tv_pd *, struct tv_mr *, int fd, uint64_t iova, unsigned access)) \
+	X(alloc_dm, (struct tv_context *, struct tv_dm *, struct ibv_alloc_dm_attr *)) \
+	X(copy_dm, (struct tv_dm *, uint64_t offset, void *host, size_t length, int writes)) \
+	X(reg_dm_mr, (struct tv_pd *, struct tv_mr *, struct tv_dm *, uint64_t offset, unsigned access)) \
+	X(free_dm, (struct tv_dm *)) \
 	X(dereg_mr, (struct tv_mr *)) \
 	X(advise_mr, (struct tv_pd *, uint32_t advice, uint32_t flags, struct ibv_sge *, uint32_t count)) \
 	X(alloc_mw, (struct tv_pd *, struct tv_mw *)) \

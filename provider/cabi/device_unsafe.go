@@ -129,7 +129,7 @@ func tv_go_query_device(context *C.struct_tv_context, ex *C.struct_ibv_device_at
 	copy(unsafe.Slice(cast[byte](firmware), len(firmware)-1), version.String())
 
 	ex.device_cap_flags_ex = flags
-	ex.phys_port_cnt_ex = 1
+	ex.phys_port_cnt_ex, ex.max_dm_size = 1, C.uint64_t(l.MaxDM)
 	ex.odp_caps.general_caps = C.IBV_ODP_SUPPORT | C.IBV_ODP_SUPPORT_IMPLICIT
 	odp := &ex.odp_caps.per_transport_caps
 	odp.ud_odp_caps = odpMessages

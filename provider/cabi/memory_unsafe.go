@@ -41,13 +41,16 @@ func tv_go_reg_mr(cpd *C.struct_tv_pd, c *C.struct_tv_mr, iova C.uint64_t, acces
 	pd := pdOf(cpd)
 	span := mem.Range{Addr: *cast[uintptr](&c.ibv.addr), Length: uint64(c.ibv.length), IOVA: uint64(iova)}
 	obj, err := bridge.RegMR(pd.obj, span, verbs.Access(access))
-	if err != nil {
-		return pd.dev.errno("ibv_reg_mr", err)
+	mr, _ := obj.(*provider.MR)
+	return pd.dev.holdMR("ibv_reg_mr", c, mr, err)
+}
+
+func (d *device) holdMR(verb string, c *C.struct_tv_mr, mr *provider.MR, err error) C.int {
+	if err == nil {
+		c.ibv.handle = hold(d, mr, &c.ibv.context, &c._go)
+		c.ibv.lkey, c.ibv.rkey = C.uint32_t(mr.LKey()), C.uint32_t(mr.RKey())
 	}
-	mr := obj.(*provider.MR)
-	c.ibv.handle = hold(pd.dev, mr, &c.ibv.context, &c._go)
-	c.ibv.lkey, c.ibv.rkey = C.uint32_t(mr.LKey()), C.uint32_t(mr.RKey())
-	return 0
+	return d.errno(verb, err)
 }
 
 //export tv_go_alloc_null_mr

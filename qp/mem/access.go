@@ -13,7 +13,7 @@ type grant struct {
 	access verbs.Access
 	domain *Domain
 	Range
-	pages *pages // nil on demand
+	pages *pages // nil on demand, or with a Backing
 	null  bool   // there is no memory behind it
 
 	region *Region // nil for an unbound window

@@ -96,6 +96,8 @@ func checkMapped(addr uintptr, length uint64, write bool) ([]mapping, error) {
 		switch n := uint64(min(m.end, end) - at); {
 		case !m.has(at):
 			return nil, fault.New(syscall.EFAULT, "nothing is mapped at %#x", at)
+		case !m.readable && !m.writable:
+			return nil, fault.New(syscall.EFAULT, "the CPU may not touch the memory at %#x; if it is a GPU's, copy through host memory", at)
 		case write && !m.writable:
 			return nil, fault.New(syscall.EFAULT, "the memory at %#x is not writable, as IBV_ACCESS_LOCAL_WRITE and IBV_ACCESS_MW_BIND need", at)
 		case !write && !m.readable:

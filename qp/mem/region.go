@@ -20,10 +20,11 @@ const (
 
 // Range is memory to register.
 type Range struct {
-	Addr   uintptr
-	Length uint64
-	IOVA   uint64 // the address by which requests name its first byte
-	Bytes  []byte // the same memory, if it is Go's: this keeps it alive
+	Addr    uintptr
+	Length  uint64
+	IOVA    uint64  // the address by which requests name its first byte
+	Bytes   []byte  // the same memory, if it is Go's: this keeps it alive
+	Backing Backing // or nil, for the program's own memory
 }
 
 // Region is a registered range.
@@ -76,11 +77,13 @@ func (r *Region) newGrant(d *Domain, span Range, access verbs.Access) (*grant, e
 		return nil, fault.Limit(syscall.EINVAL, "unknown access flags %#x", uint32(access&^knownAccess))
 	case access&remoteChange != 0 && access&verbs.AccessLocalWrite == 0:
 		return nil, fault.Invalid("remote write and atomic access need IBV_ACCESS_LOCAL_WRITE too")
+	case onDemand && span.Backing != nil:
+		return nil, fault.Invalid("only the program's own memory can be on demand")
 	case span.Length > math.MaxUint64-uint64(span.Addr), span.Length > 0 && span.Length-1 > math.MaxUint64-span.IOVA:
 		return nil, fault.Invalid("%d bytes at %#x pass the end of the address space", span.Length, max(uint64(span.Addr), span.IOVA))
 	}
 	g := &grant{domain: d, access: access, Range: span, region: r}
-	if onDemand || span.Length == 0 {
+	if onDemand || span.Length == 0 || span.Backing != nil {
 		return g, nil
 	}
 	// The kernel pins for writing if a window might later allow that.

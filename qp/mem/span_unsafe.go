@@ -30,7 +30,7 @@ func (s Span) addr() uintptr { return s.grant.Addr + uintptr(s.offset) }
 func (s Span) Misalignment() uint32 { return uint32(s.addr() % wordSize) }
 
 // Direct returns the memory itself, for the kernel or Guard to touch. It is nil where the
-// memory must go through Load and Store: behind a window, on demand, or if some has gone.
+// memory must go through Load and Store: behind a window, on demand, with a Backing, or if some has gone.
 func (s Span) Direct() []byte {
 	if s.grant == nil || !s.grant.direct() {
 		return nil
@@ -71,7 +71,9 @@ func (s Span) transfer(p []byte, store bool) (ok bool) {
 	if g.window != nil && !g.window.enter(g) {
 		return false
 	}
-	if g.pages == nil {
+	if g.Backing != nil {
+		ok = g.backed(store, func() { moveWords(addr, p, store) })
+	} else if g.pages == nil {
 		ok = populate(addr, uint64(len(p)), store) && move(addr, p, store)
 	} else {
 		ok = g.pages.whole() && move(addr, p, store) || g.pages.salvage(addr, p, store)
@@ -99,7 +101,9 @@ func (s Span) Update(change func(old uint64) uint64) (old uint64, ok bool) {
 			}
 		}
 	}
-	if g.pages == nil {
+	if g.Backing != nil {
+		ok = g.backed(true, update)
+	} else if g.pages == nil {
 		ok = populate(addr, wordSize, true) && Guard(update)
 	} else if ok = g.pages.fateOf(addr) == kept && Guard(update); !ok {
 		g.pages.examine(addr)

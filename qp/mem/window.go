@@ -125,7 +125,7 @@ func (u *User) aim(g *grant, b *verbs.Bind) error {
 	}
 	offset := b.Addr - r.IOVA
 	g.region, g.access = r.region, b.Access&remoteRights|r.access&verbs.AccessOnDemand
-	g.Range = Range{Addr: r.Addr + uintptr(offset), Length: b.Length, IOVA: b.Addr}
+	g.Range = Range{Addr: r.Addr + uintptr(offset), Length: b.Length, IOVA: b.Addr, Backing: r.Backing}
 	g.pages = r.pages
 	if b.Access&verbs.AccessZeroBased != 0 {
 		g.IOVA = 0

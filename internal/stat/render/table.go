@@ -69,6 +69,9 @@ func qpRows(qps []stat.QP) string {
 		if q.Dropped != 0 {
 			fmt.Fprintf(&out, "%s dropped: %d\n", qpn(q.QPN), q.Dropped)
 		}
+		if q.TCP.NoOptionRoom != 0 {
+			fmt.Fprintf(&out, "%s segments with no room for the TCP option: %d\n", qpn(q.QPN), q.TCP.NoOptionRoom)
+		}
 		if q.LastError != "" {
 			fmt.Fprintf(&out, "%s last error: %s\n", qpn(q.QPN), diag.Escape(q.LastError))
 		}

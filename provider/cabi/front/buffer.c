@@ -13,7 +13,7 @@ struct buffer {
 	size_t size;
 };
 
-enum { HAS_IOVA = 1 << 0, HAS_ADDR = 1 << 1, HAS_BUFFER = 1 << 5 };
+enum { HAS_IOVA = 1 << 0, HAS_ADDR = 1 << 1, HAS_FD = 1 << 2, HAS_FD_OFFSET = 1 << 3, HAS_BUFFER = 1 << 5 };
 
 struct mr_init_attr {
 	size_t length;
@@ -67,8 +67,12 @@ static struct ibv_mr *refuse(struct ibv_pd *pd, int code, const char *reason)
 
 struct ibv_mr *reg_mr_ex(struct ibv_pd *pd, struct mr_init_attr *attr)
 {
-	if (attr->comp_mask & ~(HAS_IOVA | HAS_ADDR | HAS_BUFFER))
-		return refuse(pd, EOPNOTSUPP, "dma-buf and DMA handles are not supported");
+	if (attr->comp_mask == (HAS_IOVA | HAS_FD | HAS_FD_OFFSET))
+		return ibv_reg_dmabuf_mr(pd, attr->fd_offset, attr->length, attr->iova, attr->fd, attr->access);
+	if (attr->comp_mask & ~(HAS_IOVA | HAS_ADDR | HAS_FD | HAS_FD_OFFSET | HAS_BUFFER))
+		return refuse(pd, EOPNOTSUPP, "DMA handles are not supported");
+	if (attr->comp_mask & (HAS_FD | HAS_FD_OFFSET))
+		return refuse(pd, EINVAL, "a dma-buf takes an fd, an fd_offset and an iova, and nothing else");
 	if (!(attr->comp_mask & HAS_ADDR))
 		return refuse(pd, EINVAL, "comp_mask lacks IBV_REG_MR_MASK_ADDR");
 	if (attr->comp_mask & HAS_BUFFER && (attr->buffer->pd != pd || !holds(attr->buffer, attr->addr, attr->length)))

@@ -1,4 +1,4 @@
-/* Protection domains, memory regions and memory windows. */
+/* Protection domains, memory regions, device memory and memory windows. */
 #include <stdlib.h>
 
 #include "context.h"
@@ -61,14 +61,18 @@ TV_EXPORT int ibv_dealloc_pd(struct ibv_pd *pd)
 	return tv_destroyed(pd, rc);
 }
 
+/* Makes a region by the engine's call of that name, which takes the rest after the domain and the region. */
+#define REGISTER(domain, start, size, name, ...) \
+	({ \
+		struct tv_mr *mr_ = calloc(1, sizeof *mr_); \
+		if (mr_) \
+			mr_->ibv = (struct ibv_mr){ .context = domain->context, .pd = domain, .addr = start, .length = size }; \
+		mr_ ? tv_created(mr_, tv_may_create(domain->context) ?: TV_CALL(domain->context, name, (struct tv_pd *)domain, mr_, ##__VA_ARGS__)) : NULL; \
+	})
+
 TV_EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
 {
-	struct tv_mr *mr = calloc(1, sizeof *mr);
-
-	if (!mr)
-		return NULL;
-	mr->ibv = (struct ibv_mr){ .context = pd->context, .pd = pd, .addr = addr, .length = length };
-	return tv_created(mr, tv_may_create(pd->context) ?: TV_CALL(pd->context, reg_mr, (struct tv_pd *)pd, mr, iova, access));
+	return REGISTER(pd, addr, length, reg_mr, iova, access);
 }
 
 TV_EXPORT struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, int access)
@@ -83,12 +87,42 @@ TV_EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length
 
 static struct ibv_mr *alloc_null_mr(struct ibv_pd *pd)
 {
-	struct tv_mr *mr = calloc(1, sizeof *mr);
+	return REGISTER(pd, NULL, SIZE_MAX, alloc_null_mr);
+}
 
-	if (!mr)
+TV_EXPORT struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access)
+{
+	return REGISTER(pd, (void *)offset, length, reg_dmabuf_mr, fd, iova, access);
+}
+
+static int memcpy_to_dm(struct ibv_dm *dm, uint64_t offset, const void *host, size_t length)
+{
+	return TV_CALL(dm->context, copy_dm, (struct tv_dm *)dm, offset, (void *)host, length, true);
+}
+
+static int memcpy_from_dm(void *host, struct ibv_dm *dm, uint64_t offset, size_t length)
+{
+	return TV_CALL(dm->context, copy_dm, (struct tv_dm *)dm, offset, host, length, false);
+}
+
+static struct ibv_dm *alloc_dm(struct ibv_context *context, struct ibv_alloc_dm_attr *attr)
+{
+	struct tv_dm *dm = calloc(1, sizeof *dm);
+
+	if (!dm)
 		return NULL;
-	mr->ibv = (struct ibv_mr){ .context = pd->context, .pd = pd, .length = SIZE_MAX };
-	return tv_created(mr, tv_may_create(pd->context) ?: TV_CALL(pd->context, alloc_null_mr, (struct tv_pd *)pd, mr));
+	dm->ibv = (struct ibv_dm){ .context = context, .memcpy_to_dm = memcpy_to_dm, .memcpy_from_dm = memcpy_from_dm };
+	return tv_created(dm, tv_may_create(context) ?: TV_CALL(context, alloc_dm, tv_context(context), dm, attr));
+}
+
+static struct ibv_mr *reg_dm_mr(struct ibv_pd *pd, struct ibv_dm *dm, uint64_t offset, size_t length, unsigned access)
+{
+	return tv_inherited(dm->context) ? tv_created(NULL, EIO) : REGISTER(pd, NULL, length, reg_dm_mr, (struct tv_dm *)dm, offset, access);
+}
+
+static int free_dm(struct ibv_dm *dm)
+{
+	return tv_destroyed(dm, TV_CALL(dm->context, free_dm, (struct tv_dm *)dm));
 }
 
 /* A refusal leaves the region as it was, which is what IBV_REREG_MR_ERR_INPUT promises. */
@@ -141,5 +175,8 @@ void tv_set_memory_ops(struct verbs_context *verbs)
 	verbs->alloc_td = alloc_td;
 	verbs->dealloc_td = dealloc_td;
 	verbs->alloc_null_mr = alloc_null_mr;
+	verbs->alloc_dm = alloc_dm;
+	verbs->reg_dm_mr = reg_dm_mr;
+	verbs->free_dm = free_dm;
 	verbs->advise_mr = advise_mr;
 }
