@@ -5,6 +5,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/bench/internal/lab"
 	"github.com/tcpverbs/tcpverbs/bench/internal/probe"
+	"github.com/tcpverbs/tcpverbs/tcpbind/option"
 )
 
 const (
@@ -34,7 +35,7 @@ type table struct {
 }
 
 func tables() []table {
-	return []table{
+	all := []table{
 		{"latency", latencyRows()},
 		{"stream", streamRows()},
 		{"scale", scaleRows()},
@@ -50,6 +51,10 @@ func tables() []table {
 		{"key", keyRows()},
 		{"congestion", congestionRows()},
 	}
+	if option.Check() == nil { // it needs real root
+		all = append(all, table{"option", optionRows()})
+	}
+	return all
 }
 
 func p50(p probe.Probe) figure       { return figure{p, probe.P50} }
@@ -213,6 +218,20 @@ func aidRows() []row {
 	return []row{
 		{"trace", "`ib_send_bw`, 64 B, with `--trace`", "without", messages, with("ib_send_bw", "--trace", "/run/trace"), with("ib_send_bw"), 0.8, 0},
 		{"strict", "`ib_write_bw`, 64 B, with `--strict`", "without", messages, with("ib_write_bw", "--strict"), with("ib_write_bw"), 0, 0},
+	}
+}
+
+func optionRows() []row {
+	compare := func(name, work string, u unit, of func(probe.Probe) figure, test string, size int, must float64) row {
+		plain := probe.Perftest{Test: test, Size: size, Path: lab.Veth}
+		with := plain
+		with.Settings = []string{"--tcp-option"}
+		return row{name, work + ", with the option", "without", u, of(with.Probe().InOwnCgroup()), of(plain.Probe()), must, 0}
+	}
+	return []row{
+		compare("lat", "`ib_send_lat`, 64 B", delay, p50, "ib_send_lat", 64, 0),
+		compare("64", "`ib_send_bw`, 64 B", messages, rate, "ib_send_bw", 64, 0),
+		compare("1m", "`ib_send_bw`, 1 MiB", throughput, bandwidth, "ib_send_bw", mib, 0.9),
 	}
 }
 

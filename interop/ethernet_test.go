@@ -21,7 +21,7 @@ func TestRawPacketQPsInC(t *testing.T) {
 	p := a.Start(a.Verbs(nil, program))
 	p.WaitOutput("done")
 	out := witness.Finish()
-	for text, times := range map[string]int{"vlan 5": 6, "(correct)": 6, "seq 1000:2000": 2, "length 100\n": 2, "bad cksum": 0} {
+	for text, times := range map[string]int{"vlan 5": 6, "(correct)": 6, "seq 1000:2000": 2, "seq 2000:2100": 2, "bad cksum": 0} {
 		assert.Equal(t, times, strings.Count(out, text), "%s in %s", text, out)
 	}
 	assert.Regexp(t, `(?s)RAW_PACKET +RTS.* flow priority=0 vlan=0x5/0xfff ipv4 dst=10.1.1.0/255.255.255.0 ttl=64 tcp dst_port=80 tag=1234: 6 frames`,
@@ -41,8 +41,8 @@ func TestPerftestOnRawEthernet(t *testing.T) {
 	}
 	for _, line := range []string{
 		"raw_ethernet_bw -s 1000 -n 400", "raw_ethernet_lat -n 200",
-		// Debian's build refuses its own default limiter for this test.
-		"raw_ethernet_burst_lat -n 256 --burst_size=16 --rate_limit_type=PP --rate_limit=10 --rate_units=M",
+		// With its defaults, Debian's build refuses its own rate limiter, and signals no send.
+		"raw_ethernet_burst_lat -n 256 -Q 1 --burst_size=16 --rate_limit_type=PP --rate_limit=10 --rate_units=M",
 	} {
 		server := start(a, b, line+" --server")
 		testenv.Eventually(t, "the server's receives", func() bool {

@@ -22,8 +22,8 @@ func inGuest(t *testing.T, modules, script string) string {
 }
 
 func TestKernelDeviceIsSaidToBeHidden(t *testing.T) {
-	out := inGuest(t, "crc32_generic rdma_rxe ib_uverbs dummy", `ip addr add 192.0.2.1/24 dev dummy0; ip link set dummy0 up
-		rdma link add rxe0 type rxe netdev dummy0
+	out := inGuest(t, "crc32_generic rdma_rxe ib_uverbs dummy", `ip link add eth0 up type dummy; ip addr add 192.0.2.1/24 dev eth0
+		rdma link add rxe0 type rxe netdev eth0
 		ibv_devices; echo wrapped; tcpverbs run -- ibv_devices`)
 	assert.Regexp(t, `(?s)rxe0.*wrapped\n.*will not see this host's own RDMA devices.*rxe0.*tcpverbs0\s+\w+\s*$`, out)
 }

@@ -60,15 +60,23 @@ func (dm *DM) part(offset int64, length int) ([]byte, error) {
 	return dm.bytes[offset:][:length], nil
 }
 
-// WriteAt copies all of p into the memory, or nothing.
+// window is part for a copy, which as on a card moves whole words of four bytes.
+func (dm *DM) window(offset int64, length int) ([]byte, error) {
+	if offset%4 != 0 || length%4 != 0 {
+		return nil, fault.Invalid("an offset of %d and a length of %d are not both multiples of 4", offset, length)
+	}
+	return dm.part(offset, length)
+}
+
+// WriteAt copies all of p into the memory, or nothing. Its length and offset are multiples of 4.
 func (dm *DM) WriteAt(p []byte, offset int64) (int, error) {
-	part, err := dm.part(offset, len(p))
+	part, err := dm.window(offset, len(p))
 	return copy(part, p), err
 }
 
-// ReadAt fills all of p from the memory, or nothing.
+// ReadAt is WriteAt the other way.
 func (dm *DM) ReadAt(p []byte, offset int64) (int, error) {
-	part, err := dm.part(offset, len(p))
+	part, err := dm.window(offset, len(p))
 	return copy(p, part), err
 }
 

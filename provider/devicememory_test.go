@@ -32,7 +32,7 @@ func TestDeviceMemory(t *testing.T) {
 	a.Received(verbs.Success)
 	assert.Equal(t, [2]byte{41, 42}, [2]byte{a.Buf[0], a.Buf[8]})
 
-	assert.ErrorIs(t, second(dm.WriteAt(got, offset+1)), syscall.EFAULT)
+	assert.ErrorIs(t, second(dm.WriteAt(got, offset+4)), syscall.EFAULT)
 	assert.ErrorIs(t, second(b.PD.RegDMMR(dm, 0, 8, verbs.AccessRemote)), syscall.EINVAL)
 	all := b.Device.Attr().MaxDM
 	assert.ErrorIs(t, second(b.Device.AllocDM(all)), syscall.ENOMEM)

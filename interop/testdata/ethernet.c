@@ -22,7 +22,7 @@ int main(void)
 {
 	enum { MSS = 1000, PAYLOAD = 2 * MSS + 100 };
 	static unsigned char header[58] = {
-		2, [5] = 9, [12] = 0x81, 0, 0, 5, 0x08, 0, 0x45, [26] = 64, IPPROTO_TCP, [30] = 10, 1, 1, 1, 10, 1, 1, 2, 0, 5, 0, 80, [50] = 0x50, 0x10,
+		2, [5] = 9, 2, [11] = 8, [12] = 0x81, 0, 0, 5, 0x08, 0, 0x45, [26] = 64, IPPROTO_TCP, [30] = 10, 1, 1, 1, 10, 1, 1, 2, 0, 5, 0, 80, [50] = 0x50, 0x10,
 	};
 	struct pair p = open_pair(8192);
 	struct ibv_cq_ex *cq = ibv_create_cq_ex(p.context, &(struct ibv_cq_init_attr_ex){

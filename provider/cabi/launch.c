@@ -16,6 +16,7 @@
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "launch.h"
@@ -205,15 +206,18 @@ void tv_restore_descriptor_limit(void)
 /* Moves fd to least or above, or closes it. */
 static int move_up(int fd, int least)
 {
-	int high = fd < 0 ? -1 : fcntl(fd, F_DUPFD_CLOEXEC, least), reason = errno;
+	int high = fd < 0 ? -1 : syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, least), reason = errno;
 
 	if (fd >= 0)
-		close(fd);
+		syscall(SYS_close, fd);
 	errno = reason;
 	return high;
 }
 
-/* Makes the descriptors of the runtime's poller, about where package fds will put the others. */
+/*
+ * Makes the descriptors of the runtime's poller, about where package fds will put the others. It
+ * goes round libc, whose names librspreload takes over, under a lock that our caller may hold.
+ */
 static int make_poller(void)
 {
 	enum { USUAL_FLOOR = 8192 };
@@ -221,18 +225,18 @@ static int make_poller(void)
 	getrlimit(RLIMIT_NOFILE, &descriptor_limit);
 	rlim_t most = descriptor_limit.rlim_max;
 	setrlimit(RLIMIT_NOFILE, &(struct rlimit){ most, most });
-	int set = move_up(epoll_create1(EPOLL_CLOEXEC), most / 2 < USUAL_FLOOR ? most / 2 : USUAL_FLOOR);
+	int set = move_up(syscall(SYS_epoll_create1, EPOLL_CLOEXEC), most / 2 < USUAL_FLOOR ? most / 2 : USUAL_FLOOR);
 	int bell = set < 0 ? -1 : move_up(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), set);
-	if (bell >= 0 && !epoll_ctl(set, EPOLL_CTL_ADD, bell, &(struct epoll_event){ 0 })) {
+	if (bell >= 0 && !syscall(SYS_epoll_ctl, set, EPOLL_CTL_ADD, bell, &(struct epoll_event){ 0 })) {
 		snprintf(poller_set, sizeof poller_set, "TV_POLLER_SET=%d", set);
 		snprintf(poller_bell, sizeof poller_bell, "TV_POLLER_BELL=%d", bell);
 		return 0;
 	}
 	int code = errno;
 	if (set >= 0)
-		close(set);
+		syscall(SYS_close, set);
 	if (bell >= 0)
-		close(bell);
+		syscall(SYS_close, bell);
 	tv_restore_descriptor_limit();
 	return tv_cannot_start(code, code == EMFILE || code == ENFILE ? TV_NO_DESCRIPTORS : strerror(code));
 }

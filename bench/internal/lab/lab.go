@@ -57,6 +57,7 @@ type Lab struct {
 	build    string
 	paths    map[string]error
 	lastPort int
+	cgroup   *os.File // or nil; see InOwnCgroup
 }
 
 const insideVariable = "BENCH_INSIDE_NAMESPACE"

@@ -165,6 +165,9 @@ func (l *Lab) start(ctx context.Context, h Host, tee io.Writer, args []string) (
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
 	cmd.WaitDelay = 3 * time.Second
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	if l.cgroup != nil {
+		cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(l.cgroup.Fd())
+	}
 	if err := cmd.Start(); err != nil {
 		kill()
 		return nil, err

@@ -53,6 +53,19 @@ func (p Probe) OnBuild(folder string) Probe {
 	return p
 }
 
+// InOwnCgroup is the same probe for programs that attach BPF to their cgroup.
+func (p Probe) InOwnCgroup() Probe {
+	run := p.Run
+	p.Run = func(ctx context.Context, l *lab.Lab, count int) (figures Figures, err error) {
+		err = l.InOwnCgroup(func() (err error) {
+			figures, err = run(ctx, l, count)
+			return err
+		})
+		return figures, err
+	}
+	return p
+}
+
 // span is long enough for thousands of round trips, and short enough for many rounds.
 const span = 120 * time.Millisecond
 
