@@ -50,7 +50,7 @@ func TestTheManualsRecipes(t *testing.T) {
 	dir := workspace(t, hosts)
 	modules := strings.TrimSpace(hosts[0].Run("go", "env", "GOMODCACHE"))
 	env := []string{"PATH=" + dir + "/bin:" + testenv.Built(t, "bin") + ":" + os.Getenv("PATH"), "GOPROXY=file://" + modules + "/cache/download", "GOSUMDB=off", "GOFLAGS=-mod=mod"}
-	watched := duo{server: "rping -s -p 1"}.serve(t, hosts[0])
+	watched := duo{server: "ibv_rc_pingpong -p 19000", port: 19000}.serve(t, hosts[0])
 	typed := strings.NewReplacer("\\\n", "", "4242", strconv.Itoa(watched.Pid()), "-D 5", "-D 0.2")
 	serves := regexp.MustCompile(`# on 10\.0\.0\.1|--listen|rping -s|--watch|-- ib_\w+$`)
 

@@ -15,7 +15,7 @@ func twoNetworks(t *testing.T) (a, b *testenv.Host) {
 }
 
 func bytesSent(t *testing.T, h *testenv.Host, iface string) int {
-	return int(number(t, `(\d+)`, h.Run("cat", "/sys/class/net/"+iface+"/statistics/tx_bytes")))
+	return number(t, `(\d+)`, h.Run("cat", "/sys/class/net/"+iface+"/statistics/tx_bytes"))
 }
 
 func TestDataFollowsTheNamedAddress(t *testing.T) {
@@ -88,7 +88,7 @@ func TestToolsShowTheDevice(t *testing.T) {
 	assert.Equal(t, "RoCE v2\neth0\ntcpverbs0\n", show("sh", "-c", "cd "+port+"gid_attrs && cat types/0 ndevs/0 && ls /sys/class/net/eth0/device/infiniband"))
 	a.Start(a.Verbs(nil, compile(t, "paths.c", "-O2", "-D_FORTIFY_SOURCE=2"))).Finish()
 
-	words := func() int { return int(number(t, `(\d+)`, show("cat", port+"counters/port_xmit_data"))) }
+	words := func() int { return number(t, `(\d+)`, show("cat", port+"counters/port_xmit_data")) }
 	before := words()
 	d := duo{server: "ibv_rc_pingpong -n 100000000", port: perftestPort}
 	d.serve(t, a)

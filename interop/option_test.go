@@ -63,8 +63,8 @@ func inCgroup(dir *os.File, h *testenv.Host, cmd *exec.Cmd) *testenv.Process {
 	return h.Start(cmd)
 }
 
-// mixed is the traffic: by MSN, an opcode and a size. A read fetches what the write before it has put there.
-func mixed() (ops []verbs.Opcode, sizes []int) {
+// mixedTraffic has, by MSN, an opcode and a size. A read fetches what the write before it has put there.
+func mixedTraffic() (ops []verbs.Opcode, sizes []int) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for msn := range 900 {
 		op, size := []verbs.Opcode{verbs.OpSend, verbs.OpWrite, verbs.OpRead}[msn%3], 1+random.IntN(1<<random.IntN(17))
@@ -86,7 +86,7 @@ var mixedEnd = testenv.NewRole("mixed", func(args []string) error {
 	dev := must(provider.Open())
 	pd := must(dev.AllocPD())
 	mr := must(pd.RegMRIOVA(make([]byte, area), 0, verbs.AccessRemote))
-	ops, sizes := mixed()
+	ops, sizes := mixedTraffic()
 	if len(args) == 0 {
 		listener := must(pd.Listen(ctx, ":7471"))
 		fmt.Println("listening")
@@ -199,7 +199,7 @@ func TestMessagesAreRebuiltFromTheOptionAlone(t *testing.T) {
 
 			segments := segmentsOf(t, capture)
 			rand.New(rand.NewPCG(3, 4)).Shuffle(len(segments), func(i, j int) { segments[i], segments[j] = segments[j], segments[i] })
-			ops, sizes := mixed()
+			ops, sizes := mixedTraffic()
 			want, got, bare := make([][]byte, len(ops)), make([][]byte, len(ops)), 0
 			for msn, size := range sizes {
 				want[msn], got[msn] = mixedPayload(msn, size), make([]byte, size)

@@ -98,7 +98,7 @@ func (l *Link) readLong(length int) []byte {
 		l.long = make([]byte, 2*length)
 	}
 	n, err := unix.Read(l.fd, l.long)
-	if err == unix.ENETDOWN { //nolint:errorlint // a bare errno, which came in place of the frame
+	if err == unix.ENETDOWN { // which came in place of the frame
 		n, _ = unix.Read(l.fd, l.long)
 	}
 	return l.long[ethernet.OffloadSize:max(n, ethernet.OffloadSize)]

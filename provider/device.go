@@ -101,7 +101,7 @@ func OpenDevice(name string, opts ...Option) (*Device, error) {
 	}
 	d.manager = cm.New(hosts[i:i+1], kmodshim.QPs{})
 	d.unregister = stat.Register(statSource{d})
-	d.traced(nil, "ibv_open_device(%s) addr=%v", h.Name, h.Addr)
+	_ = d.traced(nil, "ibv_open_device(%s) addr=%v", h.Name, h.Addr)
 	if h.Settings.Strict {
 		d.shim.AtExit(func() {
 			if d.mu.TryLock() { // or else another thread is still at work
@@ -132,7 +132,7 @@ func (d *Device) Close() error {
 		return ErrClosed
 	}
 	d.closed = true
-	if d.traced(nil, "ibv_close_device(%s)", d.Name()); d.shim.Host().Settings.Strict {
+	if _ = d.traced(nil, "ibv_close_device(%s)", d.Name()); d.shim.Host().Settings.Strict {
 		d.reportLeftovers("the device is closed")
 	}
 	for _, objects := range d.objects {

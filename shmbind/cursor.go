@@ -18,7 +18,7 @@ func (c *cursor) skip(n int) {
 
 // read fills the start of p. With lending, it stops before a later part that is long enough to lend.
 func (c *cursor) read(p []byte, lending bool) (n int) {
-	for n < len(p) && !c.done() && !(lending && n > 0 && len(c.front()) >= LendFrom) {
+	for n < len(p) && !c.done() && (!lending || n == 0 || len(c.front()) < LendFrom) {
 		copied := copy(p[n:], c.front())
 		c.skip(copied)
 		n += copied

@@ -76,7 +76,7 @@ func (r *Rule) Suits(qp Subject) bool {
 func (s *Set) Strikes(o Occasion, on Subject) []*Active {
 	return s.strikes(func(r *Active) bool {
 		return r.Occasion == o && (!r.Timed() || r.waiting) && r.Suits(on) && (r.opcodes == 0 || r.opcodes&(1<<on.Op) != 0) &&
-			!(on.Delayed && r.Effect == Delay)
+			(!on.Delayed || r.Effect != Delay)
 	}, func() string { return fmt.Sprintf(" into %v of QP %#x", on.Op, on.QPN) })
 }
 

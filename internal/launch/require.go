@@ -35,7 +35,7 @@ func Require(path string, args []string, vars []Variable) error {
 	if err != nil {
 		return fmt.Errorf("--require needs a temporary file: %w", err)
 	}
-	defer os.Remove(witness.Name()) //nolint:errcheck // nothing else is left to do
+	defer os.Remove(witness.Name())
 	defer witness.Close()
 	signals := make(chan os.Signal, 16)
 	for _, sig := range []os.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2, unix.SIGALRM} {

@@ -65,7 +65,7 @@ func create(name string) (*Writer, error) {
 	if err != nil {
 		return nil, &os.PathError{Op: "create", Path: path, Err: err}
 	}
-	defer unix.Close(fd) //nolint:errcheck // the mapping keeps the file
+	defer unix.Close(fd)
 	// A store to a hole would end the process once the disk is full.
 	var mapped []byte
 	zeros := make([]byte, 64<<10)

@@ -210,7 +210,7 @@ func tv_go_query_gid(context *C.struct_tv_context, port, index C.uint32_t, entry
 		return C.ENODATA
 	}
 	*entry = C.struct_ibv_gid_entry{
-		gid: C.union_ibv_gid(addr.As16()), gid_index: index, port_num: port, gid_type: C.IBV_GID_TYPE_ROCE_V2,
+		gid: addr.As16(), gid_index: index, port_num: port, gid_type: C.IBV_GID_TYPE_ROCE_V2,
 		ndev_ifindex: C.uint32_t(h.InterfaceOf(addr).Index),
 	}
 	return d.traced("ibv_query_gid", nil, "index=%d gid=%v", index, addr)
