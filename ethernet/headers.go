@@ -93,6 +93,9 @@ func (k *Key) has(layers uint32) bool { return k[wordLayers]&layers != 0 }
 // Tag returns the frame's VLAN tag, if it has one.
 func (k *Key) Tag() (tag uint16, ok bool) { return uint16(k[wordLayers] >> 16), k.has(tagged) }
 
+// HasCustomerTag reports whether a frame's first tag is of 802.1Q. Linux lets no other kind pass the MTU.
+func HasCustomerTag(frame []byte) bool { return be.Uint16(frame[12:]) == typeVLAN }
+
 // InsertTag appends TagSize bytes to b, and makes them a tag of the frame at b[start:]. A protocol of 0 means 802.1Q.
 func InsertTag(b []byte, start int, protocol, tag uint16) []byte {
 	if protocol == 0 {

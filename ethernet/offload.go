@@ -62,7 +62,7 @@ func (h *Headers) setLength(frame []byte) {
 
 // Segmented readies a frame, whose headers take so many bytes, to leave as TCP segments of mss.
 func (h *Headers) Segmented(frame []byte, headers, mss int) (Offload, error) {
-	if !h.has(isTCP) || h.headerLength(frame) != headers || mss == 0 {
+	if !h.has(isTCP) || headers == 0 || h.headerLength(frame) != headers || mss == 0 {
 		return Offload{}, errors.New("TSO needs just the Ethernet, IP and TCP headers in hdr, and an mss above 0")
 	}
 	h.setLength(frame)

@@ -45,11 +45,10 @@ func NewRule(f *verbs.Flow, shared *Counters) (*Rule, error) {
 	return r, err
 }
 
-// Destination returns the address of all the rule's frames, if they have just one.
-func (r *Rule) Destination() (mac [6]byte, ok bool) {
-	be.PutUint32(mac[:], r.Value[0])
-	be.PutUint16(mac[4:], uint16(r.Value[1]>>16))
-	return mac, r.Mask[0] == 1<<32-1 && r.Mask[1]>>16 == 1<<16-1
+// Destination returns the MAC address that the rule asks for, and the bits of it that count.
+func (r *Rule) Destination() (mac, mask [6]byte) {
+	first := func(k *Key) [6]byte { return [6]byte(be.AppendUint32(be.AppendUint32(nil, k[0]), k[1])) }
+	return first(&r.Value), first(&r.Mask)
 }
 
 // Table is the rules of one port. A frame costs a look-up for each different mask among them.

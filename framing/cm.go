@@ -57,6 +57,8 @@ type CMMessage struct {
 	RetryCount, RNRRetryCount uint8
 	TrafficClass              uint8
 	SRQ, FlowControl          bool
+	// PathMTU, if not zero, is the largest that the sender's port takes, as an ibv_mtu.
+	PathMTU uint8
 
 	// Source and Destination are a CMRequest's addresses in its port space.
 	Source, Destination netip.AddrPort
@@ -114,7 +116,7 @@ func (m *CMMessage) AppendBinary(b []byte) ([]byte, error) {
 	b = binary.BigEndian.AppendUint32(b, m.PSN)
 	b = binary.BigEndian.AppendUint32(b, m.QKey)
 	b = append(b, m.ResponderResources, m.InitiatorDepth, m.RetryCount, m.RNRRetryCount,
-		m.TrafficClass, flags, byte(len(m.PrivateData)), 0)
+		m.TrafficClass, flags, byte(len(m.PrivateData)), m.PathMTU)
 	for _, addr := range []netip.Addr{m.GID, m.Source.Addr(), m.Destination.Addr()} {
 		raw := addr.As16()
 		b = append(b, raw[:]...)
@@ -146,6 +148,7 @@ func (m *CMMessage) UnmarshalBinary(p []byte) error {
 		TrafficClass:       p[20],
 		SRQ:                p[21]&cmFlagSRQ != 0,
 		FlowControl:        p[21]&cmFlagFlowControl != 0,
+		PathMTU:            p[23],
 		GID:                cmAddr(p[24:]),
 		Source:             netip.AddrPortFrom(cmAddr(p[40:]), be.Uint16(p[72:])),
 		Destination:        netip.AddrPortFrom(cmAddr(p[56:]), be.Uint16(p[74:])),

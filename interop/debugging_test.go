@@ -88,6 +88,13 @@ func TestStockProgramsAreCleanInStrictMode(t *testing.T) {
 	assert.NotContains(t, out, "strict: ")
 }
 
+func TestRdmaCMAgreesOnThePathMTU(t *testing.T) {
+	a, b := testenv.TwoHosts(t)
+	server := a.Start(a.Verbs([]string{strictly}, "rping", "-s", "-C", "3", "-S", "3000", "-V"))
+	b.Start(b.Verbs(nil, "rping", "-c", "-C", "3", "-S", "3000", "-V", "-a", a.Addr.String())).Finish()
+	assert.NotContains(t, server.Finish(), "path_mtu")
+}
+
 func TestInjectedConnectionFailures(t *testing.T) {
 	for rule, want := range map[string]string{
 		"cm_addr_error": "ADDR_ERROR", "cm_route_error": "ROUTE_ERROR", "cm_reject": "REJECTED", "cm_unreachable": "UNREACHABLE",

@@ -2,6 +2,7 @@ package interop
 
 import (
 	"bytes"
+	"errors"
 	"io"
 	"net"
 	"net/netip"
@@ -112,6 +113,24 @@ func TestRawSteeringBetweenQPsOfOnePort(t *testing.T) {
 
 	sender.Post(verbs.SendWR{Opcode: verbs.OpSend, SGList: sender.Range(0, 1515)})
 	sender.Sent(verbs.LocLenErr)
+	copy(rest.Buf[12:], "\x88\xA8") // the kernel would drop it
+	rest.Post(verbs.SendWR{Opcode: verbs.OpSend, SGList: rest.Range(0, 1518)})
+	rest.Sent(verbs.LocLenErr)
+}
+
+func TestRawGroupsThatShareAMACAddress(t *testing.T) {
+	here, _ := cable(t)
+	sender, e := rawEnd(t, provider.QPInitAttr{}, 0), rawEnd(t, provider.QPInitAttr{}, 1)
+	one, other := verbs.GIDOf(netip.MustParseAddr("239.1.2.3")), verbs.GIDOf(netip.MustParseAddr("239.129.2.3"))
+	require.NoError(t, errors.Join(e.QP.AttachMcast(one), e.QP.AttachMcast(other), e.QP.DetachMcast(one)))
+	f := datagramTo(4, 50)
+	f.DstMAC = [6]byte{1, 0, 0x5E, 1, 2, 3}
+	sendFrame(sender, f.Bytes(), verbs.SendWR{})
+	nextFrame(e)
+
+	group := verbs.EthFields{Dst: [6]byte{1}}
+	rawEnd(t, provider.QPInitAttr{}, 0, verbs.Flow{Eth: &verbs.Masked[verbs.EthFields]{Value: group, Mask: group}})
+	assert.Regexp(t, "promiscuity 0 +allmulti 1", here.Run("ip", "-d", "link", "show", "near"))
 }
 
 func TestRawOffloadsOnSend(t *testing.T) {

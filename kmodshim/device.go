@@ -72,6 +72,7 @@ type Device struct {
 	totals     totals // of closed QPs
 	summarized bool
 	closed     bool
+	outages    map[*func()]struct{} // what ends each injected one
 	atExit     func()
 }
 

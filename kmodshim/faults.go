@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/inject"
@@ -48,6 +49,15 @@ func (d *Device) allQPs() []*QP {
 // Inject puts rules in force. Events that are due at once have happened when it returns.
 func (d *Device) Inject(plan inject.Plan) error {
 	rules, err := d.host.Faults.Add(plan)
+	if plan.Clears {
+		d.mu.Lock()
+		ends := d.outages
+		d.outages = nil
+		d.mu.Unlock()
+		for end := range ends {
+			(*end)()
+		}
+	}
 	if len(rules) > 0 {
 		each(d.allQPs(), func(q *QP, _ *progress.Group) { q.probe() })
 	}
@@ -115,12 +125,21 @@ func (d *Device) holdDown(span time.Duration) {
 		d.Raise(Event{Type: verbs.EventPortErr})
 		each(d.allQPs(), (*QP).breakLinks)
 	}
-	if span > 0 {
-		time.AfterFunc(span, func() {
-			if d.host.HoldDown(-1) {
-				d.Raise(Event{Type: verbs.EventPortActive})
-			}
-		})
+	var end func()
+	end = sync.OnceFunc(func() {
+		d.mu.Lock()
+		delete(d.outages, &end)
+		if d.mu.Unlock(); d.host.HoldDown(-1) {
+			d.Raise(Event{Type: verbs.EventPortActive})
+		}
+	})
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.outages == nil {
+		d.outages = map[*func()]struct{}{}
+	}
+	if d.outages[&end] = struct{}{}; span > 0 {
+		time.AfterFunc(span, end)
 	}
 }
 

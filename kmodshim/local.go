@@ -19,13 +19,14 @@ var errWantsTCP = errors.New("the QP's settings now ask for TCP")
 
 // prefersMemory reports whether a connection with these options should be in shared memory.
 func (d *Device) prefersMemory(peer netip.Addr, o tcpbind.Options) bool {
-	switch local := d.host.Settings.Local; {
-	case local == settings.LocalTCP, !d.host.IsLocal(peer):
-		return false
-	case local == settings.LocalAuto:
-		return o.CC == "" && o.Rate == 0 && !o.Multipath && o.Marker == nil
+	return d.allowsMemory(o) && d.host.IsLocal(peer)
+}
+
+func (d *Device) allowsMemory(o tcpbind.Options) bool {
+	if local := d.host.Settings.Local; local != settings.LocalAuto {
+		return local == settings.LocalShared
 	}
-	return true
+	return o.CC == "" && o.Rate == 0 && !o.Multipath && o.Marker == nil
 }
 
 // stayOnTCP says why a connection is not in shared memory after all.
@@ -121,7 +122,7 @@ func (a *arrival) close() {
 // leaveMemory breaks the links that the QP's options now want on TCP. The next connection will be.
 func (q *QP) leaveMemory(g *progress.Group) {
 	for l := range q.links {
-		if l.Local != nil && !q.dev.prefersMemory(q.dev.host.Addr, q.currentOptions()) {
+		if l.Local != nil && !q.dev.allowsMemory(q.currentOptions()) {
 			g.Break(&l.Conn, errWantsTCP)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -26,11 +27,13 @@ type rawPort struct {
 	stream *qp.FrameStream
 
 	rules    map[*ethernet.Rule]struct{}
-	groups   map[[6]byte]*ethernet.Rule
+	groups   map[verbs.GID]*ethernet.Rule
 	sniffers int
 	cover    ethernet.Cover
 	stale    int // rules that have gone since the cover was made
 }
+
+var wholeMAC = [6]byte{0xFF, 0xFF, 0xFF, 0xFF, 0xFF, 0xFF}
 
 // ruleTables has an *ethernet.Table for each interface, which the process's devices share.
 var ruleTables sync.Map
@@ -46,7 +49,7 @@ func (q *QP) OpenPort(spread *qp.Spread) error {
 		return err
 	}
 	table, _ := ruleTables.LoadOrStore([2]any{h.Iface.Index, h.Iface.MAC}, new(ethernet.Table))
-	p := &rawPort{q: q, link: link, rules: map[*ethernet.Rule]struct{}{}, groups: map[[6]byte]*ethernet.Rule{}}
+	p := &rawPort{q: q, link: link, rules: map[*ethernet.Rule]struct{}{}, groups: map[verbs.GID]*ethernet.Rule{}}
 	g := q.Lock()
 	defer g.Unlock()
 	p.stream = q.Machine.NewFrameStream(p, table.(*ethernet.Table))
@@ -63,6 +66,8 @@ func (p *rawPort) MTU() int { return p.q.dev.host.MTU() }
 func (p *rawPort) Up() bool { return !p.q.dev.host.HeldDown() }
 
 func (p *rawPort) Carried() { witness() }
+
+func (p *rawPort) Age(arrived int64) time.Duration { return time.Since(time.Unix(0, arrived)) }
 
 func (p *rawPort) Rate() uint64 {
 	if limit := p.q.Machine.RateLimit(); limit != 0 {
@@ -106,7 +111,10 @@ func (p *rawPort) add(r *ethernet.Rule) error {
 }
 
 func (p *rawPort) remove(g *progress.Group, r *ethernet.Rule) {
-	g.Sync() // for the frames that it has already taken
+	const wholeRing = 16
+	for i := 0; i == 0 || i < wholeRing && p.link.Pending(); i++ {
+		g.Sync() // for the frames that it has already taken
+	}
 	p.stream.Rules.Table.Remove(r)
 	delete(p.rules, r)
 	_ = p.subscribe(r, false) // the interface may have gone
@@ -127,12 +135,16 @@ func (p *rawPort) remove(g *progress.Group, r *ethernet.Rule) {
 // subscribe opens the interface's own filter to a rule's frames, or closes it again.
 func (p *rawPort) subscribe(r *ethernet.Rule, on bool) error {
 	m := packetbind.Membership{Type: unix.PACKET_MR_PROMISC}
-	switch mac, exact := r.Destination(); {
+	own := p.q.dev.host.Iface.MAC
+	switch mac, mask := r.Destination(); {
 	case r.Type == verbs.FlowMcDefault:
 		m.Type = unix.PACKET_MR_ALLMULTI
 	case r.Type != verbs.FlowNormal:
-	case !exact, mac == p.q.dev.host.Iface.MAC:
+	case mask == [6]byte{}, mask == wholeMAC && mac == own:
 		return nil
+	case mask != wholeMAC && mac[0]&mask[0]&1 != 0:
+		m.Type = unix.PACKET_MR_ALLMULTI
+	case mask != wholeMAC:
 	case mac[0]&1 != 0:
 		m = packetbind.Membership{Type: unix.PACKET_MR_MULTICAST, MAC: mac}
 	default:
@@ -157,26 +169,26 @@ func (p *rawPort) attach(gid verbs.GID) (bool, error) {
 	mac := groupMAC(gid)
 	if mac[0]&1 == 0 || !gid.IsMulticast() && gid.Addr().Is4() && gid[12] != 0xFF {
 		return false, fault.Invalid("%v is no multicast GID, and does not end with a multicast MAC address", gid)
-	} else if p.groups[mac] != nil {
+	} else if p.groups[gid] != nil {
 		return false, nil
 	}
 	r, err := ethernet.NewRule(&verbs.Flow{Priority: 1<<16 - 1, Eth: &verbs.Masked[verbs.EthFields]{
-		Value: verbs.EthFields{Dst: mac}, Mask: verbs.EthFields{Dst: [6]byte(slices.Repeat([]byte{0xFF}, 6))},
+		Value: verbs.EthFields{Dst: mac}, Mask: verbs.EthFields{Dst: wholeMAC},
 	}}, nil)
 	if err == nil {
 		err = p.add(r)
 	}
 	if err == nil {
-		p.groups[mac] = r
+		p.groups[gid] = r
 	}
 	return err == nil, err
 }
 
 func (p *rawPort) detach(g *progress.Group, gid verbs.GID) bool {
-	r := p.groups[groupMAC(gid)]
+	r := p.groups[gid]
 	if r != nil {
 		p.remove(g, r)
-		delete(p.groups, groupMAC(gid))
+		delete(p.groups, gid)
 	}
 	return r != nil
 }

@@ -19,7 +19,7 @@ type receiver struct {
 	ring    []byte
 	next    int
 	long    []byte
-	pending []byte // records that the last call had no room for
+	pending []byte // records that the last call had no room for; their slot is kept, so the socket stays readable
 }
 
 func (l *Link) mapRing() (err error) {
@@ -43,7 +43,9 @@ func (l *Link) Receive(p []byte) (int, unix.Errno) {
 	if len(out) == 0 {
 		out = p[:0:len(p)]
 		for more := l.ring != nil; more; {
-			out, more = l.take(out)
+			if out, more = l.take(out); more && len(out) <= len(p) {
+				l.release()
+			}
 			more = more && len(out)+slotSize <= len(p)
 		}
 		if len(out) == 0 {
@@ -53,7 +55,9 @@ func (l *Link) Receive(p []byte) (int, unix.Errno) {
 		}
 	}
 	n := copy(p, out)
-	l.pending = out[n:]
+	if l.pending = out[n:]; len(l.pending) == 0 {
+		l.release()
+	}
 	return n, 0
 }
 
@@ -88,9 +92,21 @@ func (l *Link) take(out []byte) (_ []byte, filled bool) {
 	if !ok {
 		l.lost++
 	}
-	atomic.StoreUint32(&h.Status, unix.TP_STATUS_KERNEL)
-	l.next = (l.next + 1) % slots
 	return out, true
+}
+
+func (l *Link) status() *uint32 {
+	return &(*unix.Tpacket2Hdr)(unsafe.Pointer(&l.ring[l.next*slotSize])).Status
+}
+
+func (l *Link) release() {
+	atomic.StoreUint32(l.status(), unix.TP_STATUS_KERNEL)
+	l.next = (l.next + 1) % slots
+}
+
+// Pending reports whether there is input.
+func (l *Link) Pending() bool {
+	return l.ring != nil && atomic.LoadUint32(l.status())&unix.TP_STATUS_USER != 0
 }
 
 func (l *Link) readLong(length int) []byte {

@@ -213,7 +213,7 @@ func (c *Conn) finish(pd *PD, err error) error {
 
 func (c *Conn) flush() {
 	c.end.Do(func() {
-		_ = c.Modify(verbs.QPAttr{State: verbs.StateErr}, verbs.AttrState) // unless it is closed
+		_ = c.shim.Modify(verbs.QPAttr{State: verbs.StateErr}, verbs.AttrState) // unless it is closed
 		close(c.done)
 	})
 }

@@ -38,8 +38,9 @@ func (d *Device) CreateCQEx(attr CQInitAttr) (*CQ, error) {
 	}
 	if record := config.Stamp; attr.Timestamps {
 		config.Stamp = func(e *queue.CQE) {
-			if e.Timestamp == 0 { // a frame has its own
-				e.Timestamp = d.Clock()
+			now, arrived := time.Now(), e.Timestamp
+			if e.Timestamp = clockAt(now); arrived != 0 { // a frame's, by the system's time
+				e.Timestamp -= time.Duration(now.UnixNano()) - arrived
 			}
 			if record != nil {
 				record(e)

@@ -188,8 +188,10 @@ var clockStart = time.Now()
 
 // Clock reads the clock that stamps completions. It counts from 1970, and does
 // not follow later changes to the system's time.
-func (d *Device) Clock() time.Duration {
-	return time.Duration(clockStart.UnixNano()) + time.Since(clockStart)
+func (d *Device) Clock() time.Duration { return clockAt(time.Now()) }
+
+func clockAt(t time.Time) time.Duration {
+	return time.Duration(clockStart.UnixNano()) + t.Sub(clockStart)
 }
 
 // Stats returns a snapshot of every QP of the device.

@@ -132,3 +132,20 @@ func TestInjectedCallFailures(t *testing.T) {
 	assert.ErrorIs(t, a.QP.Modify(verbs.QPAttr{State: verbs.StateErr}, verbs.AttrState), syscall.EINVAL)
 	assert.ErrorContains(t, a.Device.Inject("drop:often"), "at character 6")
 }
+
+func TestAnEventWaitsForAQPThatOnlyReceives(t *testing.T) {
+	a := pair.Open(t, pair.Config{})
+	b := pair.Open(t, a.Config)
+	require.NoError(t, b.Device.Inject("path_mig"))
+	pair.Connect(a, b)
+	exchange(t, a, b, 1)
+	b.Event(verbs.EventPathMig)
+}
+
+func TestNoneEndsAnOutage(t *testing.T) {
+	a, b := faulty(t, verbs.RC, "port_down")
+	a.Event(verbs.EventPortErr)
+	require.NoError(t, a.Device.Inject("none"))
+	a.Event(verbs.EventPortActive)
+	exchange(t, a, b, 2)
+}

@@ -120,6 +120,6 @@ func (pd *PD) CreateHashQP(table *IndirectionTable, hash verbs.RxHash) (*QP, err
 	q.describe = func() string { return fmt.Sprintf("rx_hash_fields_mask=%#x", uint64(hash.Fields)) }
 	return made(q, pd.dev.create(&q.object, kindQP, []*object{&pd.object, &table.object}, func() (func() error, error) {
 		spread := &qp.Spread{Hasher: ethernet.NewHasher(hash), Queues: table.queues}
-		return func() error { return q.destroy(nil) }, q.build(qp.Config{Type: verbs.RawPacket, Domain: pd.domain}, table.cq, table.cq, spread)
+		return func() error { return q.destroy(nil) }, q.build(qp.Config{Type: verbs.RawPacket, Domain: pd.domain, Hashes: true}, table.cq, table.cq, spread)
 	}))
 }

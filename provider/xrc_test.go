@@ -1,6 +1,7 @@
 package provider_test
 
 import (
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -58,6 +59,37 @@ func TestXRCRefusesAnUnknownSRQ(t *testing.T) {
 	require.NoError(t, a.QP.Connect(target.Endpoint()))
 	a.Post(a.Request(verbs.OpSend, b, 8))
 	a.Sent(verbs.RemInvReqErr)
+}
+
+// xrcTarget connects a sender to a target, whose one SRQ has four receives and a CQ of the given size.
+func xrcTarget(t *testing.T, cqSize int) (a, b *pair.End, target *provider.QP, cq *provider.CQ, send verbs.SendWR) {
+	a = pair.Open(t, pair.Config{Type: verbs.XRCSend, Options: []provider.Option{provider.WithLog("error")}})
+	b = pair.Open(t, a.Config)
+	domain := must(b.Device.OpenXRCD())
+	target, cq = must(domain.CreateQP()), must(b.Device.CreateCQ(cqSize))
+	srq := must(domain.CreateSRQ(b.PD, cq, verbs.SRQAttr{MaxWR: 4, MaxSGE: 1}))
+	require.NoError(t, srq.PostRecv(slices.Repeat([]verbs.RecvWR{{SGList: b.Range(0, 8)}}, 4)...))
+	require.NoError(t, target.Connect(a.QP.Endpoint()))
+	require.NoError(t, a.QP.Connect(target.Endpoint()))
+	send = a.Request(verbs.OpSend, b, 8)
+	send.SRQN = srq.Num()
+	return a, b, target, cq, send
+}
+
+func TestXRCCompletionsOutliveTheirTarget(t *testing.T) {
+	a, _, target, cq, send := xrcTarget(t, 4)
+	a.Do(send)
+	require.NoError(t, target.Close())
+	assert.Equal(t, 1, cq.Poll(make([]verbs.WC, 2)))
+}
+
+func TestXRCTargetFailsWithItsSRQsCQ(t *testing.T) {
+	a, b, target, cq, send := xrcTarget(t, 1)
+	require.NoError(t, b.Device.Inject("cq_err")) // the target has no CQ for it
+	a.Do(send)
+	a.Post(send)
+	assert.Equal(t, cq, b.Event(verbs.EventCQErr).CQ)
+	assert.ErrorContains(t, target.Err(), "overran")
 }
 
 func TestNullRegion(t *testing.T) {

@@ -41,7 +41,7 @@ func (q *QP) admit(qkey uint32, size int) bool {
 	case !q.Receiving():
 		q.drop(tooEarly, func() error { return fmt.Errorf("the QP is in %v, and receives from RTR on", q.attr.State) })
 	case qkey != q.attr.QKey:
-		q.drop(wrongQKey, func() error { return fmt.Errorf("its Q_Key is %#x, and the QP's is %#x", qkey, q.attr.QKey) })
+		q.drop(wrongQKey, func() error { return fmt.Errorf("its Q_Key is %#x, and the QP's Q_Key is %#x", qkey, q.attr.QKey) })
 	case !q.takeReceive():
 		q.drop(noReceive, func() error { return errNoReceive })
 	case uint64(size) > held.room && q.typ == verbs.RawPacket:

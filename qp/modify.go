@@ -172,6 +172,9 @@ func (q *QP) Apply(next verbs.QPAttr) {
 
 // openQueues tells posters what the QP takes in its present state.
 func (q *QP) openQueues() {
+	if q.config.Hashes {
+		return
+	}
 	if q.attr.State >= verbs.StateRTS {
 		q.sq.Shared.Takes.Store(opcodesOf(q.typ))
 	}

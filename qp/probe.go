@@ -48,7 +48,8 @@ func (q *QP) Probe(p Probes) {
 
 // Subject describes the QP to the rules.
 func (q *QP) Subject(op verbs.Opcode) inject.Subject {
-	s := inject.Subject{QPN: q.config.Num, Ordinal: q.probe.Ordinal, Transport: inject.Unreliable, SRQ: q.rq.shared && q.config.XRCD == nil, Op: op}
+	own := q.config.XRCD == nil
+	s := inject.Subject{QPN: q.config.Num, Ordinal: q.probe.Ordinal, Transport: inject.Unreliable, SRQ: q.rq.shared && own, CQ: own, Op: op}
 	if q.config.Type == verbs.RC {
 		s.Transport = inject.Reliable
 	}
@@ -101,13 +102,17 @@ func (q *QP) injectIntoRequest(w *queue.SendWQE) bool {
 }
 
 // judgeArrival returns the rule that strikes a message which takes a receive, if any.
-func (q *QP) judgeArrival(op verbs.Opcode) *inject.Active {
+func (q *QP) judgeArrival(op verbs.Opcode) (verdict *inject.Active) {
 	if p := q.probe; p != nil && p.Faults.Armed() {
-		if rules := p.Faults.Strikes(inject.Arrival, q.Subject(op)); rules != nil {
-			return rules[0]
+		for _, rule := range p.Faults.Strikes(inject.Arrival, q.Subject(op)) {
+			if rule.Timed() {
+				p.Strike(rule)
+			} else {
+				verdict = cmp.Or(verdict, rule)
+			}
 		}
 	}
-	return nil
+	return verdict
 }
 
 // injectIntoArrival reports whether a rule has turned a connected QP's message away.

@@ -61,6 +61,7 @@ type Config struct {
 	// These are for RawPacket.
 	MaxTSOHeader uint32
 	StripVLAN    bool
+	Hashes       bool // it only feeds work queues, and takes no requests
 }
 
 // QP is one queue pair.
@@ -125,7 +126,9 @@ func New(c Config, owner Owner) (*QP, error) {
 	const leastInline = 64
 	c.Cap.MaxSendSGE, c.Cap.MaxInline = max(c.Cap.MaxSendSGE, 1), max(c.Cap.MaxInline, leastInline)
 	q := &QP{config: c, typ: typ, owner: owner, user: mem.User{Domain: c.Domain}, rq: c.SRQ}
-	q.clear()
+	if q.clear(); c.XRCD != nil {
+		c.XRCD.targets[q] = struct{}{}
+	}
 	if err := q.sq.Init(c.Cap, c.MaxTSOHeader, c.SendCQ); err != nil || c.SRQ != nil {
 		return q, err
 	}
@@ -146,7 +149,6 @@ func (q *QP) clear() {
 		q.Probe(old.Probes)
 	}
 	if d := q.config.XRCD; d != nil {
-		d.targets[q] = struct{}{}
 		q.turnTo(d.nowhere)
 	}
 }
@@ -168,6 +170,9 @@ func (q *QP) Rings() (send, recv *queue.WorkRing) {
 	}
 	return q.sq.Shared, q.rq.ring.Shared
 }
+
+// RecvCQ returns where receives complete. An XRC target's is that of the SRQ which was named last.
+func (q *QP) RecvCQ() *queue.CQ { return q.config.RecvCQ }
 
 // Cap returns the sizes that were granted.
 func (q *QP) Cap() verbs.QPCap { return q.config.Cap }
@@ -267,8 +272,10 @@ func (q *QP) flushReceives() {
 // taken from a shared queue goes back there.
 func (q *QP) Reset() {
 	q.noteState(verbs.StateReset)
-	q.config.SendCQ.Purge(q.config.Num)
-	q.config.RecvCQ.Purge(q.config.Num)
+	if q.config.XRCD == nil { // or else they are its SRQs'
+		q.config.SendCQ.Purge(q.config.Num)
+		q.config.RecvCQ.Purge(q.config.Num)
+	}
 	q.rq.leave(q)
 	q.clear()
 	q.dropSends()

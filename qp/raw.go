@@ -20,6 +20,8 @@ type Port interface {
 	Up() bool
 	// Rate is the QP's pacing limit in bits a second, or 0.
 	Rate() uint64
+	// Age is the time since a frame arrived.
+	Age(arrived int64) time.Duration
 	// Carried says that a frame has come or gone.
 	Carried()
 }
@@ -126,7 +128,7 @@ func (s *FrameStream) frame(out *Output, w *queue.SendWQE, mtu int) (verbs.Statu
 	} else if w.Has(verbs.SendIPCsum) {
 		offload = h.Seal(b[start:])
 	}
-	if _, tagged := h.Tag(); tagged {
+	if ethernet.HasCustomerTag(b[start:]) {
 		longest -= ethernet.TagSize
 	}
 	if longest-ethernet.HeaderSize > mtu {
@@ -187,7 +189,8 @@ func (s *FrameStream) steer(frame []byte, arrived int64) bool {
 		}
 		to.TracePosts()
 	}
-	if gets && to.wouldOutrun() {
+	const patience = 2 * time.Millisecond // with one work queue, since the others wait too
+	if gets && to.wouldOutrun() && (to == s.q || s.port.Age(arrived) < patience) {
 		return false
 	}
 	if s.Rules.Count(len(frame)); gets {

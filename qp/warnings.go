@@ -65,7 +65,7 @@ func (q *QP) noteStarved() {
 // NoteFull hears that the send queue has refused a post for want of room.
 func (q *QP) NoteFull() {
 	taken := q.sq.Taken()
-	if q.config.SignalAll || taken == 0 || q.attr.State != verbs.StateRTS || q.reported&(1<<neverSignaled) != 0 {
+	if q.config.SignalAll || taken == 0 || taken < int(q.config.Cap.MaxSendWR) || q.attr.State != verbs.StateRTS || q.reported&(1<<neverSignaled) != 0 {
 		return
 	}
 	for i := range uint64(taken) {

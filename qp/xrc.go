@@ -66,7 +66,7 @@ func (q *QP) choose(number uint32) error {
 		return violation("its %v is out of place", framing.OpSelect)
 	case q.resp.refusal == nil:
 		to, ok := d.queues[number]
-		if q.resp.chosen = number; !ok {
+		if q.resp.chosen = number; !ok || to.CQ.Overrun() {
 			to = d.nowhere
 		}
 		q.turnTo(to)
@@ -80,7 +80,9 @@ func (q *QP) lacksSRQ() bool {
 		return false
 	}
 	why := "is not in its XRC domain"
-	if framing.Slot(q.resp.chosen) != framing.Slot(q.config.Num) {
+	if _, known := q.config.XRCD.queues[q.resp.chosen]; known {
+		why = "has a CQ that overran"
+	} else if framing.Slot(q.resp.chosen) != framing.Slot(q.config.Num) {
 		why = "is none of this context's, and an XRC domain does not reach into other processes or contexts"
 	}
 	q.refuse(framing.NakInvalidRequest, 0, fmt.Errorf("refused the peer's request: SRQ %#x %s", q.resp.chosen, why))

@@ -187,6 +187,21 @@ func TestFaultsLoseNothing(t *testing.T) {
 	assert.Equal(t, "kept", string(drain(b)))
 }
 
+func TestARingOfEndedLoansDoesNotHoldTheReader(t *testing.T) {
+	a, b := connected(t)
+	const length = 128 - headerSize - (128-headerSize-loanSize)%extentSize
+	for at := uint64(0); at < ringSize; at += recordSize(length) {
+		record, extents := loanAt(a.out, at, (length-loanSize)/extentSize)
+		for i := range extents {
+			extents[i].length = 1
+		}
+		record.state.Store(loanEnded)
+		word(a.out, at).Store(isLoan | length)
+	}
+	n, errno := b.Receive(make([]byte, 10))
+	assert.Equal(t, []any{0, unix.EAGAIN, true}, []any{n, errno, b.head >= ringSize})
+}
+
 func TestCloseDeliversAllAndThenEnds(t *testing.T) {
 	a, b := connect(t)
 	defer b.Abort()

@@ -66,11 +66,11 @@ func (l *Link) Scatter(parts [][]byte) (n int, errno unix.Errno) {
 }
 
 func (l *Link) scatter(c *cursor, got *int) unix.Errno {
-	for !c.done() {
+	for start := l.head; !c.done(); {
 		if l.length == 0 {
 			header := l.next.Load()
 			switch length := header &^ isLoan; {
-			case header == 0:
+			case header == 0, l.head-start > ringSize: // a ring full of loans that bring nothing has no end
 				return unix.EAGAIN
 			case length-1 >= l.longest(), header&isLoan != 0 && !l.beginLoan(length):
 				return unix.EPROTO

@@ -51,7 +51,7 @@ func (l *Link) Gather(parts [][]byte, lend bool) (n int, errno unix.Errno) {
 	}
 	if l.easy = 0; l.loan == nil {
 		offset := (l.tail%ringSize + controlSize) % pageSize
-		l.easy = min(l.limit, l.tail+pageSize-offset, l.tail+ringSize-l.tail%ringSize)
+		l.easy = min(l.limit, l.tail+min(pageSize-offset, maxRecord), l.tail+ringSize-l.tail%ringSize)
 	}
 	if !l.grown && l.tail-l.trimmed > pageSize && l.Grew != nil {
 		l.grown = true

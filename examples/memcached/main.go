@@ -19,7 +19,6 @@ const (
 	port, slots, slotSize = 11211, 128, 2048
 	// Where each header starts. Memcached has one of its own before the text.
 	ip, udp, text = 14, 34, 42 + 8
-	maxItem       = 1400
 )
 
 func must[T any](v T, err error) T {
@@ -52,13 +51,15 @@ func main() {
 	}, nil))
 	// The host's stack sees each request too. With a socket that nobody reads, it does not answer "port unreachable".
 	defer must(net.ListenUDP("udp4", &net.UDPAddr{IP: dev.Addr().AsSlice(), Port: port})).Close()
+	// A reply fits one frame, and is a few bytes longer than the request that stored its item.
+	maxItem := min(ip+must(net.InterfaceByName(dev.Attr().Interface)).MTU, slotSize) - text - 16
 	fmt.Printf("serving at %v:%d\n", dev.Addr(), port)
 
 	for items, ctx := (store{}), context.Background(); ; {
 		wc := must(qp.RecvCQ().Next(ctx))
 		start := int(wc.ID) * slotSize
 		if frame := mr.Bytes()[start:][:wc.ByteLen]; wc.Flags&verbs.WCIPCsumOK != 0 && frame[ip] == 0x45 && len(frame) > text {
-			frame = turnRound(append(frame[:text], items.answer(frame[text:])...))
+			frame = turnRound(append(frame[:text], items.answer(frame[text:], maxItem)...))
 			check(qp.PostSend(verbs.SendWR{Opcode: verbs.OpSend, Flags: verbs.SendSignaled | verbs.SendIPCsum, SGList: []verbs.SGE{mr.SGE(start, len(frame))}}))
 			must(qp.SendCQ().Next(ctx))
 		}
@@ -80,7 +81,7 @@ func turnRound(frame []byte) []byte {
 // store has the reply to a "get" of each key, less its last line.
 type store map[string][]byte
 
-func (s store) answer(request []byte) []byte {
+func (s store) answer(request []byte, maxItem int) []byte {
 	line, data, _ := bytes.Cut(request, []byte("\r\n"))
 	switch words := bytes.Split(bytes.TrimSpace(line), []byte(" ")); {
 	case len(words) == 2 && string(words[0]) == "get":

@@ -61,7 +61,7 @@ func (s *Set) Add(plan Plan) ([]*Active, error) {
 type Subject struct {
 	QPN, Ordinal uint32
 	Transport    Transports
-	SRQ          bool
+	SRQ, CQ      bool // it has such a queue of its own
 	Op           verbs.Opcode
 	Delayed      bool // it has waited behind another, and needs no delay of its own
 }
@@ -69,13 +69,13 @@ type Subject struct {
 // Suits reports whether the rule can strike the QP.
 func (r *Rule) Suits(qp Subject) bool {
 	return r.suits&qp.Transport != 0 && (r.qpn == 0 || r.qpn == qp.QPN) && (r.ordinal == 0 || r.ordinal == qp.Ordinal) &&
-		(qp.SRQ || r.Event != verbs.EventSRQErr)
+		(qp.SRQ || r.Event != verbs.EventSRQErr) && (qp.CQ || r.Event != verbs.EventCQErr)
 }
 
 // Strikes counts a Request or an Arrival, and returns the rules that strike it.
 func (s *Set) Strikes(o Occasion, on Subject) []*Active {
 	return s.strikes(func(r *Active) bool {
-		return r.Occasion == o && (!r.Timed() || r.waiting) && r.Suits(on) && (r.opcodes == 0 || r.opcodes&(1<<on.Op) != 0) &&
+		return (r.waiting || r.Occasion == o && !r.Timed()) && r.Suits(on) && (r.opcodes == 0 || r.opcodes&(1<<on.Op) != 0) &&
 			(!on.Delayed || r.Effect != Delay)
 	}, func() string { return fmt.Sprintf(" into %v of QP %#x", on.Op, on.QPN) })
 }
@@ -114,7 +114,7 @@ func (r *Active) due() bool {
 }
 
 // Fire is for a Timed rule whose time has come, and reports whether it is to strike. If it has
-// no victim yet, it waits for the next request that suits it.
+// no victim yet, it waits for the next request or arrival that suits it.
 func (s *Set) Fire(r *Active, hasVictim bool) bool {
 	return s.strikes(func(other *Active) bool {
 		if other == r {

@@ -38,6 +38,9 @@ func (id *ID) message(kind framing.CMType, p Params) (framing.CMMessage, error) 
 		msg.QKey = UDQKey
 		return msg, sendable(msg)
 	}
+	if mtu := id.dev.ActiveMTU(); mtu < verbs.MTU4096 {
+		msg.PathMTU = uint8(mtu)
+	}
 	msg.PSN = id.psn
 	msg.ResponderResources, msg.InitiatorDepth = p.ResponderResources, p.InitiatorDepth
 	msg.RetryCount, msg.RNRRetryCount = min(p.RetryCount, 7), min(p.RNRRetryCount, 7)
@@ -179,7 +182,9 @@ func (id *ID) QPAttr(state verbs.QPState) (verbs.QPAttr, verbs.QPAttrMask, error
 		return attr, initial | verbs.AttrAccess, nil
 	case verbs.StateRTR:
 		attr.AH, attr.PathMTU, attr.DestQPN, attr.RQPSN = id.path(), id.dev.ActiveMTU(), s.theirs.QPN, s.theirs.PSN
-		attr.MaxDestRdAtomic = min(serve, framing.MaxReads)
+		if attr.MaxDestRdAtomic = min(serve, framing.MaxReads); s.theirs.PathMTU != 0 {
+			attr.PathMTU = min(attr.PathMTU, verbs.MTU(s.theirs.PathMTU))
+		}
 		return attr, verbs.AttrState | verbs.AttrAH | verbs.AttrPathMTU | verbs.AttrDestQPN | verbs.AttrRQPSN |
 			verbs.AttrMaxDestRdAtomic | verbs.AttrMinRNRTimer, nil
 	case verbs.StateRTS:

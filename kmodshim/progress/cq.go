@@ -208,7 +208,7 @@ func (c *CQ) failQPs(g *Group) {
 	c.engine.config.Overran(c.Owner)
 	(*cqOwner)(c).Arrived()
 	for q := range g.qps {
-		if q.sendCQ == c || q.recvCQ == c {
+		if q.sendCQ == c || q.Machine.RecvCQ() == c.queue {
 			q.Machine.Abort(why)
 		}
 	}

@@ -8,6 +8,7 @@ type vigil struct {
 	running, warned bool
 	announced       uint64 // the completions up to the last event
 	stuck           uint64 // one more than those that had been polled, if some were waiting at the last look
+	seconds         int    // since then
 }
 
 // watchArming follows an event, or a wait for one. The caller holds the lock.
@@ -25,15 +26,17 @@ func (c *CQ) checkArming() {
 		return
 	}
 	// Those that an event has announced may yet be seen to.
-	switch polled := q.Polled(); {
-	case q.Len() == 0 || (polled < v.announced || v.announced == 0) && !c.channel.awaited.Load():
+	switch polled, awaited := q.Polled(), c.channel.awaited.Load(); {
+	case q.Len() == 0 || (polled < v.announced || v.announced == 0) && !awaited:
 		v.stuck = 0
 	case v.stuck != polled+1:
-		v.stuck = polled + 1
+		v.stuck, v.seconds = polled+1, 1
+	case !awaited && v.seconds < 10: // it may be busy, and not asleep in a poll of its own
+		v.seconds++
 	default:
 		v.warned = true
-		c.engine.log.Warnf("a CQ has had %d completions unpolled for over a second, and is not armed, so no event will announce them; "+
-			"call ibv_req_notify_cq again after each event, and then poll until it is empty", q.Len())
+		c.engine.log.Warnf("a CQ has had %d completions unpolled for over %d s, and is not armed, so no event will announce them; "+
+			"call ibv_req_notify_cq again after each event, and then poll until it is empty", q.Len(), v.seconds)
 		return
 	}
 	v.timer.Reset(time.Second)

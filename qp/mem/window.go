@@ -82,7 +82,7 @@ func (u *User) Bind(b *verbs.Bind) error {
 	case old == nil || old.window == nil || old.domain != u.Domain:
 		return fmt.Errorf("key %#x is no window of this protection domain", b.WindowKey)
 	case b.NewKey>>tagBits != old.key>>tagBits:
-		return fmt.Errorf("the new key %#x differs from %#x in more than its low 8 bits", b.NewKey, old.key)
+		return fmt.Errorf("the new key %#x differs from key %#x in more than its low 8 bits", b.NewKey, old.key)
 	case old.window.kind == verbs.MWType2 && old.region != nil:
 		return errors.New("a window of type 2 must be invalidated before it is bound again")
 	case old.window.kind == verbs.MWType2 && b.Length == 0:

@@ -64,11 +64,13 @@ static inline int tv_enter(unsigned generation)
 	if (__builtin_expect(tv_place != TV_IN_C, 0))
 		return tv_enter_slowly();
 	tv_place = TV_IN_GO;
+	__atomic_signal_fence(__ATOMIC_SEQ_CST);
 	return 0;
 }
 
 static inline void tv_leave(void)
 {
+	__atomic_signal_fence(__ATOMIC_SEQ_CST);
 	tv_place = TV_IN_C;
 	if (__builtin_expect(tv_holding, 0))
 		tv_leave_slowly();
