@@ -30,6 +30,7 @@ func (pd *PD) RegDMABufMR(fd int, offset, length, iova uint64, access verbs.Acce
 // DM is device memory, which a program reaches only by copies and through regions.
 type DM struct {
 	object
+	lock  mem.Locked
 	bytes []byte
 }
 
@@ -71,12 +72,16 @@ func (dm *DM) window(offset int64, length int) ([]byte, error) {
 // WriteAt copies all of p into the memory, or nothing. Its length and offset are multiples of 4.
 func (dm *DM) WriteAt(p []byte, offset int64) (int, error) {
 	part, err := dm.window(offset, len(p))
+	dm.lock.Lock()
+	defer dm.lock.Unlock()
 	return copy(part, p), err
 }
 
 // ReadAt is WriteAt the other way.
 func (dm *DM) ReadAt(p []byte, offset int64) (int, error) {
 	part, err := dm.window(offset, len(p))
+	dm.lock.Lock()
+	defer dm.lock.Unlock()
 	return copy(p, part), err
 }
 
@@ -87,7 +92,7 @@ func (dm *DM) Close() error { return dm.close() }
 func (pd *PD) RegDMMR(dm *DM, offset int64, length int, access verbs.Access) (*MR, error) {
 	part, err := dm.part(offset, length)
 	span := mem.RangeOf(part)
-	span.Backing = mem.Coherent{}
+	span.Backing = &dm.lock
 	return pd.newMR(span, access, func() (*mem.Region, error) {
 		if err != nil {
 			return nil, fault.Invalid("%v", err)

@@ -49,7 +49,7 @@ func (q *QP) Probe(p Probes) {
 // Subject describes the QP to the rules.
 func (q *QP) Subject(op verbs.Opcode) inject.Subject {
 	own := q.config.XRCD == nil
-	s := inject.Subject{QPN: q.config.Num, Ordinal: q.probe.Ordinal, Transport: inject.Unreliable, SRQ: q.rq.shared && own, CQ: own, Op: op}
+	s := inject.Subject{QPN: q.config.Num, Ordinal: q.probe.Ordinal, Transport: inject.Unreliable, SRQ: q.rq.shared && own, NoCQ: !own, Op: op}
 	if q.config.Type == verbs.RC {
 		s.Transport = inject.Reliable
 	}

@@ -61,7 +61,8 @@ func (s *Set) Add(plan Plan) ([]*Active, error) {
 type Subject struct {
 	QPN, Ordinal uint32
 	Transport    Transports
-	SRQ, CQ      bool // it has such a queue of its own
+	SRQ          bool
+	NoCQ         bool // as an XRC target has none
 	Op           verbs.Opcode
 	Delayed      bool // it has waited behind another, and needs no delay of its own
 }
@@ -69,7 +70,7 @@ type Subject struct {
 // Suits reports whether the rule can strike the QP.
 func (r *Rule) Suits(qp Subject) bool {
 	return r.suits&qp.Transport != 0 && (r.qpn == 0 || r.qpn == qp.QPN) && (r.ordinal == 0 || r.ordinal == qp.Ordinal) &&
-		(qp.SRQ || r.Event != verbs.EventSRQErr) && (qp.CQ || r.Event != verbs.EventCQErr)
+		(qp.SRQ || r.Event != verbs.EventSRQErr) && (!qp.NoCQ || r.Effect != QPEvent || r.Event != verbs.EventCQErr)
 }
 
 // Strikes counts a Request or an Arrival, and returns the rules that strike it.

@@ -280,7 +280,8 @@ static void limits(void)
 	while (ibv_create_qp(p.pd, &init))
 		init.cap.max_inline_data *= 2;
 	MUST(errno == EINVAL && init.cap.max_inline_data == 1024);
-	init.qp_type = IBV_QPT_RAW_PACKET;
+	init.qp_type = IBV_QPT_DRIVER;
+	init.cap.max_inline_data = 0;
 	MUST(!ibv_create_qp(p.pd, &init) && errno == EOPNOTSUPP);
 
 	char text[] = "inline";

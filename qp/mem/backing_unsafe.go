@@ -2,6 +2,7 @@ package mem
 
 import (
 	"errors"
+	"sync"
 	"syscall"
 	"unsafe"
 
@@ -21,17 +22,20 @@ type Backing interface {
 	Close()
 }
 
-// Coherent is a Backing that needs no care, and that its Range keeps alive.
-type Coherent struct{}
+// Locked is a Backing on the Go heap, which its Range keeps alive. Others who touch the memory take the lock too.
+type Locked struct{ sync.Mutex }
 
 // Begin implements Backing.
-func (Coherent) Begin(bool) bool { return true }
+func (l *Locked) Begin(bool) bool {
+	l.Lock()
+	return true
+}
 
 // End implements Backing.
-func (Coherent) End(bool) {}
+func (l *Locked) End(bool) { l.Unlock() }
 
 // Close implements Backing.
-func (Coherent) Close() {}
+func (*Locked) Close() {}
 
 // backed runs access, which touches the memory of a grant that has a Backing.
 func (g *grant) backed(write bool, access func()) bool {
