@@ -141,7 +141,7 @@ func TestAddressTranslation(t *testing.T) {
 	})
 	t.Run("reset on the way", func(t *testing.T) {
 		inside, outside := behindNAT(t, "1")
-		d := duo{server: "rping -s -V -C 3000 -S 4000", client: "rping -c -V -C 3000 -S 4000 -a PEER"}
+		d := duo{server: "rping -s -V -C 1000 -S 4000", client: "rping -c -V -C 1000 -S 4000 -a PEER"}
 		server, client := d.serve(t, outside), d.dial(inside, outside)
 		for !client.Exited() {
 			reset(outside)

@@ -55,11 +55,12 @@ test-released: ## run stock programs between this build and the last release, bo
 	@$(MAKE) all $(BUILD)/released/$(RELEASED).built
 	TESTENV_BUILT=1 $(GO) test -count=1 -tags released -run Released ./interop
 
+# With this build's profile, the standard library is not compiled again.
 $(BUILD)/released/%.built:
 	@git cat-file -e '$*^{commit}' || { echo "This needs a clone with the commit $*: try git fetch --unshallow."; exit 1; }
 	rm -rf $(@D) && mkdir -p $(@D)
 	git archive $* | tar -xC $(@D)
-	GOFLAGS="$$GOFLAGS -buildvcs=false" $(MAKE) -C $(@D) all
+	GOFLAGS="$$GOFLAGS -buildvcs=false" $(MAKE) -C $(@D) all PROFILE='$(abspath $(PROFILE))'
 	@touch $@
 
 soak: ## run checked traffic under random faults for SOAKTIME (10m)
