@@ -92,8 +92,10 @@ func TestControlsOfOneQP(t *testing.T) {
 	require.NoError(t, a.QP.SetTrafficClass(0x28))
 	assert.ErrorIs(t, a.QP.SetCongestionControl("warp"), provider.ErrInvalid)
 	a.Do(verbs.SendWR{Opcode: verbs.OpWrite})
-	port := strconv.Itoa(int(b.Config.Ports.First) + int(b.QP.Num()>>14))
-	assert.Regexp(t, `(?s)tos:0x28.* reno .*pacing_rate \S+/(24Mbps|24000000bps)`, testenv.Loopback(t).Run("ss", "-tin", "--tos", "dport", port))
+	port := func(e *pair.End) string { return strconv.Itoa(int(e.Config.Ports.First) + int(e.QP.Num()>>14)) }
+	// The QP has left shared memory, and either end may have dialled again.
+	sockets := testenv.Loopback(t).Run("ss", "-tin", "--tos", "dport", port(b), "or", "sport", port(a))
+	assert.Regexp(t, `(?s)tos:0x28.* reno .*pacing_rate \S+/(24Mbps|24000000bps)`, sockets)
 }
 
 func TestMultipath(t *testing.T) {
