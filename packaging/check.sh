@@ -48,7 +48,7 @@ try_tree() {
 }
 
 git clone -q "$source" clone
-cp clone/scripts/demo .
+cp clone/scripts/demo clone/bench/profile/engine.pgo .
 says Installed builder make -C clone install PREFIX="$work/first"
 says Made builder make -C clone deb
 mv clone/build/*.deb tcpverbs.deb
@@ -77,7 +77,7 @@ try_tree "$work/deb/usr"
 
 echo "go install"
 GOPROXY=file://$work/proxy,file://$("$go" env GOMODCACHE)/cache/download,$("$go" env GOPROXY)
-GOFLAGS="$("$go" env GOFLAGS) -modcacherw -trimpath"
+GOFLAGS="$("$go" env GOFLAGS) -modcacherw -trimpath -pgo=$work/engine.pgo" # as make has already compiled the standard library
 export GOPROXY GOFLAGS GOSUMDB=off GOMODCACHE="$work/modules" GOBIN="$work/go/bin" CGO_ENABLED=0
 builder "$go" install "$module/cmd/...@$version" 2>out || fail "go install: $(cat out)"
 says p99 user go/bin/tcpverbs-perf send_lat -n 200 --verify
