@@ -29,7 +29,7 @@ func (l *Link) Send(p []byte) (done int, _ unix.Errno) {
 			l.messages[count].Iov, l.messages[count].Iovlen = &l.frames[count], 1
 			at += length
 		}
-		sent, _, errno := unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(l.fd), uintptr(unsafe.Pointer(&l.messages)), uintptr(count), unix.MSG_DONTWAIT, 0, 0)
+		sent, errno := l.send(count)
 		switch {
 		case errno == unix.EAGAIN && done == 0:
 			return 0, errno
@@ -45,6 +45,16 @@ func (l *Link) Send(p []byte) (done int, _ unix.Errno) {
 		}
 	}
 	return done, 0
+}
+
+// send returns how many of the first frames have left. For one alone, the kernel need copy no headers or vectors.
+func (l *Link) send(count int) (sent uintptr, errno unix.Errno) {
+	if f := &l.frames[0]; count == 1 {
+		_, _, errno = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(l.fd), uintptr(unsafe.Pointer(f.Base)), uintptr(f.Len), unix.MSG_DONTWAIT, 0, 0)
+		return 1, errno
+	}
+	sent, _, errno = unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(l.fd), uintptr(unsafe.Pointer(&l.messages)), uintptr(count), unix.MSG_DONTWAIT, 0, 0)
+	return sent, errno
 }
 
 // Gather implements tcpbind.Gatherer.
