@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"os"
 	"runtime"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -63,6 +64,22 @@ func TestNothingIsKeptForAbsentDestinations(t *testing.T) {
 	awaitDropped(t, a, destinations)
 	testenv.Eventually(t, "the memory to be freed", func() bool { return liveHeap()-before < destinations*4096/3 })
 	exchange(t, a, b, 2)
+}
+
+func TestBuffersGoWithTheirDroppedDatagrams(t *testing.T) {
+	const destinations, burst = 50, 64
+	a, b := pair.New(t, ud)
+	exchange(t, a, b, 1)
+	before, wr := liveHeap(), a.Request(verbs.OpSend, b, 4096)
+	for i := range uint32(destinations) {
+		wr.Dest.QPN = b.QP.Num() ^ (1 + i)
+		a.Post(slices.Repeat([]verbs.SendWR{wr}, burst)...)
+		for range burst {
+			a.Sent(verbs.Success)
+		}
+	}
+	awaitDropped(t, a, destinations*burst)
+	assert.Less(t, liveHeap()-before, int64(destinations*burst*4096/3))
 }
 
 func TestNoSocketIsKeptForAGroupThatWasOnlySentTo(t *testing.T) {

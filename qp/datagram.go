@@ -130,10 +130,11 @@ func (p *Path) Fill(out *Output) {
 	out.buf, p.queue, p.count = p.queue, out.buf, 0
 }
 
-// Drop discards the datagrams that wait.
+// Drop discards the datagrams that wait, and their buffer.
 func (p *Path) Drop() {
 	p.q.stats.Dropped += p.count
 	p.empty()
+	p.queue = nil
 }
 
 func (p *Path) empty() {
