@@ -111,12 +111,16 @@ func TestPollersMakeNoSystemCalls(t *testing.T) {
 	testenv.Need(t, "strace")
 	const messages = 50000
 	h, line := oneHost(t), fmt.Sprint("ib_send_lat -F -n ", messages)
-	// Only the program's own thread is traced. It yields only when its peer is not running.
-	_, client := duo{server: line, client: "strace -c -e trace=!sched_yield " + line + " PEER", port: perftestPort}.run(t, h, h)
-	requireLink(t, "shm", client)
-	calls, err := strconv.Atoi(regexp.MustCompile(`(?m)^100.00 +\S+ +\S+ +(\d+) .*total$`).FindStringSubmatch(client)[1])
-	require.NoError(t, err)
-	assert.Less(t, calls, messages/5, client)
+	// A poller that loses its core is woken by system calls for a while, so a busy machine only adds to the count.
+	testenv.Eventually(t, "a run with few system calls", func() bool {
+		// Only the program's own thread is traced. It yields only when its peer is not running.
+		_, client := duo{server: line, client: "strace -c -e trace=!sched_yield " + line + " PEER", port: perftestPort}.run(t, h, h)
+		requireLink(t, "shm", client)
+		calls, err := strconv.Atoi(regexp.MustCompile(`(?m)^100.00 +\S+ +\S+ +(\d+) .*total$`).FindStringSubmatch(client)[1])
+		require.NoError(t, err)
+		t.Logf("%d calls for %d messages", calls, messages)
+		return calls < messages/5
+	})
 }
 
 func TestLocalPeerStoppedOrKilled(t *testing.T) {
