@@ -39,7 +39,8 @@ func TestSoak(t *testing.T) {
 func TestSoakInSharedMemory(t *testing.T) {
 	j := newLocalJob(t)
 	total := soak(t, j, func(end int) { cutLinks(t, j.ends[end]) }, func(int, string) {})
-	assert.Zero(t, total.TCPLinks)
+	// A connection stays on TCP if a cut strikes while its memory is being handed over.
+	assert.Greater(t, total.SharedLinks, total.TCPLinks)
 }
 
 func soak(t *testing.T, j *job, cut func(end int), lose func(end int, match string), env ...string) testenv.Summary {
