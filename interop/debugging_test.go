@@ -90,8 +90,8 @@ func TestStockProgramsAreCleanInStrictMode(t *testing.T) {
 
 func TestRdmaCMAgreesOnThePathMTU(t *testing.T) {
 	a, b := testenv.TwoHosts(t)
-	server := a.Start(a.Verbs([]string{strictly}, "rping", "-s", "-C", "3", "-S", "3000", "-V"))
-	b.Start(b.Verbs(nil, "rping", "-c", "-C", "3", "-S", "3000", "-V", "-a", a.Addr.String())).Finish()
+	server := duo{server: "rping -s -C 3 -S 3000 -V", env: []string{strictly}}.serve(t, a)
+	duo{client: "rping -c -C 3 -S 3000 -V -a PEER"}.dial(b, a).Finish()
 	assert.NotContains(t, server.Finish(), "path_mtu")
 }
 
