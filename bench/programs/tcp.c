@@ -66,7 +66,6 @@ static void ping_pong(int fd, bool client, size_t size, size_t count, int flags)
 	}
 }
 
-/* The line is as long as that of "rping -v", so that both fill their output's buffer as often. */
 struct inbox {
 	int fd;
 	size_t size;
@@ -82,6 +81,7 @@ static void *relay(void *argument)
 	return NULL;
 }
 
+/* The line is as long as that of "rping -v", so that both fill their output's buffer as often. */
 static _Noreturn void rounds(int fd, bool client, size_t size, size_t count, bool relayed)
 {
 	char *p = buffer(size);

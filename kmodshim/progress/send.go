@@ -10,9 +10,9 @@ import (
 )
 
 const (
-	// batchSize is how much one send offers the kernel. To stay in the cache, a batch
-	// is small if it is sealed, or if more than a few links have plenty to send.
-	batchSize, smallBatchSize, fewLinks = 2 << 20, 256 << 10, 4
+	// batchSize is how much one send offers the kernel: by default, all that a socket can hold. To stay
+	// in the cache, a batch is small if it is sealed, or if more than a few links have plenty to send.
+	batchSize, smallBatchSize, fewLinks = 4 << 20, 256 << 10, 4
 
 	// The peer in shared memory waits between one batch and the next.
 	localBatchSize = 8 << 20
