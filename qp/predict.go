@@ -10,12 +10,12 @@ import (
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// This file has RC's common case in a straight line, after TCP's header prediction: a SEND, WRITE
-// or READ of one frame, in turn, with one element in plain memory. It changes nothing for a request
+// This file has RC's common case in a straight line, after TCP's header prediction: a SEND, WRITE,
+// READ or atomic of one frame, in turn, with one element in plain memory. It changes nothing for a request
 // until its copy is done, and leaves whatever is unusual, a fault included, to the general path.
 
 // The extensions of the headers that have one here.
-const immSize, rangeSize = 4, 16
+const immSize, rangeSize, atomicSize = 4, 16, 28
 
 // flagBits are the flags that may be set in a header's first word.
 const flagBits = uint64(framing.FlagAckWanted|framing.FlagSolicited) << 48
@@ -47,10 +47,10 @@ func (q *QP) framePredicted(out *Output) (ok bool) {
 			return true
 		}
 		start, n := len(out.buf), int(w.Total)
-		if cap(out.buf)-start < framing.HeaderSize+rangeSize+n {
-			out.buf = slices.Grow(out.buf, framing.HeaderSize+rangeSize+n)
+		if cap(out.buf)-start < framing.MaxHeaderSize+n {
+			out.buf = slices.Grow(out.buf, framing.MaxHeaderSize+n)
 		}
-		h := (*[framing.HeaderSize + rangeSize]byte)(out.buf[start : start+framing.HeaderSize+rangeSize])
+		h := (*[framing.MaxHeaderSize]byte)(out.buf[start : start+framing.MaxHeaderSize])
 		var opcode framing.Opcode
 		var extension int
 		switch w.Op {
@@ -70,6 +70,15 @@ func (q *QP) framePredicted(out *Output) (ok bool) {
 			opcode, extension, n = framing.OpRead, rangeSize, 0
 			be.PutUint64(h[16:], w.Addr)
 			be.PutUint64(h[24:], uint64(w.Key)<<32|w.Total)
+		case verbs.OpFetchAdd, verbs.OpCompareSwap:
+			if !q.mayFetch(w) || w.Count == 0 || n != wordSize || q.find(w, verbs.AccessLocalWrite) == 0 {
+				return true
+			}
+			opcode, extension, n = operations[w.Op].only, atomicSize, 0
+			be.PutUint64(h[16:], w.Addr)
+			be.PutUint32(h[24:], w.Key)
+			be.PutUint64(h[28:], w.Value)
+			be.PutUint64(h[36:], w.Compare)
 		default:
 			return true
 		}
@@ -79,7 +88,7 @@ func (q *QP) framePredicted(out *Output) (ok bool) {
 		be.PutUint64(h[8:], uint64(n)<<32|ack<<16|uint64(extension)<<8)
 		start += framing.HeaderSize + extension
 		frames := out.buf[:start+n]
-		if opcode == framing.OpRead {
+		if w.Class == fetching {
 			r.count(w, 1)
 		} else if w.Count == 0 {
 			copy(frames[start:], w.Inline())
@@ -99,17 +108,22 @@ func (q *QP) find(w *queue.SendWQE, want verbs.Access) mem.Place {
 	return q.user.Find(sge.Addr, sge.Length, sge.LKey, want)
 }
 
-// replyPredicted adds the responses at the front of what is unsent, while they are of short reads.
+// replyPredicted adds the responses at the front of what is unsent, while they are of atomics or short reads.
 func (q *QP) replyPredicted(out *Output) {
 	be, s := binary.BigEndian, &q.resp
 	for room := min(out.limit-out.borrowed, maxCopied); s.replying() && s.offset == 0 && len(out.buf) < room; s.unsent++ {
 		r := s.responses.At(s.unsent)
 		msn, n := uint64(framing.MSN(r.request)), uint64(len(r.copied))
-		if n == 0 || n > uint64(out.limit) {
+		switch {
+		case r.atomic:
+			out.buf = be.AppendUint64(out.buf, uint64(framing.OpAtomicAck)<<56|msn<<32)
+			out.buf, n = be.AppendUint64(be.AppendUint64(out.buf, msn<<16|wordSize<<8), r.value), wordSize
+		case n == 0 || n > uint64(out.limit):
 			return
+		default:
+			out.buf = be.AppendUint64(out.buf, uint64(framing.OpReadRespOnly)<<56|msn<<32)
+			out.buf = append(be.AppendUint64(out.buf, n<<32|msn<<16), r.copied...)
 		}
-		out.buf = be.AppendUint64(out.buf, uint64(framing.OpReadRespOnly)<<56|msn<<32)
-		out.buf = append(be.AppendUint64(out.buf, n<<32|msn<<16), r.copied...)
 		s.told(framing.MSN(msn + 1))
 		q.stats.SentMessages++
 		q.stats.SentBytes += n
@@ -119,6 +133,7 @@ func (q *QP) replyPredicted(out *Output) {
 var predicted = [256]bool{
 	framing.OpSendOnly: true, framing.OpSendOnlyImm: true, framing.OpWriteOnly: true,
 	framing.OpRead: true, framing.OpReadRespOnly: true, framing.OpAck: true,
+	framing.OpFetchAdd: true, framing.OpCompareSwap: true, framing.OpAtomicAck: true,
 }
 
 // predictable reports whether the next frame may be of that kind.
@@ -159,6 +174,10 @@ func (q *QP) takePredicted(p []byte) int {
 		return q.readPredicted(p)
 	case framing.OpReadRespOnly:
 		return q.resultPredicted(p)
+	case framing.OpFetchAdd, framing.OpCompareSwap:
+		return q.atomicPredicted(p)
+	case framing.OpAtomicAck:
+		return q.oldValuePredicted(p)
 	case framing.OpAck:
 		if first<<8 != 0 || second&^(0xFFFF<<16) != 0 || q.acknowledge(framing.MSN(second>>16)) != nil || !q.Receiving() {
 			return 0
@@ -202,49 +221,4 @@ func (q *QP) takePredicted(p []byte) int {
 // acknowledged acts on a frame's ack, and reports whether the frame itself may follow.
 func (q *QP) acknowledged(ack framing.MSN) bool {
 	return ack == q.msnAt(q.sq.Head()) || q.acknowledge(ack) == nil && q.Receiving()
-}
-
-// readPredicted is takePredicted for a READ.
-func (q *QP) readPredicted(p []byte) int {
-	const size = framing.HeaderSize + rangeSize
-	be, s := binary.BigEndian, &q.resp
-	if len(p) < size || !s.started || !s.established || s.responses.Tail()-s.unsent >= q.maxReplies() {
-		return 0
-	}
-	first, second := be.Uint64(p), be.Uint64(p[8:])
-	sge := verbs.SGE{Addr: be.Uint64(p[16:]), LKey: be.Uint32(p[24:]), Length: be.Uint32(p[28:])}
-	if first<<8>>8&^flagBits != uint64(framing.MSN(s.expect))<<32 || second&^(0xFFFF<<16) != rangeSize<<8 ||
-		sge.Length-1 >= copyLimit || q.attr.Access&verbs.AccessRemoteRead == 0 || !q.acknowledged(framing.MSN(second>>16)) {
-		return 0
-	}
-	source := q.user.Find(sge.Addr, sge.Length, sge.LKey, verbs.AccessRemoteRead)
-	if source == 0 {
-		return 0
-	}
-	source.Load(s.nextCopy(sge.Length))
-	q.queueRead(sge)
-	q.carriedOut(framing.Flags(first>>48), 0)
-	return size
-}
-
-// resultPredicted is takePredicted for the response to one.
-func (q *QP) resultPredicted(p []byte) int {
-	be, r := binary.BigEndian, &q.req
-	first, second := be.Uint64(p), be.Uint64(p[8:])
-	end := framing.HeaderSize + int(second>>32)
-	if second>>32-1 >= DirectFrom-1 || uint16(second) != 0 || end > len(p) || !q.acknowledged(framing.MSN(second>>16)) || r.fetches == 0 {
-		return 0
-	}
-	w := q.sq.Front()
-	if w.Op != verbs.OpRead || first<<8>>8 != uint64(w.MSN)<<32 || w.Count != 1 || w.Total != second>>32 || r.result.done != 0 {
-		return 0
-	}
-	target := q.find(w, verbs.AccessLocalWrite)
-	if target == 0 {
-		return 0
-	}
-	target.Store(p[framing.HeaderSize:end])
-	q.bulk = false
-	q.finishResponse()
-	return end
 }

@@ -268,15 +268,7 @@ func (q *QP) atomic(h *framing.Header) {
 	}
 	var old uint64
 	if ok {
-		old, ok = span.Update(func(old uint64) uint64 {
-			switch {
-			case h.Opcode == framing.OpFetchAdd:
-				return old + h.Value
-			case h.Opcode == framing.OpCompareSwap && old != h.Compare:
-				return old
-			}
-			return h.Value
-		})
+		old, ok = span.Update(atomicChange(h.Opcode, h.Value, h.Compare))
 	}
 	if !ok {
 		q.denied("atomic", q.user.Explain(word, right))
@@ -286,6 +278,19 @@ func (q *QP) atomic(h *framing.Header) {
 		q.queueAtomic(old)
 	}
 	q.carriedOut(h.Flags, 0)
+}
+
+// atomicChange returns what an atomic does to its word.
+func atomicChange(op framing.Opcode, value, compare uint64) func(uint64) uint64 {
+	return func(old uint64) uint64 {
+		switch {
+		case op == framing.OpFetchAdd:
+			return old + value
+		case op == framing.OpCompareSwap && old != compare:
+			return old
+		}
+		return value
+	}
 }
 
 // flush has nothing to do for visibility, since requests are carried out in order.

@@ -2,6 +2,7 @@ package mem
 
 import (
 	"runtime/debug"
+	"sync/atomic"
 	"unsafe"
 )
 
@@ -56,6 +57,16 @@ func (at Place) Store(p []byte) {
 	memmove(pointer(uintptr(at)), src, n)
 	orderStores()
 	*(*uint64)(pointer(uintptr(at) + n)) = *(*uint64)(unsafe.Add(src, n))
+}
+
+// Update is Span.Update.
+func (at Place) Update(change func(old uint64) uint64) (old uint64) {
+	for word := (*atomic.Uint64)(pointer(uintptr(at))); ; {
+		old = word.Load()
+		if value := change(old); value == old || word.CompareAndSwap(old, value) {
+			return old
+		}
+	}
 }
 
 // Load is Span.Load.

@@ -3,7 +3,6 @@ package mem
 import (
 	"math"
 	"os"
-	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -93,14 +92,7 @@ func (s Span) Update(change func(old uint64) uint64) (old uint64, ok bool) {
 		}
 		defer g.window.leave()
 	}
-	update := func() {
-		for word := (*atomic.Uint64)(pointer(addr)); ; {
-			old = word.Load()
-			if value := change(old); value == old || word.CompareAndSwap(old, value) {
-				return
-			}
-		}
-	}
+	update := func() { old = Place(addr).Update(change) }
 	if g.Backing != nil {
 		ok = g.backed(true, update)
 	} else if g.pages == nil {
