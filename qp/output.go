@@ -130,9 +130,10 @@ func (o *Output) Full() bool {
 func (o *Output) frame(h *framing.Header, q *QP, list []verbs.SGE, want verbs.Access) error {
 	user := &q.user
 	size, mark, parts, borrowed := len(o.buf), o.mark, len(o.parts), o.borrowed
-	if o.buf = h.Append(o.buf); h.Length >= DirectFrom && q.config.Type == verbs.RC {
-		o.pad(h, list, size)
+	if h.Length >= DirectFrom && q.config.Type == verbs.RC {
+		o.pad(h, list)
 	}
+	o.buf = h.Append(o.buf)
 	for sge := range slice(list, h.Offset, h.Length) {
 		span, ok := user.Resolve(sge, want)
 		var direct []byte
@@ -150,26 +151,6 @@ func (o *Output) frame(h *framing.Header, q *QP, list []verbs.SGE, want verbs.Ac
 		}
 	}
 	return nil
-}
-
-// pad puts ACKs before the header h, which is at buf[start:], until the kernel can copy its payload quickly.
-//
-// Once all is acknowledged, TCP copies the next batch to the start of a page. So a payload from an aligned
-// buffer would land just a header further into its page than it began, and on AMD's Zen 3 REP MOVSB is 17
-// times slower at a distance of 1 to 31 bytes. The longest frames also gain from an aligned distance.
-func (o *Output) pad(h *framing.Header, list []verbs.SGE, start int) {
-	const page, line = 4096, 32
-	for first := range slice(list, h.Offset, 1) {
-		for {
-			distance := (uint64(len(o.buf)+o.borrowed) - first.Addr) % page
-			if distance == 0 || distance >= line && (h.Length < framing.MaxPayload || distance%line != framing.HeaderSize) {
-				return
-			}
-			ack := framing.Header{Opcode: framing.OpAck, Ack: h.Ack}
-			o.buf = h.Append(ack.Append(o.buf[:start]))
-			start += framing.HeaderSize
-		}
-	}
 }
 
 // load appends the n bytes of a span to b.

@@ -171,6 +171,9 @@ func (q *QP) frameRequest(out *Output, w *queue.SendWQE) error {
 	if w.Class == carrying {
 		h.Length = out.payload(h.Total - r.offset)
 		h.Opcode = op.frameOpcode(r.offset, h.Length, h.Total)
+		if h.Length >= DirectFrom && q.config.Type == verbs.UC && slow(out.distance(&h, w.List())) {
+			h.Length, h.Opcode = copyWidth, op.frameOpcode(r.offset, copyWidth, h.Total)
+		}
 	}
 	ends := h.Opcode.Ends()
 	if ends && w.Has(verbs.SendSignaled) && q.config.Type == verbs.RC {
