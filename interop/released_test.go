@@ -100,6 +100,7 @@ func TestReleasedPeer(t *testing.T) {
 		"ib_send_lat -F -n 200", "ib_write_lat -F -n 200", "ib_read_lat -F -n 200", "ib_atomic_lat -F -n 200",
 		"ib_send_bw -F -n 200", "ib_write_bw -F -n 200", "ib_read_bw -F -n 200", "ib_atomic_bw -F -n 200 -A CMP_AND_SWAP",
 		"ib_send_bw -F -b -s 64 -n 5000", "ib_write_bw -F -c UC -n 200", "ib_send_bw -F -c UD -s 1024 -n 5000",
+		"ib_read_bw -F -s 1048576 -n 50", "ibv_uc_pingpong -c -s 65536 -n 50", // padded, and split
 		"ibv_rc_pingpong -c -s 100000 -n 50", "ibv_uc_pingpong -c -n 200", "ibv_ud_pingpong -c -n 200", "ibv_srq_pingpong -c -n 200",
 	)
 	duos = append(duos, checkedRping, duo{server: "udaddy -c 3", client: "udaddy -c 3 -s PEER", moved: 6000})
