@@ -7,7 +7,7 @@ BIN := $(BUILD)/bin
 LIB := $(BUILD)/lib/tcpverbs
 # Guides the compiler's inlining. "make profile" renews it.
 PROFILE := bench/profile/engine.pgo
-COMMANDS := $(addprefix $(BIN)/,$(notdir $(wildcard cmd/*)))
+COMMANDS := $(addprefix $(BIN)/,$(notdir $(wildcard cmd/tcpverbs*)))
 
 MAKEFLAGS += --no-print-directory
 .DELETE_ON_ERROR:

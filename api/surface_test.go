@@ -19,7 +19,6 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/internal/stat/collect"
-	"github.com/tcpverbs/tcpverbs/internal/stat/render"
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
 )
 
@@ -113,7 +112,7 @@ func TestJSONAndMetrics(t *testing.T) {
 	require.NoError(t, err)
 	lines := fields(t, "stat", document)
 	lines = append(lines, fields(t, "perf", []byte(testenv.Loopback(t).Run(testenv.Built(t, "bin/tcpverbs-perf"), "send_lat", "-n", "10", "--json")))...)
-	lines = append(lines, regexp.MustCompile(`TYPE \w+ \w+`).FindAllString(render.Prometheus(report), -1)...)
+	lines = append(lines, regexp.MustCompile(`TYPE \w+ \w+`).FindAllString(testenv.Loopback(t).Run(testenv.Built(t, "bin/tcpverbs"), "stat", "--prometheus"), -1)...)
 	keep(t, "fields.txt", lines)
 }
 

@@ -9,7 +9,7 @@ import (
 	"slices"
 
 	"github.com/tcpverbs/tcpverbs/bench/internal/probe"
-	"github.com/tcpverbs/tcpverbs/internal/perfplot"
+	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs-perf/perfplot"
 )
 
 // plotRounds is less than a table's, since a plot shows a shape and has many points.

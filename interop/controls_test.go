@@ -14,7 +14,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/tcpverbs/tcpverbs/internal/perf"
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
 	"github.com/tcpverbs/tcpverbs/internal/testenv/pair"
 	"github.com/tcpverbs/tcpverbs/provider"
@@ -56,7 +55,7 @@ func TestRateAndCongestionControlSettings(t *testing.T) {
 	testenv.Eventually(t, "a paced socket", func() bool {
 		return regexp.MustCompile(` reno .*pacing_rate \S+/(160Mbps|160000000bps)`).MatchString(b.Run("ss", "-tin", "dport", "24000"))
 	})
-	var out struct{ Results []perf.Result }
+	var out struct{ Results []perfResult }
 	require.NoError(t, json.Unmarshal([]byte(client.Finish()), &out))
 	assert.Less(t, 8*out.Results[0].BytesPerSecond, 1.1*160e6) // "make bench" shows how near it comes
 

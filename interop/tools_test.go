@@ -12,7 +12,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/tcpverbs/tcpverbs/internal/perf"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
 )
@@ -147,14 +146,24 @@ func TestDissector(t *testing.T) {
 	assert.Regexp(t, `NAK 0 QP=0x\w+ \[invalid request\] \[too long\]`, out)
 }
 
+// perfResult is a part of what "tcpverbs-perf --json" prints.
+type perfResult struct {
+	Transport           string
+	Iterations          int
+	Seconds             float64
+	BytesPerSecond      float64   `json:"bytes_per_second"`
+	CPUMicrosPerMessage float64   `json:"cpu_us_per_message"`
+	Latency             *struct{} `json:"latency_us"`
+}
+
 func TestPerf(t *testing.T) {
 	h := testenv.Loopback(t)
-	measure := func(args ...string) []perf.Result {
-		var out struct{ Results []perf.Result }
+	measure := func(args ...string) []perfResult {
+		var out struct{ Results []perfResult }
 		require.NoError(t, json.Unmarshal([]byte(command(t, h, "tcpverbs-perf", append(args, "--json", "--verify")...).Finish()), &out))
 		return out.Results
 	}
-	for _, test := range perf.Tests {
+	for _, test := range strings.Fields("send_lat send_bw write_lat write_bw read_lat read_bw atomic_lat atomic_bw") {
 		results := measure(test, "-n", "300", "--baseline")
 		require.Len(t, results, 2)
 		for i, r := range results {

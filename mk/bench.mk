@@ -29,7 +29,7 @@ bench-instructions: bench ## count the instructions of a send and its receive, b
 
 profile: ## record a new profile for the compiler, after a change to the data path
 	@mkdir -p $(BUILD)
-	CGO_ENABLED=0 $(GO) run -trimpath ./bench/profile >$(BUILD)/engine.pgo
+	CGO_ENABLED=0 $(GO) test -trimpath -o $(BUILD)/profile.test -run '^$$' -bench Profile -benchtime 1x -cpuprofile $(BUILD)/engine.pgo ./cmd/tcpverbs-perf/internal/perf
 	mv $(BUILD)/engine.pgo $(PROFILE)
 
 bench-programs: $(BENCH)/bench $(BENCH_GO) $(BENCH)/tcp $(BENCH)/mpi $(BENCH_VERBS)

@@ -4,8 +4,8 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/tcpverbs/tcpverbs/internal/cli"
-	"github.com/tcpverbs/tcpverbs/internal/perf"
+	"github.com/tcpverbs/tcpverbs/cmd/internal/cli"
+	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs-perf/internal/perf"
 )
 
 const defaultPort = 18516 // beside perftest's

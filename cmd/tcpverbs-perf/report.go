@@ -10,8 +10,8 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/tcpverbs/tcpverbs/internal/perf"
-	"github.com/tcpverbs/tcpverbs/internal/perfplot"
+	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs-perf/internal/perf"
+	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs-perf/perfplot"
 	"github.com/tcpverbs/tcpverbs/internal/version"
 	"github.com/tcpverbs/tcpverbs/provider"
 )

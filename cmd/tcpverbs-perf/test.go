@@ -13,9 +13,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/tcpverbs/tcpverbs/internal/cli"
-	"github.com/tcpverbs/tcpverbs/internal/cli/flags"
-	"github.com/tcpverbs/tcpverbs/internal/perf"
+	"github.com/tcpverbs/tcpverbs/cmd/internal/cli"
+	"github.com/tcpverbs/tcpverbs/cmd/internal/cli/flags"
+	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs-perf/internal/perf"
 )
 
 // test is a command line that measures.

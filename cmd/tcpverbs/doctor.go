@@ -10,9 +10,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/tcpverbs/tcpverbs/cmd/internal/cli"
+	"github.com/tcpverbs/tcpverbs/cmd/internal/cli/flags"
 	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs/internal/doctor"
-	"github.com/tcpverbs/tcpverbs/internal/cli"
-	"github.com/tcpverbs/tcpverbs/internal/cli/flags"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/host"
 )

@@ -6,9 +6,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/tcpverbs/tcpverbs/internal/cli"
-	"github.com/tcpverbs/tcpverbs/internal/cli/flags"
-	"github.com/tcpverbs/tcpverbs/internal/launch"
+	"github.com/tcpverbs/tcpverbs/cmd/internal/cli"
+	"github.com/tcpverbs/tcpverbs/cmd/internal/cli/flags"
+	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs/internal/launch"
 )
 
 func newEnv() *cobra.Command {

@@ -4,7 +4,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/tcpverbs/tcpverbs/internal/cli"
+	"github.com/tcpverbs/tcpverbs/cmd/internal/cli"
 )
 
 func main() { cli.Main(newRoot()) }

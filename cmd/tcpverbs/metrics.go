@@ -9,9 +9,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs/internal/render"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/stat/collect"
-	"github.com/tcpverbs/tcpverbs/internal/stat/render"
 )
 
 // serveMetrics serves what read returns to Prometheus, until it is killed.

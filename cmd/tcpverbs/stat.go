@@ -13,9 +13,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/tcpverbs/tcpverbs/internal/cli"
+	"github.com/tcpverbs/tcpverbs/cmd/internal/cli"
+	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs/internal/render"
 	"github.com/tcpverbs/tcpverbs/internal/stat/collect"
-	"github.com/tcpverbs/tcpverbs/internal/stat/render"
 )
 
 const minInterval = 100 * time.Millisecond

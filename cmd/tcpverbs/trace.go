@@ -3,8 +3,8 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/tcpverbs/tcpverbs/internal/cli"
-	"github.com/tcpverbs/tcpverbs/internal/trace/view"
+	"github.com/tcpverbs/tcpverbs/cmd/internal/cli"
+	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs/internal/view"
 )
 
 func newTrace() *cobra.Command {

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tcpverbs/tcpverbs/internal/launch"
+	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs/internal/launch"
 )
 
 const rebuild = `Build tcpverbs again on this machine, and install it with "make install".`

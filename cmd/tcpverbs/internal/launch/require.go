@@ -1,7 +1,6 @@
 package launch
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -10,22 +9,24 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tcpverbs/tcpverbs/cmd/internal/cli"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 )
 
-// Status is the exit status of a command that failed, and has said why itself.
-type Status int
+// An UnusedError is how Require says that its command succeeded without the device.
+type UnusedError struct{}
 
-func (s Status) Error() string { return fmt.Sprint("exit status ", int(s)) }
+func (UnusedError) Error() string {
+	return "--require: the command succeeded, but no process under it on this host moved data on the device"
+}
 
-// ErrUnused is how Require says that its command succeeded without the device.
-var ErrUnused = errors.New("--require: the command succeeded, but no process under it on this host moved data on the device")
-
-// UnusedAdvice lists the usual causes of ErrUnused, a line at a time.
-var UnusedAdvice = []string{
-	"Its stack may have chosen its own TCP or shared memory: look at UCX_TLS, FI_PROVIDER and OMPI_MCA_pml.",
-	"libfabric ignores a device on loopback. Static programs, and those whose environment is cleared, find none.",
-	`If all ranks run on other hosts, put "tcpverbs run --require" before each rank.`,
+// Advice lists the usual causes, a line at a time.
+func (UnusedError) Advice() []string {
+	return []string{
+		"Its stack may have chosen its own TCP or shared memory: look at UCX_TLS, FI_PROVIDER and OMPI_MCA_pml.",
+		"libfabric ignores a device on loopback. Static programs, and those whose environment is cleared, find none.",
+		`If all ranks run on other hosts, put "tcpverbs run --require" before each rank.`,
+	}
 }
 
 // Require is Exec that waits for the program, and passes signals on to it. It fails unless the
@@ -66,12 +67,12 @@ func Require(path string, args []string, vars []Variable) error {
 		return err
 	}
 	if status, _ := state.Sys().(syscall.WaitStatus); status.Signaled() {
-		return Status(128 + status.Signal())
+		return cli.Status(128 + status.Signal())
 	} else if !state.Success() {
-		return Status(state.ExitCode())
+		return cli.Status(state.ExitCode())
 	}
 	if info, err := witness.Stat(); err != nil || info.Size() == 0 {
-		return ErrUnused
+		return UnusedError{}
 	}
 	if outer := os.Getenv(settings.WitnessVariable); outer != "" {
 		_ = os.Truncate(outer, 1) // of a Require further out, which may be on another host

@@ -1,4 +1,6 @@
-// Package perfplot draws measurements as SVG, for tcpverbs-perf and the benchmark.
+// Package perfplot draws measurements as SVG, for tcpverbs-perf. The benchmark draws with it too.
+//
+// It is no promised API, and may change in any release.
 package perfplot
 
 import (

@@ -10,9 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/tcpverbs/tcpverbs/internal/cli/manual"
+	"github.com/tcpverbs/tcpverbs/cmd/internal/cli/manual"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
-	"github.com/tcpverbs/tcpverbs/internal/launch"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/version"
 )
@@ -58,9 +57,26 @@ func Work(run func(*cobra.Command, []string) error) func(*cobra.Command, []strin
 	}
 }
 
+// Status is the exit status of another program that failed, and has said why itself.
+type Status int
+
+func (s Status) Error() string { return fmt.Sprint("exit status ", int(s)) }
+
+// An error may bring lines to print below it, and an exit status of its own.
+type (
+	adviser interface {
+		error
+		Advice() []string
+	}
+	exiter interface {
+		error
+		ExitStatus() int
+	}
+)
+
 // report prints err and returns the exit status.
 func report(w io.Writer, cmd *cobra.Command, err error) int {
-	if status, ok := errors.AsType[launch.Status](err); ok {
+	if status, ok := errors.AsType[Status](err); ok {
 		return int(status)
 	}
 	lines, status := []string{err.Error()}, 1
@@ -69,13 +85,10 @@ func report(w io.Writer, cmd *cobra.Command, err error) int {
 		lines[0] = strings.Join(strings.Fields(lines[0]), " ")
 		lines, status = append(lines, fmt.Sprintf("See %q.", cmd.CommandPath()+" --help")), 2
 	}
-	if missing, ok := errors.AsType[*launch.MissingError](err); ok {
-		lines = append(lines, missing.Advice()...)
+	if advised, ok := errors.AsType[adviser](err); ok {
+		lines = append(lines, advised.Advice()...)
 	}
-	if errors.Is(err, launch.ErrUnused) {
-		lines = append(lines, launch.UnusedAdvice...)
-	}
-	if failed, ok := errors.AsType[*launch.ExecError](err); ok {
+	if failed, ok := errors.AsType[exiter](err); ok {
 		status = failed.ExitStatus()
 	}
 	lines[0] = cmd.Root().Name() + ": " + lines[0]

@@ -1,28 +1,24 @@
-// Command profile writes the CPU profile that guides the compiler to standard
-// output. It runs both ends of each test of tcpverbs-perf, on each link within a host.
-package main
+package perf_test
 
 import (
 	"context"
 	"errors"
-	"log"
 	"net"
-	"os"
-	"runtime/pprof"
 	"strings"
+	"testing"
 	"time"
 
-	"github.com/tcpverbs/tcpverbs/internal/perf"
+	"github.com/stretchr/testify/require"
+
+	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs-perf/internal/perf"
 	"github.com/tcpverbs/tcpverbs/provider"
 )
 
-func main() {
-	err := pprof.StartCPUProfile(os.Stdout)
-	if err == nil {
-		err = errors.Join(run("tcp"), run("shm"))
-	}
-	if pprof.StopCPUProfile(); err != nil {
-		log.Fatal(err)
+// BenchmarkProfile is the work from which "make profile" records the CPU profile that guides the
+// compiler: both ends of each test, on each link within a host.
+func BenchmarkProfile(b *testing.B) {
+	for b.Loop() {
+		require.NoError(b, errors.Join(run("tcp"), run("shm")))
 	}
 }
 
