@@ -41,7 +41,8 @@ func (s *remotePorts) acquire(addr netip.AddrPort) *remotePort {
 	defer s.mu.Unlock()
 	p := s.all[addr]
 	if p == nil {
-		if p = (&remotePort{addr: addr, turns: make(chan struct{}, dialsAtOnce)}); s.all == nil {
+		p = (&remotePort{addr: addr, turns: make(chan struct{}, dialsAtOnce)})
+		if s.all == nil {
 			s.all = map[netip.AddrPort]*remotePort{}
 		}
 		s.all[addr] = p
@@ -53,7 +54,8 @@ func (s *remotePorts) acquire(addr netip.AddrPort) *remotePort {
 func (s *remotePorts) release(p *remotePort) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if p.dials--; p.dials == 0 {
+	p.dials--
+	if p.dials == 0 {
 		delete(s.all, p.addr)
 	}
 }
@@ -154,7 +156,8 @@ func (d *dial) connect() (*greet.Conn, error) {
 		d.Connected(began, progress.Now())
 	case d.ctx.Err() != nil, d.shortage(err):
 	default:
-		if d.ConnectFailed(began, progress.Now(), err); errors.Is(err, context.DeadlineExceeded) {
+		d.ConnectFailed(began, progress.Now(), err)
+		if errors.Is(err, context.DeadlineExceeded) {
 			err = fmt.Errorf("%v did not answer; is a firewall closing the ports of TCPVERBS_PORTS, or is it behind address translation?", d.to.addr)
 		}
 	}
@@ -167,7 +170,8 @@ func (d *dial) shortage(err error) bool {
 	if !short {
 		return false
 	}
-	if d.Shortage(progress.Now()); !d.warned {
+	d.Shortage(progress.Now())
+	if !d.warned {
 		d.warned = true
 		d.dev.log.Warnf("waiting to open a connection: %v; %s", err, cure)
 	}
@@ -225,7 +229,8 @@ func (d *dial) watch(conn *greet.Conn) (stop func() (blind bool)) {
 		var abort, blind bool
 		check := func(fd int) { abort, blind = d.Awaiting(began, progress.Now(), readHealth(fd), probes.set(fd, true)) }
 		for waiting := true; waiting; {
-			if _ = conn.Control(check); abort {
+			_ = conn.Control(check)
+			if abort {
 				conn.Abort()
 			}
 			select {

@@ -28,7 +28,8 @@ func (q *QP) initSession() {
 
 func (q *QP) beginSession() {
 	s := &q.session
-	if s.Begin(progress.Now()); s.ready != nil {
+	s.Begin(progress.Now())
+	if s.ready != nil {
 		close(s.ready)
 		s.ready = nil
 	}
@@ -56,7 +57,8 @@ func (q *QP) accept(conn *arrival, reply *framing.Greeting) {
 		case <-ready:
 		case <-time.After(session.EarlyWait):
 		}
-		if g = q.LockAsleep(); s.ready == ready {
+		g = q.LockAsleep()
+		if s.ready == ready {
 			s.ready = nil
 		}
 	}
@@ -65,7 +67,8 @@ func (q *QP) accept(conn *arrival, reply *framing.Greeting) {
 		return
 	}
 	from := verbs.GIDOf(conn.Peer().Addr())
-	if reply.Verdict, reply.Epoch = s.Judge(g.Clock(), from, &offer); reply.Verdict != framing.Accepted {
+	reply.Verdict, reply.Epoch = s.Judge(g.Clock(), from, &offer)
+	if reply.Verdict != framing.Accepted {
 		if reply.Verdict == framing.WrongPeer {
 			s.Explain(from, &offer, reply)
 		}
@@ -97,7 +100,8 @@ func (q *QP) keepDialling(d *dial, looped bool) {
 	for next := session.Retry; next == session.Retry && d.pause(); {
 		l, answer, err := attempt(offer)
 		g := q.LockAsleep()
-		if next = q.session.Dialled(progress.Now(), &d.Dial, &answer, err); next == session.Bound {
+		next = q.session.Dialled(progress.Now(), &d.Dial, &answer, err)
+		if next == session.Bound {
 			q.bind(g, l, nil)
 		} else if err == nil {
 			l.Link.Abort()

@@ -83,12 +83,12 @@ func (id *ID) ends() ends {
 	return ends{ours: local, theirs: remote}
 }
 
-// tether tells the ID's QP, once both are known, that an address on the way to its peer is translated.
-func (id *ID) tether(ours, theirs uint32) {
+// passToken tells the ID's QP, once both are known, that an address on the way to its peer is translated.
+func (id *ID) passToken(ours, theirs uint32) {
 	if e := id.ends(); e.token != (framing.Token{}) && id.space == framing.CMSpaceTCP {
 		gid, dials, remote := id.dev.Addr, id.session.dialled(), id.remote
 		id.m.afterUnlock(func() {
-			if !id.m.qps.Tether(gid, ours, theirs, e.token, dials) {
+			if !id.m.qps.SetToken(gid, ours, theirs, e.token, dials) {
 				id.m.host.Log.Warnf("rdma_cm: an address on the way to %v is translated, which only the RC queue pair named in the "+
 					"connection can pass; this program names none, so use host networking", remote)
 			}

@@ -97,7 +97,7 @@ func (id *ID) Accept(p Params) error {
 			return err
 		}
 		if s.phase == asked {
-			id.tether(reply.QPN, s.theirs.QPN) // before the reply leaves, which is also after the lock
+			id.passToken(reply.QPN, s.theirs.QPN) // before the reply leaves, which is also after the lock
 		}
 		return s.accept(reply)
 	})

@@ -26,8 +26,8 @@ type QPs interface {
 	// Settle comes before a connection's end is announced, to the peer or to the program. It should send the
 	// QP's held acknowledgements and take in those that have come or, if the peer is leaving, are on their way.
 	Settle(device netip.Addr, qpn uint32, peerLeaves bool)
-	// Tether has the QP know its peer by a token, and reports whether there is such a QP.
-	Tether(device netip.Addr, qpn, peer uint32, token framing.Token, dials bool) bool
+	// SetToken has the QP know its peer by a token, and reports whether there is such a QP.
+	SetToken(device netip.Addr, qpn, peer uint32, token framing.Token, dials bool) bool
 }
 
 // Manager serves some devices. It holds nothing open on its own account: sockets

@@ -48,7 +48,7 @@ func (s *session) sync() {
 			e.Listener = s.id.origin
 		}
 		if e.Type == ConnectResponse {
-			s.id.tether(s.ours.QPN, s.theirs.QPN)
+			s.id.passToken(s.ours.QPN, s.theirs.QPN)
 		}
 		if e.Type == Established && s.lookup() {
 			e.Path = s.id.path()

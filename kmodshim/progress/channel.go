@@ -88,7 +88,7 @@ func (ch *Channel) Spin() bool {
 			if g.rules.Waited(got); !got {
 				g.release()
 				for _, c := range cqs {
-					if c.group.Load() == g && !c.queue.Armed() && c.vigil.announced == 0 { // and it never was
+					if c.group.Load() == g && !c.queue.Armed() && c.arming.announced == 0 { // and it never was
 						c.watchArming()
 					}
 				}

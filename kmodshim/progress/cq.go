@@ -29,7 +29,7 @@ type CQ struct {
 	closed   bool
 	timer    *time.Timer
 	spoiled  error // why it has failed, if not by an overrun
-	vigil    vigil
+	arming   armingCheck
 	wake     chan struct{} // closed for the sleepers at the next completion
 }
 
@@ -221,7 +221,7 @@ func (c *cqOwner) Notify() {
 	g := c.group.Load()
 	g.armed--
 	c.channel.events.Add((*CQ)(c))
-	c.vigil.announced = c.queue.Polled() + uint64(c.queue.Len())
+	c.arming.announced = c.queue.Polled() + uint64(c.queue.Len())
 	(*CQ)(c).watchArming()
 	g.signals, g.unfinished = append(g.signals, c.channel), true
 }

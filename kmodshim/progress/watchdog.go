@@ -4,7 +4,8 @@ import "github.com/tcpverbs/tcpverbs/qp"
 
 // Watch has q's owner check on its peers from time to time, and reports whether that starts now.
 func (g *Group) Watch(q *QP) (starts bool) {
-	if starts = !q.watched; starts {
+	starts = !q.watched
+	if starts {
 		q.watched = true
 		g.enrol(q)
 	}
@@ -15,7 +16,8 @@ func (g *Group) enrol(q *QP) {
 	if g.watched == nil {
 		g.watched = map[*QP]struct{}{}
 	}
-	if g.watched[q] = struct{}{}; len(g.watched) == 1 {
+	g.watched[q] = struct{}{}
+	if len(g.watched) == 1 {
 		g.scheduleCheck()
 	}
 }
@@ -31,11 +33,13 @@ func (g *Group) checkPeers() {
 	defer g.Unlock()
 	late := max(0, g.Clock()-g.checkDue)
 	for q := range g.watched {
-		if q.watched = q.owner.Check(g, g.now, late); !q.watched {
+		q.watched = q.owner.Check(g, g.now, late)
+		if !q.watched {
 			delete(g.watched, q)
 		}
 	}
-	if g.Flush(qp.WantedAck); len(g.watched) > 0 { // the probes
+	g.Flush(qp.WantedAck)
+	if len(g.watched) > 0 { // the probes
 		g.scheduleCheck()
 	}
 }

@@ -36,7 +36,8 @@ func (s *Session) Judge(now Instant, from verbs.GID, offer *framing.Greeting) (_
 		s.verifyPeer(now)
 		return framing.NotYet, 0
 	}
-	if s.epoch = max(s.epoch, offer.Epoch); offer.Epoch <= s.linkEpoch || s.offered && s.winsCrossing() {
+	s.epoch = max(s.epoch, offer.Epoch)
+	if offer.Epoch <= s.linkEpoch || s.offered && s.winsCrossing() {
 		return framing.NotYet, s.epoch
 	}
 	return framing.Accepted, s.epoch
@@ -47,7 +48,7 @@ func (s *Session) Explain(from verbs.GID, offer, answer *framing.Greeting) {
 	if from == s.peer.GID && offer.SrcQPN != s.peer.QPN && offer.Features&framing.FeatureDetail != 0 {
 		answer.Features, answer.AimedAt = framing.FeatureDetail, s.peer.QPN
 	}
-	if s.peerID == 0 && !s.tethered() && !s.warnedOfStranger {
+	if s.peerID == 0 && !s.translated() && !s.warnedOfStranger {
 		s.warnedOfStranger = true
 		s.config.Log.Warnf("%v: turned away QP %#x of %v, which is aimed at this QP and is not its peer; check dest_qp_num and the GID at both ends",
 			s.owner, offer.SrcQPN, from)
@@ -57,11 +58,13 @@ func (s *Session) Explain(from verbs.GID, offer, answer *framing.Greeting) {
 // Accept makes the offer's connection the link, on which the answer goes first. If the
 // offer's positions cannot be right it reports false, and the connection is to be reset.
 func (s *Session) Accept(now Instant, offer framing.Greeting) (answer framing.Greeting, ok bool) {
-	if offer.Epoch = s.epoch; s.bind(now, &offer) != nil {
+	offer.Epoch = s.epoch
+	if s.bind(now, &offer) != nil {
 		return answer, false
 	}
 	answer = s.greeting(framing.Accepted)
-	if answer.Features &= offer.Features; answer.Features&framing.FeatureDetail == 0 {
+	answer.Features &= offer.Features
+	if answer.Features&framing.FeatureDetail == 0 {
 		answer.PathMTU, answer.Serves = 0, 0
 	}
 	return answer, true
@@ -74,11 +77,12 @@ func (s *Session) greeting(verdict framing.Verdict) framing.Greeting {
 		Session: s.id, PeerSession: s.peerID, Epoch: s.epoch,
 	}
 	attr := s.config.QP.Query()
-	if g.PathMTU, g.Serves = uint8(attr.PathMTU), attr.MaxDestRdAtomic; !s.config.QP.Strict() {
+	g.PathMTU, g.Serves = uint8(attr.PathMTU), attr.MaxDestRdAtomic
+	if !s.config.QP.Strict() {
 		g.Features |= framing.FeatureDeepReads
 	}
 	if s.KeepsLink() {
-		g.Features, g.Token = g.Features|framing.FeatureToken, s.tether.Token
+		g.Features, g.Token = g.Features|framing.FeatureToken, s.nat.Token
 	}
 	g.Requests, g.Responses = s.config.QP.Positions()
 	return g

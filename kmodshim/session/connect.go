@@ -25,7 +25,7 @@ const (
 func (s *Session) Connect() {
 	switch {
 	case s.linked, s.dial != nil, s.lost:
-	case s.tethered() && !s.tether.Dials:
+	case s.translated() && !s.nat.Dials:
 		s.trouble = errNotDialled
 	default:
 		s.dial = s.owner.StartDial(s.peer, s.peerID != 0)
@@ -54,7 +54,8 @@ func (s *Session) Dialled(now Instant, d *Dial, answer *framing.Greeting, err er
 	if d != s.dial {
 		return Stop
 	}
-	switch s.offered = false; {
+	s.offered = false
+	switch {
 	case err == nil:
 		if err = s.bind(now, answer); err == nil {
 			return Bound
@@ -83,8 +84,10 @@ func (s *Session) Dialled(now Instant, d *Dial, answer *framing.Greeting, err er
 // turnedAway gives up on a peer that is there, once it has refused connections for too long.
 func (s *Session) turnedAway(why error, span time.Duration) {
 	limit := s.limit()
-	if s.trouble = why; errors.Is(why, errNotYet) {
-		if s.failAt = 0; !s.reliable() {
+	s.trouble = why
+	if errors.Is(why, errNotYet) {
+		s.failAt = 0
+		if !s.reliable() {
 			limit = min(limit, notReadyLimit)
 		} else if retry := s.retryTime(); s.config.QP.Strict() && retry != 0 && s.peerID == 0 {
 			limit, why = retry, fmt.Errorf("strict: timeout and retry_cnt allow %v, and %w", retry, why)

@@ -128,7 +128,8 @@ func (d *Dial) ConnectFailed(began, now Instant, err error) {
 	if d.Port.noteStall(began, now, d.ConnectLimit()) || Absent(err) {
 		return
 	}
-	if d.misses++; d.Port.Alive() < began {
+	d.misses++
+	if d.Port.Alive() < began {
 		d.Port.missed.Store(int64(now))
 	}
 }

@@ -106,7 +106,8 @@ func (s *Session) Check(now Instant, late time.Duration) bool {
 		if s.linked {
 			s.LinkFailed(now, ErrSilent)
 		}
-		if s.alive = now; s.config.QP.Strict() && s.reliable() {
+		s.alive = now
+		if s.config.QP.Strict() && s.reliable() {
 			why = fmt.Errorf("strict: timeout and retry_cnt allow %v, and %w", s.retryTime(), why)
 		}
 		s.giveUp(noAnswer(silence, why))

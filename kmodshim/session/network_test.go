@@ -82,7 +82,8 @@ func (w *network) socketPair(blind bool) (a, b *socket) {
 }
 
 func (s *socket) write(p []byte) {
-	if s.out = append(s.out, p...); !s.sending {
+	s.out = append(s.out, p...)
+	if !s.sending {
 		s.sending = true
 		s.after(s.delay(), s.transmit)
 	}
@@ -109,14 +110,16 @@ func (s *socket) transmit() {
 		s.after(200*time.Millisecond<<min(s.backoff, 9), s.transmit)
 		s.backoff++
 	case len(s.out) == 0:
-		if s.sending = false; s.closing {
+		s.sending = false
+		if s.closing {
 			s.closed, s.peer.err = true, io.EOF
 			s.peer.readable()
 		}
 	default:
 		n := min(len(s.out), 1+s.random.IntN(2*len(s.out)))
 		s.peer.in, s.out = append(s.peer.in, s.out[:n]...), s.out[n:]
-		if s.sending = len(s.out) > 0 || s.closing; s.sending {
+		s.sending = len(s.out) > 0 || s.closing
+		if s.sending {
 			s.after(s.delay(), s.transmit)
 		}
 		s.peer.readable()

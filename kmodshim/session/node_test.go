@@ -115,7 +115,8 @@ func (n *node) endSession() {
 // kick follows a post.
 func (n *node) kick() {
 	if n.qp.Outstanding() {
-		if n.session.Connect(); !n.watched {
+		n.session.Connect()
+		if !n.watched {
 			n.watched = true
 			n.session.Watch(n.now)
 			n.scheduleCheck()
@@ -128,7 +129,8 @@ func (n *node) scheduleCheck() {
 	every := session.CheckInterval(n.timeout)
 	due := n.now + every
 	n.later(every, func() {
-		if n.watched = n.session.Check(n.now, n.now-due); n.watched {
+		n.watched = n.session.Check(n.now, n.now-due)
+		if n.watched {
 			n.scheduleCheck()
 		}
 	})
@@ -238,7 +240,8 @@ func (n *node) StartDial(to session.Address, resuming bool) *session.Dial {
 func (d *dial) attempt() {
 	paused := d.now
 	d.later(d.Pause(), func() {
-		switch d.Paused(paused, d.now); {
+		d.Paused(paused, d.now)
+		switch {
 		case d.cancelled:
 		case d.now < d.shortUntil:
 			d.Shortage(d.now)
@@ -296,7 +299,8 @@ func (d *dial) watch(s *socket, began session.Instant) {
 			return
 		}
 		abort, blind := d.Awaiting(began, d.now, s.health(), s.keepalive(true))
-		if d.blind = d.blind && !blind; abort || d.cancelled {
+		d.blind = d.blind && !blind
+		if abort || d.cancelled {
 			s.fail(context.Canceled)
 		}
 		d.watch(s, began)

@@ -100,7 +100,8 @@ func (n *node) modify(to verbs.QPState) {
 	if to == verbs.StateReset {
 		n.endSession()
 	}
-	if n.qp.Apply(next); to == verbs.StateRTR {
+	n.qp.Apply(next)
+	if to == verbs.StateRTR {
 		n.session.Begin(n.now)
 	}
 	n.progress()
@@ -142,7 +143,8 @@ func (n *node) send() {
 
 // post posts a request of any kind that the transport has.
 func (n *node) post() {
-	if n.start(); n.transport == verbs.UC || n.random.IntN(2) == 0 {
+	n.start()
+	if n.transport == verbs.UC || n.random.IntN(2) == 0 {
 		n.send()
 		return
 	}

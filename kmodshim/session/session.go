@@ -77,7 +77,7 @@ type Session struct {
 // state lasts from RTR to ERR or RESET, or until the peer is found to have been reset.
 type state struct {
 	peer       Address
-	tether     Tether
+	nat        NAT
 	id, peerID uint64 // peerID is 0 until the first link
 	epoch      uint32 // the highest that either side has offered
 	linkEpoch  uint32 // that of the last link
@@ -118,7 +118,7 @@ func (s *Session) End() {
 // restart readies a QP with nothing in flight for a peer that has been reset.
 func (s *Session) restart() {
 	s.stopDial()
-	s.state = state{peer: s.peer, tether: s.tether, id: s.owner.Random() | 1, alive: s.alive, trouble: s.trouble}
+	s.state = state{peer: s.peer, nat: s.nat, id: s.owner.Random() | 1, alive: s.alive, trouble: s.trouble}
 	s.config.QP.Restart()
 }
 
@@ -128,7 +128,8 @@ func (s *Session) bind(now Instant, theirs *framing.Greeting) error {
 		s.config.Log.Warnf("%v: dropped a connection: %v", s.owner, err)
 		return err
 	}
-	if s.config.QP.Agree(theirs); s.linked {
+	s.config.QP.Agree(theirs)
+	if s.linked {
 		s.owner.DropLink()
 	}
 	if s.peerID != 0 {
@@ -169,7 +170,8 @@ func (s *Session) LinkFailed(now Instant, why error) {
 // session is over. An idle QP stays as it is.
 func (s *Session) peerGone(now Instant, why error, final bool) {
 	q := s.config.QP
-	switch s.trouble = why; {
+	s.trouble = why
+	switch {
 	case !s.reliable():
 		q.DropSends()
 		s.restart()

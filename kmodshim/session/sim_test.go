@@ -175,7 +175,8 @@ func (w *world) suffer() {
 	a, b := w.nodes[0], w.nodes[1]
 	w.run(max(w.now, w.healsAt, a.stoppedUntil, b.stoppedUntil, a.shortUntil, b.shortUntil) - w.now + recovery)
 	require.True(w.t, w.runUntil(recovery, w.idle), "requests still wait, with nothing in their way")
-	if w.run(recovery); w.transport == verbs.RC {
+	w.run(recovery)
+	if w.transport == verbs.RC {
 		for _, n := range w.nodes {
 			require.Equal(w.t, n.messages, n.peer.received)
 			require.Equal(w.t, n.adds, n.peer.counter())
@@ -186,7 +187,8 @@ func (w *world) suffer() {
 // reach checks that n's messages get through. UC may lose one in finding that its connection is dead.
 func (n *node) reach() {
 	arrived := func() bool { return n.idle() && n.peer.received == n.messages }
-	if n.send(); n.transport == verbs.UC && !n.runUntil(recovery, arrived) {
+	n.send()
+	if n.transport == verbs.UC && !n.runUntil(recovery, arrived) {
 		n.send()
 	}
 	require.True(n.t, n.runUntil(recovery, arrived), "%v does not reach its peer", n)

@@ -34,15 +34,15 @@ func (QPs) Settle(device netip.Addr, qpn uint32, peerLeaves bool) {
 	}
 }
 
-// Tether has a QP know its peer by a token, and says which of the two dials. It reports whether there is such a QP.
-func (QPs) Tether(device netip.Addr, qpn, peer uint32, token framing.Token, dials bool) bool {
+// SetToken has a QP know its peer by a token, and says which of the two dials. It reports whether there is such a QP.
+func (QPs) SetToken(device netip.Addr, qpn, peer uint32, token framing.Token, dials bool) bool {
 	q := findQP(device, qpn)
 	if q == nil || q.kind != reliable {
 		return false
 	}
 	defer q.Lock().Unlock()
 	if !q.Closed {
-		q.session.Tie(session.Tether{QPN: peer, Token: token, Dials: dials})
+		q.session.SetNAT(session.NAT{QPN: peer, Token: token, Dials: dials})
 	}
 	return true
 }

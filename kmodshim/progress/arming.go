@@ -2,8 +2,8 @@ package progress
 
 import "time"
 
-// vigil looks out for a program that waits for the event of a CQ which it has not armed.
-type vigil struct {
+// armingCheck looks out for a program that waits for the event of a CQ which it has not armed.
+type armingCheck struct {
 	timer           *time.Timer
 	running, warned bool
 	announced       uint64 // the completions up to the last event
@@ -13,7 +13,7 @@ type vigil struct {
 
 // watchArming follows an event, or a wait for one. The caller holds the lock.
 func (c *CQ) watchArming() {
-	if v := &c.vigil; !v.running && !v.warned {
+	if v := &c.arming; !v.running && !v.warned {
 		v.running, v.stuck = true, 0
 		Restart(&v.timer, time.Second, c.checkArming)
 	}
@@ -21,8 +21,9 @@ func (c *CQ) watchArming() {
 
 func (c *CQ) checkArming() {
 	defer c.LockAsleep().Unlock()
-	v, q := &c.vigil, c.queue
-	if v.running = !c.closed && !q.Armed(); !v.running {
+	v, q := &c.arming, c.queue
+	v.running = !c.closed && !q.Armed()
+	if !v.running {
 		return
 	}
 	// Those that an event has announced may yet be seen to.
