@@ -107,7 +107,8 @@ func TestResets(t *testing.T) {
 	run := func(t *testing.T, j *job, env ...string) {
 		j.start(2<<20, env...)
 		for i := range 12 {
-			if reset([]*testenv.Host{j.a, j.b}[i%2]); i%3 == 0 {
+			reset([]*testenv.Host{j.a, j.b}[i%2])
+			if i%3 == 0 {
 				j.progress()
 			}
 		}

@@ -63,6 +63,30 @@ func TestCrowdFailsTogetherWhenThePeerVanishes(t *testing.T) {
 	assert.Equal(t, qps, awaitSends(t, sender, qps))
 }
 
+// Some of the connections hear nothing for longer than the time limit, while the rest get through.
+func TestCongestedPeerIsAliveUntilItVanishes(t *testing.T) {
+	t.Parallel()
+	const qps, limit = 500, 3 * time.Second
+	j := newJob(t)
+	sender, _ := j.bundles(t, "RC", qps, []string{"TCPVERBS_TIMEOUT=" + limit.String()})
+	congest := func() {
+		j.partition("meta l4proto tcp numgen random mod 100 < 40")
+		sender.Signal(syscall.SIGUSR1)
+		time.Sleep(2 * limit)
+	}
+	for round := 1; round <= 2; round++ { // while they connect, and once they have
+		congest()
+		j.partition("")
+		require.Zero(t, awaitSends(t, sender, round*qps))
+	}
+
+	congest()
+	j.partition(everything)
+	start := time.Now()
+	assert.NotZero(t, awaitSends(t, sender, 3*qps))
+	assert.Less(t, time.Since(start), 3*limit, "it must not be given the time of a congested peer")
+}
+
 func TestOwnShortageIsNotThePeersFault(t *testing.T) {
 	for cure, starve := range map[string]func(t *testing.T, j *job, pid int) (relieve func()){
 		"ulimit -n": func(t *testing.T, _ *job, pid int) func() {

@@ -41,7 +41,7 @@ func (s *remotePorts) acquire(addr netip.AddrPort) *remotePort {
 	defer s.mu.Unlock()
 	p := s.all[addr]
 	if p == nil {
-		p = (&remotePort{addr: addr, turns: make(chan struct{}, dialsAtOnce)})
+		p = &remotePort{addr: addr, turns: make(chan struct{}, dialsAtOnce)}
 		if s.all == nil {
 			s.all = map[netip.AddrPort]*remotePort{}
 		}

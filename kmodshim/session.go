@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/kmodshim/congestion"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/kmodshim/session"
 	"github.com/tcpverbs/tcpverbs/qp"
@@ -148,6 +149,16 @@ func (q *sessionOwner) StartDial(to session.Address, resuming bool) *session.Dia
 	d.Resuming = resuming
 	go (*QP)(q).keepDialling(d, to == session.Address{GID: q.Machine.Source(), QPN: q.num} && !q.session.KeepsLink())
 	return &d.Dial
+}
+
+func (q *sessionOwner) Answered(waited time.Duration) {
+	peer, _ := q.Machine.Peer()
+	congestion.Answered(peer.Addr(), waited)
+}
+
+func (q *sessionOwner) Stretch(limit time.Duration) time.Duration {
+	peer, _ := q.Machine.Peer()
+	return congestion.Stretch(peer.Addr(), limit)
 }
 
 func (q *sessionOwner) Heard() session.Instant { return q.session.link.Heard() }

@@ -5,12 +5,14 @@ import (
 	"fmt"
 	"net/netip"
 	"strconv"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
+	"github.com/tcpverbs/tcpverbs/kmodshim/congestion"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
@@ -41,10 +43,12 @@ func Connect(ctx context.Context, h *host.Host, to netip.AddrPort, o tcpbind.Opt
 	if h.Addr.Is4() == to.Addr().Is4() {
 		from = scoped(h, h.Addr)
 	}
+	began := time.Now()
 	socket, err := tcpbind.Dial(ctx, from, netip.AddrPortFrom(scoped(h, to.Addr()), to.Port()), o)
 	if err != nil {
 		return nil, fmt.Errorf("connect to %s: %w", to, err)
 	}
+	congestion.Answered(to.Addr(), time.Since(began))
 	return &Conn{socket: socket, peer: to, key: h.Key}, nil
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/fds"
 	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
+	"github.com/tcpverbs/tcpverbs/kmodshim/congestion"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
@@ -129,6 +130,7 @@ func (l *Listener) serve(s *seat) {
 	case err == nil && !l.admits(c, g.Kind):
 		_ = c.WriteGreeting(framing.Greeting{Kind: g.Kind, Verdict: framing.NotAdmitted})
 	case err == nil && g.Kind != framing.KindProbe:
+		congestion.Answered(c.peer.Addr(), time.Since(s.since))
 		_ = c.SetDeadline(time.Time{})
 		l.handle(c, g)
 		return

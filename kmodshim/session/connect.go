@@ -58,6 +58,9 @@ func (s *Session) Dialled(now Instant, d *Dial, answer *framing.Greeting, err er
 	switch {
 	case err == nil:
 		if err = s.bind(now, answer); err == nil {
+			if s.owner.Stretch(s.config.Timeout) > s.config.Timeout {
+				d.Port.forgive(now) // it takes connections, and congestion may have cut the others off
+			}
 			return Bound
 		}
 		s.stopDial()
@@ -96,7 +99,7 @@ func (s *Session) turnedAway(why error, span time.Duration) {
 			s.config.Log.Warnf("%v: a request has waited a second: %v", s.owner, why)
 		}
 	}
-	if limit != 0 && span > limit && s.config.QP.Outstanding() {
+	if limit != 0 && span > s.owner.Stretch(limit) && s.config.QP.Outstanding() {
 		s.giveUp(noAnswer(span, why))
 	}
 }

@@ -65,7 +65,7 @@ func CheckAnswer(offer, answer *framing.Greeting) error {
 
 // Port is what the dials to one TCP port have learnt of it. One that waits for its turn, or for
 // room in the backlog, is judged by those ahead of it. Any number of callers may use it at once.
-type Port struct{ alive, missed, stalled atomic.Int64 }
+type Port struct{ alive, missed, forgiven atomic.Int64 }
 
 // Alive returns when the port last showed life, or this host lacked the means to ask.
 func (p *Port) Alive() Instant { return Instant(p.alive.Load()) }
@@ -73,12 +73,15 @@ func (p *Port) Alive() Instant { return Instant(p.alive.Load()) }
 // MissedSince reports whether the port has been found out of reach after at.
 func (p *Port) MissedSince(at Instant) bool { return Instant(p.missed.Load()) > at }
 
+// forgive says that the refusals up to now no longer count.
+func (p *Port) forgive(now Instant) { p.forgiven.Store(int64(now)) }
+
 // noteStall reports whether a step has outlasted its limit by so much that one end was not running.
-// Nobody is blamed for that, so the refusals that came before no longer count.
+// Nobody is blamed for that.
 func (p *Port) noteStall(began, now Instant, limit time.Duration) bool {
 	stalled := now-began > limit+Stall
 	if stalled {
-		p.stalled.Store(int64(now))
+		p.forgive(now)
 	}
 	return stalled
 }
@@ -152,7 +155,7 @@ func (d *Dial) Awaiting(began, now Instant, h Health, probing bool) (abort, blin
 // Refused says that a connection made at began has ended without being accepted.
 func (d *Dial) Refused(began, now Instant) {
 	d.Port.noteStall(began, now, 0)
-	d.refused = interval{max(cmp.Or(d.refused.first, began), Instant(d.Port.stalled.Load())), now}
+	d.refused = interval{max(cmp.Or(d.refused.first, began), Instant(d.Port.forgiven.Load())), now}
 }
 
 // RefusedFor returns how long the peer has been turning connections away.

@@ -83,12 +83,14 @@ func (s *Session) Check(now Instant, late time.Duration) bool {
 	s.alive = min(s.alive+late, now)
 	waiting := s.config.QP.Outstanding()
 	var h Health
-	if s.linked && (waiting || !s.reliable()) {
+	if s.linked {
 		heard := s.owner.Heard()
-		if !s.reliable() || heard <= now-CheckInterval(s.config.Timeout) { // or else no need to ask
+		if !s.reliable() || waiting && heard <= now-CheckInterval(s.config.Timeout) { // or else no need to ask
 			h = s.owner.Health()
 		}
-		s.alive = max(s.alive, heard, h.AliveAt(now))
+		alive := max(s.alive, heard, h.AliveAt(now))
+		s.owner.Answered(alive - s.alive)
+		s.alive = alive
 	}
 	// A UC request completes as it is written, and only TCP knows whether it arrived.
 	if !waiting && h.Delivered() {
@@ -111,7 +113,9 @@ func (s *Session) Check(now Instant, late time.Duration) bool {
 			why = fmt.Errorf("strict: timeout and retry_cnt allow %v, and %w", s.retryTime(), why)
 		}
 		s.giveUp(noAnswer(silence, why))
-	case h.Stuck():
+	case h.Stuck(), s.linked && silence > max(s.config.Timeout/2, redialAfter):
+		// TCP does not back off when this host's own queue drops a packet, so it may never look
+		// stuck. A SYN still fits into a queue that has no room for a full segment.
 		s.LinkFailed(now, ErrSilent)
 	case !h.Delivered():
 		s.owner.Keepalive(true) // which also keeps window probes frequent
@@ -122,7 +126,7 @@ func (s *Session) Check(now Instant, late time.Duration) bool {
 }
 
 func (s *Session) overdue(silence time.Duration, h Health) bool {
-	if limit := s.limit(); limit != 0 && silence > limit {
+	if limit := s.limit(); limit != 0 && silence > limit && silence > s.owner.Stretch(limit) {
 		return true
 	}
 	// A UC message is better lost than late.

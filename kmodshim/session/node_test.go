@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/kmodshim/congestion"
 	"github.com/tcpverbs/tcpverbs/kmodshim/session"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -64,6 +65,15 @@ func (n *node) Random() uint64         { return n.random.Uint64() }
 func (n *node) Heard() session.Instant { return n.heard }
 func (n *node) Health() session.Health { return n.link.health() }
 func (n *node) Keepalive(on bool) bool { return n.link.keepalive(on) }
+
+func (n *node) Answered(time.Duration) {}
+
+func (n *node) Stretch(limit time.Duration) time.Duration {
+	if n.congestedUntil != 0 && n.now-n.congestedUntil <= limit {
+		return congestion.Factor * limit
+	}
+	return limit
+}
 
 func (n *node) StartTimer(d time.Duration) { n.later(d, func() { n.session.Timer(n.now) }) }
 

@@ -30,6 +30,9 @@ type Owner interface {
 	StartTimer(d time.Duration)
 	// StartDial starts attempts to connect, each of which ends in Session.Dialled.
 	StartDial(to Address, resuming bool) *Dial
+	// Answered and Stretch are those of package congestion, for the peer's host.
+	Answered(waited time.Duration)
+	Stretch(limit time.Duration) time.Duration
 
 	// The rest concern the link, and are called only while there is one.
 

@@ -31,6 +31,8 @@ type world struct {
 	// Both have had time to get over the last partition then. Another before it would add to the silence.
 	recoveredAt session.Instant
 
+	congestedUntil session.Instant // other connections get slow answers until then
+
 	offers    []offer           // all that were sent
 	inputs    int               // reads on any link
 	lastInput map[[2]uint64]int // the last of those by one session from another
@@ -316,6 +318,36 @@ func TestSilentPeerIsGivenItsTime(t *testing.T) {
 		latest := silent + min(silent, a.noticing()+8*a.latency)
 		// It may last have been heard a check before it went.
 		a.lose(func() { a.healsAt = a.now + time.Hour }, silent-session.CheckInterval(a.timeout), latest)
+	})
+}
+
+// congest has a's connections lose everything for a while, in which others get through with difficulty.
+func congest(t *rapid.T, span func(w *world) time.Duration) (a *node, d time.Duration) {
+	w := newWorld(t, verbs.RC)
+	w.retryCode = 14
+	w.run(time.Second)
+	a, d = w.pick(), span(w)
+	a.send()
+	w.run(w.upTo(10 * w.latency)) // it is connecting, greeting or connected
+	w.healsAt, w.congestedUntil = w.now+d, w.now+d
+	a.send()
+	return a, d
+}
+
+func TestCongestionIsNotSilence(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		a, d := congest(t, func(w *world) time.Duration { return w.upTo(5 * w.timeout) })
+		require.True(t, a.runUntil(d+2*recovery, a.world.idle))
+		require.Equal(t, a.messages, a.peer.received)
+	})
+}
+
+func TestCongestionHidesNoPeerForLong(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		a, d := congest(t, func(w *world) time.Duration { return w.upTo(10 * w.timeout) })
+		a.healsAt, a.mayFail = a.now+time.Hour, true
+		require.True(t, a.runUntil(min(d+a.timeout, 6*a.timeout)+a.noticing(), a.idle))
+		require.NotZero(t, a.failedAt)
 	})
 }
 
