@@ -50,7 +50,7 @@ func (pd *PD) RegMRIOVA(buf []byte, iova uint64, access verbs.Access) (*MR, erro
 	return pd.register(span, access)
 }
 
-// AllocNullMR returns a region for local use at any address. It reads as zeros, and discards what is written.
+// AllocNullMR returns a region at any address. It reads as zeros, and discards what is written, by a peer too.
 func (pd *PD) AllocNullMR() (*MR, error) { return pd.newMR(mem.Range{}, 0, pd.domain.RegisterNull) }
 
 func (pd *PD) register(span mem.Range, access verbs.Access) (*MR, error) {

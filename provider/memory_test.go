@@ -2,6 +2,7 @@ package provider_test
 
 import (
 	"bytes"
+	"fmt"
 	"os"
 	"syscall"
 	"testing"
@@ -188,3 +189,26 @@ func TestLifetimes(t *testing.T) {
 }
 
 func second[T any](_ T, err error) error { return err }
+
+func TestNullRegionServesThePeer(t *testing.T) {
+	for _, size := range []int{8, 300 << 10} {
+		t.Run(fmt.Sprint(size), func(t *testing.T) {
+			onPairs(t, pair.Config{Size: size}, func(t *testing.T, a, b *pair.End) {
+				null := must(b.PD.AllocNullMR())
+				request := func(op verbs.Opcode, size int) verbs.SendWR {
+					wr := a.Request(op, b, size)
+					wr.RKey = null.LKey()
+					return wr
+				}
+				pair.Fill(a.Buf, 1)
+				a.Do(request(verbs.OpWrite, size))
+				requireZero(t, b.Buf)
+				pair.Fill(b.Buf, 2)
+				a.Do(request(verbs.OpRead, size))
+				requireZero(t, a.Buf)
+				a.Post(request(verbs.OpFetchAdd, 8))
+				a.Sent(verbs.RemAccessErr)
+			})
+		})
+	}
+}

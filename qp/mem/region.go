@@ -45,9 +45,11 @@ func (d *Domain) Register(r Range, access verbs.Access) (*Region, error) {
 	return d.insert(g)
 }
 
-// RegisterNull returns a region for local use at any address, which reads as zeros and discards what is written.
+// RegisterNull returns a region at any address, which reads as zeros and discards what is written.
+// Peers may use it too: perftest gives them mlx5's null lkey as an rkey.
 func (d *Domain) RegisterNull() (*Region, error) {
-	return d.insert(&grant{domain: d, access: verbs.AccessLocalWrite, Range: Range{Length: math.MaxUint64}, null: true, region: &Region{table: d.table}})
+	const access = verbs.AccessLocalWrite | verbs.AccessRemoteWrite | verbs.AccessRemoteRead
+	return d.insert(&grant{domain: d, access: access, Range: Range{Length: math.MaxUint64}, null: true, region: &Region{table: d.table}})
 }
 
 func (d *Domain) insert(g *grant) (*Region, error) {
