@@ -173,6 +173,30 @@ func TestSocketProgramOverRsocket(t *testing.T) {
 	}
 	a, b := testenv.TwoHosts(t)
 	duo{server: testenv.CompileC(t, "testdata/echo.c"), env: []string{"LD_PRELOAD=" + preload[0]}, moved: 6 << 20}.run(t, a, b)
+	t.Run("rping", func(t *testing.T) { rpingBehind(t, "LD_PRELOAD="+preload[0]) })
+}
+
+// rpingBehind runs rping behind a library that wraps libc too, and finds the front's wrappers with dlsym.
+func rpingBehind(t *testing.T, env ...string) {
+	a, b := testenv.TwoHosts(t)
+	duo{server: "rping -s -V -C 20 -S 5000", client: "rping -c -V -C 20 -S 5000 -a PEER", env: env, moved: 2e5}.run(t, a, b)
+}
+
+// runMPICH runs mpi.c on two hosts, with the compiler and the launcher of one MPICH. It returns a host, and the program.
+func runMPICH(t *testing.T, mpicc []string, mpiexec string, env ...string) (*testenv.Host, string) {
+	hosts := testenv.NewNetwork(t, 2, testenv.Options{}).Hosts
+	h, program := hosts[0], filepath.Join(t.TempDir(), "mpi")
+	h.Run(append(mpicc, "-O2", "-o", program, "testdata/mpi.c")...)
+	out := h.Start(h.Verbs(env, mpiexec, "-launcher", "rsh", "-launcher-exec", agentFor(t, hosts), "-hosts", "host0,host1", program, "short")).Finish()
+	assert.Equal(t, 2, strings.Count(out, "all data is right"), out)
+	assert.NotContains(t, out, "WARN")
+	requireMoved(t, out, 8<<20)
+	return h, program
+}
+
+func TestMPICH(t *testing.T) {
+	testenv.Need(t, "mpicc.mpich", "mpiexec.mpich")
+	runMPICH(t, []string{"mpicc.mpich"}, "mpiexec.mpich")
 }
 
 func TestLibrpma(t *testing.T) {

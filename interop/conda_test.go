@@ -4,7 +4,6 @@ package interop
 
 import (
 	"path/filepath"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -32,15 +31,14 @@ func TestConda(t *testing.T) {
 		server, client := duo{server: bin + "ucx_perftest", client: bin + "ucx_perftest PEER -t ucp_put_bw -s 100000 -n 50 -w 5", port: ucxPort, moved: 5e6}.run(t, a, b)
 		assert.NotRegexp(t, "WARN|ERROR", server+client)
 	})
+	t.Run("UCX with checked messages", func(t *testing.T) { ucxActiveMessages(t, "LD_LIBRARY_PATH="+bin+"../lib") })
+	mpicc := []string{"env", "MPICH_CC=cc", bin + "mpicc", "-Wl,-rpath," + bin + "../lib"}
 	t.Run("MPICH", func(t *testing.T) {
-		hosts := testenv.NewNetwork(t, 2, testenv.Options{}).Hosts
-		h, program := hosts[0], filepath.Join(t.TempDir(), "mpi")
-		h.Run("env", "MPICH_CC=cc", bin+"mpicc", "-O2", "-Wl,-rpath,"+bin+"../lib", "-o", program, "testdata/mpi.c")
-		out := h.Start(h.Verbs(nil, bin+"mpiexec", "-launcher", "rsh", "-launcher-exec", agentFor(t, hosts), "-hosts", "host0,host1", program, "short")).Finish()
-		assert.Equal(t, 2, strings.Count(out, "all data is right"), out)
-		assert.NotContains(t, out, "WARN")
-		requireMoved(t, out, 8<<20)
+		h, program := runMPICH(t, mpicc, bin+"mpiexec")
 		command(t, h, "tcpverbs", "run", "--require", "--", bin+"mpiexec", "-n", "2", program, "short").Finish()
+	})
+	t.Run("MPICH on libfabric", func(t *testing.T) {
+		runMPICH(t, mpicc, bin+"mpiexec", "MPIR_CVAR_CH4_NETMOD=ofi", "FI_PROVIDER=verbs;ofi_rxm")
 	})
 	t.Run("iperf3 on rsockets", func(t *testing.T) {
 		a, b := testenv.TwoHosts(t)

@@ -48,6 +48,10 @@ func TestUnderAddressSanitizer(t *testing.T) {
 		assert.Equal(t, 77, status, out)
 		assert.NotContains(t, out, "SUMMARY")
 	})
+	t.Run("preloaded", func(t *testing.T) {
+		library := strings.TrimSpace(testenv.Loopback(t).Run("cc", "-print-file-name=libasan.so"))
+		rpingBehind(t, "LD_PRELOAD="+library, "ASAN_OPTIONS=detect_leaks=0")
+	})
 	t.Run("linked statically", func(t *testing.T) {
 		_, out := inspect(t, nil, compile(t, "inspected.c", "-fsanitize=address", "-static-libasan"), "wild")
 		assert.Regexp(t, `SEGV \S+ in wild`, out)

@@ -1,4 +1,5 @@
 /* mpi [short|kill]: point-to-point, collective and one-sided traffic, every byte of it checked. */
+#include <malloc.h>
 #include <mpi.h>
 #include <signal.h>
 #include <stdint.h>
@@ -46,6 +47,24 @@ static void two_sided(size_t size)
 	check(in, 0, size);
 }
 
+/* Each round's buffers have the last one's addresses and other pages, so a registration cache must hear of free. */
+static void with_new_buffers(void)
+{
+	enum { SIZE = 2 << 20, ROUNDS = 4 };
+
+	MUST(mallopt(M_MMAP_THRESHOLD, SIZE / 2));
+	for (size_t size = SIZE; size > SIZE - ROUNDS; size--) {
+		unsigned char *from = malloc(SIZE), *to = malloc(SIZE);
+
+		MUST(from && to);
+		fill(from, rank, size);
+		MPI_Sendrecv(from, size, MPI_BYTE, right, 0, to, size, MPI_BYTE, left, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+		check(to, left, size);
+		free(from);
+		free(to);
+	}
+}
+
 static void one_sided(MPI_Win window, size_t size)
 {
 	MPI_Win_fence(0, window);
@@ -80,6 +99,7 @@ int main(int argc, char **argv)
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
 	left = (rank + ranks - 1) % ranks, right = (rank + 1) % ranks;
+	with_new_buffers();
 	MUST((out = calloc(1, LARGEST)) && (in = calloc(1, LARGEST)));
 	MPI_Win_create(in, LARGEST, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
 	for (size_t i = 0; i < sizeof sizes / sizeof *sizes - !strcmp(mode, "short"); i++) {

@@ -4,6 +4,9 @@
 # Vendor libraries bind private names at a version that changes with each rdma-core release. The
 # loader accepts an unversioned name for any version that the library declares, so we declare them
 # all. Each vendor library also calls verbs_register_driver_NN as it loads.
+#
+# libc's versions are for unmap.c. One must come first: a reference with no version, as in a program
+# that was linked with tcmalloc, binds to a hidden name only at a library's first version.
 
 BEGIN {
 	first_private = 25
@@ -14,6 +17,8 @@ BEGIN {
 	body["nothing"] = "int %s(void) { return 0; }"
 	if (make == "c")
 		print "#include <errno.h>\n#pragma GCC visibility push(default)"
+	else
+		print "GLIBC_2.2.5 {};\nGLIBC_2.17 {};"
 }
 
 /^#/ || !NF { next }

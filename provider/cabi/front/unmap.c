@@ -19,7 +19,16 @@
 extern void *__curbrk;
 static bool glibc_allocates;
 
-#define WRAPPED(X) X(munmap) X(mmap) X(mremap) X(madvise) X(shmat) X(shmdt) X(brk) X(sbrk) X(realloc) X(free)
+/*
+ * The registration caches of UCX, libfabric and Open MPI overwrite the code that dlsym gives for these names. It must
+ * be libc's, which free calls too. So ours have only versions that are not the default: programs bind to those, and
+ * dlsym passes over them. The versions are libc's on x86-64 and on arm64.
+ */
+#define PATCHED(X) X(munmap) X(mmap) X(mremap) X(madvise) X(shmat) X(shmdt) X(brk) X(sbrk)
+#define HIDE(name) __asm__(".symver " #name "," #name "@GLIBC_2.2.5; .symver " #name "," #name "@GLIBC_2.17,remove");
+PATCHED(HIDE)
+
+#define WRAPPED(X) PATCHED(X) X(realloc) X(free)
 #define DECLARE(name) static void *found_##name;
 WRAPPED(DECLARE)
 #define REAL(name) \
