@@ -92,7 +92,7 @@ func mpirun(t *testing.T, flags string, args ...string) *testenv.Process {
 func agentFor(t *testing.T, hosts []*testenv.Host) string {
 	agent := "#!/bin/sh\nhost=$1\nshift\ncase $host in\n"
 	for _, h := range hosts {
-		agent += fmt.Sprintf("%s) exec env -i \"PATH=$PATH\" '%s' sh -c \"$*\" ;;\n", h.Name, strings.Join(h.Prefix(), "' '"))
+		agent += fmt.Sprintf("%s) exec env -i \"PATH=$PATH\" \"HOME=$HOME\" '%s' sh -c \"$*\" ;;\n", h.Name, strings.Join(h.Prefix(), "' '"))
 	}
 	return write(t, "agent", agent+"esac\n")
 }

@@ -23,6 +23,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/notify"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
+	"github.com/tcpverbs/tcpverbs/internal/tally"
 	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/kmodshim/session"
@@ -62,6 +63,7 @@ type Device struct {
 	stayed  atomic.Bool // see stayOnTCP
 
 	tcpLinks, localLinks atomic.Uint64 // that have been made
+	tallied              tally.Share
 
 	mu         sync.Mutex
 	listeners  map[netip.Addr]*greet.Listener // from the first QP on

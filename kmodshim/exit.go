@@ -82,6 +82,7 @@ func (d *Device) AtExit(f func()) {
 func Flush() {
 	for _, d := range opened.list() {
 		d.await(d.flushed)
+		d.tallyTraffic()
 	}
 }
 
@@ -154,6 +155,7 @@ func (d *Device) total(final bool) (t totals, retired bool) {
 
 // summarize logs what a device with QPs has carried, once.
 func (d *Device) summarize() {
+	d.tallyTraffic()
 	t, done := d.total(true)
 	if done || t.qps == 0 {
 		return

@@ -105,7 +105,7 @@ func (q *QP) listen(gid verbs.GID, m *membership) {
 			return
 		}
 		if h, payload, ok := parsePacket(packet[:n], gid); ok && !q.dev.host.HeldDown() && q.dev.host.Admit(from.Addr()) {
-			witness()
+			noteUse()
 			g := q.LockAsleep()
 			if q.paths.groups[gid] == m {
 				q.Machine.Deliver(verbs.GIDOf(from.Addr()), gid, &h, payload)
@@ -141,7 +141,7 @@ func (q *QP) sendMulticast(g *progress.Group, r *route) {
 			return
 		}
 	}
-	witness()
+	noteUse()
 	prefix := append(framing.Preamble{}.Append(make([]byte, 0, maxPacket)), r.gid[:]...)
 	var decoder framing.Decoder
 	for frames := g.Collect(r.path.Fill); len(frames) > 0; {

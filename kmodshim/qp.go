@@ -144,7 +144,7 @@ func (q *QP) tune(attr *verbs.QPAttr) (err error) {
 
 // attach starts driving a link that is ready but for that.
 func (q *QP) attach(g *progress.Group, l *link, greeting []byte) {
-	witness()
+	q.noteLink(l)
 	if q.lastLink = l.kind(); l.Local == nil {
 		q.dev.tcpLinks.Add(1)
 		q.addOption(l, len(greeting))

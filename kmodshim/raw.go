@@ -65,7 +65,7 @@ func (p *rawPort) MTU() int { return p.q.dev.host.MTU() }
 
 func (p *rawPort) Up() bool { return !p.q.dev.host.HeldDown() }
 
-func (p *rawPort) Carried() { witness() }
+func (p *rawPort) Carried() { noteUse() }
 
 func (p *rawPort) Age(arrived int64) time.Duration { return time.Since(time.Unix(0, arrived)) }
 

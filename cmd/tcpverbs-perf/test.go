@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -71,15 +70,12 @@ func newTest(name string) *cobra.Command {
 	return cmd
 }
 
-var sizeForm = regexp.MustCompile(`^(\d{1,10}) *(?:([kmg])i?)?b?$`)
-
 func parseSize(text string) (int, error) {
-	m := sizeForm.FindStringSubmatch(strings.ToLower(strings.TrimSpace(text)))
-	if m == nil {
+	n, ok := cli.ParseSize(text)
+	if !ok {
 		return 0, fmt.Errorf("--size %.40q is not a number of bytes, such as 4096 or 64K", text)
 	}
-	n, _ := strconv.Atoi(m[1])
-	return min(n, 2*perf.MaxSize) << map[string]int{"k": 10, "m": 20, "g": 30}[m[2]], nil
+	return int(n), nil
 }
 
 func parseDuration(text string) (time.Duration, error) {

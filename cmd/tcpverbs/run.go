@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"os"
 	"strings"
 
@@ -24,31 +23,32 @@ Your own LD_PRELOAD is kept. Run also sets the variables that make Open MPI use
 the device, unless you have; "tcpverbs env" shows them.
 
 With --require it waits for COMMAND, and fails if no process under it on this
-host moved data on the device. Ranks of one host then use the device too.
+host moved data on the device. --require=1M asks for at least that many bytes.
+Ranks of one host then use the device too.
 
 Each later flag is also a variable: --key-file is TCPVERBS_KEY_FILE. The flag wins.`,
 		Example: `  tcpverbs run -- ib_send_lat           # on one host
   tcpverbs run -- ib_send_lat host1     # on another
   tcpverbs run --require -- mpirun -n 2 ./program
   tcpverbs run --addr eth1 --cc bbr -- rping -s`,
-		Args: func(_ *cobra.Command, args []string) error {
-			if len(args) == 0 {
-				return errors.New("name a command to run, as in: tcpverbs run -- ibv_devinfo")
-			}
-			return nil
-		},
 	}
 	cmd.Flags().SetInterspersed(false) // flags after COMMAND are its own
 	cmd.Flags().SortFlags = false
 	var w wrapping
-	cmd.Flags().BoolVar(&w.require, "require", false, "wait, and fail unless data moved on the device")
+	w.require.bind(cmd)
 	w.bind(cmd)
 	given := flags.Bind(cmd, cmd.Flags())
-	cmd.RunE = cli.Work(func(_ *cobra.Command, args []string) error {
+	cmd.Args = func(cmd *cobra.Command, args []string) (err error) {
+		if w.command, err = w.require.command(cmd, args); err != nil {
+			return err
+		}
+		return cli.RefuseKey(cmd, w.command)
+	}
+	cmd.RunE = cli.Work(func(*cobra.Command, []string) error {
 		if err := w.wrap(given.ApplyForChildren()); err != nil {
 			return err
 		}
-		path, err := launch.LookPath(args[0])
+		path, err := launch.LookPath(w.command[0])
 		if err != nil {
 			return err
 		}
@@ -59,17 +59,19 @@ Each later flag is also a variable: --key-file is TCPVERBS_KEY_FILE. The flag wi
 		if hidden := launch.KernelDevices(); hidden != nil {
 			diag.New(w.log).Warnf("the command will not see this host's own RDMA devices: %s", strings.Join(hidden, ", "))
 		}
-		if w.require {
-			return launch.Require(path, args, w.vars)
+		if w.require.on {
+			return launch.Require(path, w.command, w.vars, w.require.least)
 		}
-		return launch.Exec(path, args, w.vars)
+		return launch.Exec(path, w.command, w.vars)
 	})
 	return cmd
 }
 
 // wrapping is what puts a program on tcpverbs.
 type wrapping struct {
-	require, noStacks bool
+	command  []string
+	require  requirement
+	noStacks bool
 
 	libs launch.Libraries
 	vars []launch.Variable
@@ -82,14 +84,15 @@ func (w *wrapping) bind(cmd *cobra.Command) {
 
 // wrap takes the settings, and the error from reading them.
 func (w *wrapping) wrap(s settings.Settings, err error) error {
-	if w.log = s.Log; err == nil {
+	w.log = s.Log
+	if err == nil {
 		w.libs, err = launch.Find()
 	}
 	if err == nil {
 		w.vars, err = launch.Environment(w.libs, s, os.Getenv)
 	}
 	if !w.noStacks {
-		w.vars = append(w.vars, launch.Stacks(w.vars, w.require, os.LookupEnv)...)
+		w.vars = append(w.vars, launch.Stacks(w.vars, w.command, w.require.on, os.LookupEnv)...)
 	}
 	return err
 }

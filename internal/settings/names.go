@@ -58,6 +58,3 @@ func unknownName(name string) error {
 	}
 	return fmt.Errorf("unknown setting %.80q: the settings are %s", shown, strings.Join(all, ", "))
 }
-
-// WitnessVariable is no setting. It names an empty file, which a process makes one byte long when it uses the device.
-const WitnessVariable = "_" + Prefix + "WITNESS"

@@ -20,14 +20,14 @@ import (
 func Root(root *cobra.Command, commands ...*cobra.Command) *cobra.Command {
 	cobra.EnableCommandSorting = false
 	root.Version, root.SilenceErrors, root.SilenceUsage = version.String(), true, true
-	root.PersistentPreRunE = refuseKey
+	root.PersistentPreRunE = RefuseKey
 	root.AddCommand(append(commands, manual.Command())...)
 	return root
 }
 
-// refuseKey stops a key from being used as a name, which would show it to a name
+// RefuseKey stops a key from being used as a name, which would show it to a name
 // server or in a directory. Arguments after the first belong to another program.
-func refuseKey(_ *cobra.Command, args []string) error {
+func RefuseKey(_ *cobra.Command, args []string) error {
 	if len(args) > 0 && secure.IsKey(args[0]) {
 		return errors.New("the argument is a key; keep that in a file, and name the file with --key-file")
 	}

@@ -10,13 +10,18 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/cmd/internal/cli"
-	"github.com/tcpverbs/tcpverbs/internal/settings"
+	"github.com/tcpverbs/tcpverbs/internal/tally"
 )
 
 // An UnusedError is how Require says that its command succeeded without the device.
-type UnusedError struct{}
+type UnusedError struct {
+	moved, least uint64 // both are 0 if nothing counted
+}
 
-func (UnusedError) Error() string {
+func (e UnusedError) Error() string {
+	if e.least > 0 {
+		return fmt.Sprintf("--require: the command succeeded, but on this host it moved only %d of %d bytes on the device", e.moved, e.least)
+	}
 	return "--require: the command succeeded, but no process under it on this host moved data on the device"
 }
 
@@ -25,19 +30,18 @@ func (UnusedError) Advice() []string {
 	return []string{
 		"Its stack may have chosen its own TCP or shared memory: look at UCX_TLS, FI_PROVIDER and OMPI_MCA_pml.",
 		"libfabric ignores a device on loopback. Static programs, and those whose environment is cleared, find none.",
+		"Not counted are a UD queue pair that talks only to itself, and processes of another user or IPC namespace.",
 		`If all ranks run on other hosts, put "tcpverbs run --require" before each rank.`,
 	}
 }
 
 // Require is Exec that waits for the program, and passes signals on to it. It fails unless the
-// program succeeds, and it or a process under it moves data on the device.
-func Require(path string, args []string, vars []Variable) error {
-	witness, err := os.CreateTemp("", "tcpverbs-require-")
+// program succeeds, and it or a process under it moves data on the device: least bytes or more, in all.
+func Require(path string, args []string, vars []Variable, least uint64) error {
+	traffic, value, err := tally.New(least)
 	if err != nil {
-		return fmt.Errorf("--require needs a temporary file: %w", err)
+		return fmt.Errorf("--require needs System V shared memory: %w", err)
 	}
-	defer os.Remove(witness.Name())
-	defer witness.Close()
 	signals := make(chan os.Signal, 16)
 	for _, sig := range []os.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2, unix.SIGALRM} {
 		if !signal.Ignored(sig) { // as under nohup, which the program must inherit
@@ -46,7 +50,7 @@ func Require(path string, args []string, vars []Variable) error {
 	}
 	runtime.LockOSThread() // the child is killed when this thread ends
 	var child *os.Process
-	err = start(path, args, append(vars, Variable{settings.WitnessVariable, witness.Name()}), func(path string, args, env []string) (err error) {
+	err = start(path, args, append(vars, Variable{tally.Variable, value}), func(path string, args, env []string) (err error) {
 		child, err = os.StartProcess(path, args, &os.ProcAttr{
 			Env: env, Files: []*os.File{os.Stdin, os.Stdout, os.Stderr}, Sys: &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL},
 		})
@@ -71,11 +75,11 @@ func Require(path string, args []string, vars []Variable) error {
 	} else if !state.Success() {
 		return cli.Status(state.ExitCode())
 	}
-	if info, err := witness.Stat(); err != nil || info.Size() == 0 {
+	if !traffic.Used() {
 		return UnusedError{}
 	}
-	if outer := os.Getenv(settings.WitnessVariable); outer != "" {
-		_ = os.Truncate(outer, 1) // of a Require further out, which may be on another host
+	if moved := traffic.Bytes(); moved < least {
+		return UnusedError{moved, least}
 	}
 	return nil
 }

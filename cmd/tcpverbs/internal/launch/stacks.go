@@ -1,10 +1,7 @@
 package launch
 
 import (
-	"bufio"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -14,11 +11,11 @@ import (
 const openMPI = "OMPI_MCA_"
 
 // Stacks returns the variables that make MPI and UCX use the device, less those that the user has
-// set. None draws a warning from a stack that does not know it, or takes away a way of running.
-// With sameHost, ranks of one host use the device too.
+// set, here or in a file that command names. None draws a warning from a stack that does not know it,
+// or takes away a way of running. With sameHost, ranks of one host use the device too.
 //
 // MPICH, UCX and libfabric need none to use it between hosts.
-func Stacks(loader []Variable, sameHost bool, lookup func(string) (string, bool)) []Variable {
+func Stacks(loader []Variable, command []string, sameHost bool, lookup func(string) (string, bool)) []Variable {
 	vars := []Variable{
 		// Debian's configuration leaves UCX out, and Open MPI takes it only for Mellanox's cards.
 		// There is no "all", so the first leaves out a component that is never the one chosen.
@@ -28,18 +25,25 @@ func Stacks(loader []Variable, sameHost bool, lookup func(string) (string, bool)
 	if sameHost {
 		vars = append(vars, Variable{"UCX_TLS", "rc_verbs,ud_verbs,self"}, Variable{"MPIR_CVAR_NOLOCAL", "1"})
 	}
-	vars = append(vars, Variable{openMPI + "mca_base_env_list_internal", forwarded(slices.Concat(loader, vars))})
-	home, _ := lookup("HOME")
-	chosen := parametersIn(filepath.Join(home, ".openmpi/mca-params.conf"))
+	getenv := func(name string) string { value, _ := lookup(name); return value }
+	chosen, names := readChoices(command, getenv), forwarded(slices.Concat(loader, vars))
+	vars = append(vars,
+		// Unlike mca_base_env_list, these two can be combined with -x. Open MPI 4 keeps the -x of files in the first.
+		Variable{openMPI + "mca_base_env_list_internal", strings.Join(slices.Concat(names, chosen.exports), ";")},
+		// Open MPI 5 asks PMIx, whose own default is the first two.
+		Variable{"PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,OPAL_*," + strings.Join(names, ",")},
+	)
 	return slices.DeleteFunc(vars, func(v Variable) bool {
-		_, set := lookup(v.Name)
-		return set || chosen[strings.TrimPrefix(v.Name, openMPI)]
+		synonym := strings.Replace(v.Name, "pml_ucx_", "opal_common_ucx_", 1)
+		return slices.ContainsFunc([]string{v.Name, synonym}, func(name string) bool {
+			_, set := lookup(name)
+			return set || chosen.parameters[strings.TrimPrefix(name, openMPI)]
+		})
 	})
 }
 
-// forwarded lists what Open MPI is to pass to ranks on other hosts, beyond its own variables. Unlike
-// mca_base_env_list, the parameter that takes the list can be combined with -x.
-func forwarded(vars []Variable) string {
+// forwarded lists what Open MPI is to pass to ranks on other hosts, beyond its own variables.
+func forwarded(vars []Variable) []string {
 	var names []string
 	for _, v := range vars {
 		switch {
@@ -50,23 +54,10 @@ func forwarded(vars []Variable) string {
 			names = append(names, v.Name)
 		}
 	}
-	return strings.Join(names, ";")
+	return names
 }
 
 func isAddress(s string) bool {
 	_, err := netip.ParseAddr(s)
 	return err == nil
-}
-
-// parametersIn returns the names that one of Open MPI's parameter files sets, if there is that file.
-func parametersIn(path string) map[string]bool {
-	names := map[string]bool{}
-	if f, err := os.Open(path); err == nil {
-		defer f.Close()
-		for lines := bufio.NewScanner(f); lines.Scan(); {
-			name, _, _ := strings.Cut(strings.TrimPrefix(lines.Text(), "\ufeff"), "=")
-			names[strings.TrimSpace(name)] = true
-		}
-	}
-	return names
 }
