@@ -4,11 +4,7 @@ import (
 	"bufio"
 	"encoding/json"
 	"io"
-	"slices"
 	"strings"
-
-	"github.com/tcpverbs/tcpverbs/internal/trace"
-	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // event is one of the Trace Event Format.
@@ -25,40 +21,8 @@ type event struct {
 	Args     map[string]string `json:"args,omitempty"`
 }
 
-type message struct {
-	from, to uint32
-	msn      uint16
-}
-
-// arrows returns pairs of indexes: a post, and the arrival that it led to. MSNs wrap, so the nearest in time is taken.
-func (j *Job) arrows() (pairs [][2]int) {
-	posts := map[message][]int{}
-	for i, e := range j.Entries {
-		if op := verbs.Opcode(e.Op); e.Kind == trace.PostSend && op != verbs.OpBindMW && op != verbs.OpLocalInv {
-			key := message{e.QPN, e.Peer, e.MSN}
-			posts[key] = append(posts[key], i)
-		}
-	}
-	distance := func(a, b int) int64 {
-		return max(j.Entries[a].Time-j.Entries[b].Time, j.Entries[b].Time-j.Entries[a].Time)
-	}
-	for i, e := range j.Entries {
-		for n := uint32(0); e.Kind == trace.Arrived && n < min(e.Count, 1<<16); n++ {
-			if all := posts[message{e.Peer, e.QPN, e.MSN + uint16(n)}]; all != nil {
-				next, _ := slices.BinarySearch(all, i)
-				if next == len(all) || next > 0 && distance(all[next-1], i) <= distance(all[next], i) {
-					next--
-				}
-				pairs = append(pairs, [2]int{all[next], i})
-			}
-		}
-	}
-	return pairs
-}
-
 // Perfetto writes a timeline, with a track for each QP and an arrow from each post to its arrival.
 func (j *Job) Perfetto(w io.Writer) error {
-	const width = 20 // nanoseconds: entries that share a reading of the clock stand side by side
 	out, separator := bufio.NewWriter(w), `{"displayTimeUnit":"ns","traceEvents":[`
 	emit := func(e event) {
 		line, _ := json.Marshal(e) // it has only strings and finite numbers
@@ -69,34 +33,34 @@ func (j *Job) Perfetto(w io.Writer) error {
 	for i, name := range j.Processes {
 		emit(event{Name: "process_name", Phase: "M", Process: i + 1, Args: map[string]string{"name": name}})
 	}
-	type track struct {
-		thread, free int64
-	}
-	tracks, places := map[[2]int]*track{}, make([]event, len(j.Entries))
-	for i := range j.Entries {
+	causes, threads := j.causes(), map[track]int64{}
+	places := j.place(causes)
+	at := func(i int) event {
 		e := &j.Entries[i]
-		key, trackName := [2]int{e.Process, -1}, "calls and events"
+		return event{Micros: float64(places[i]) / 1e3, Process: e.Process + 1, Thread: threads[e.track()]}
+	}
+	for i := range j.Entries {
+		e, trackName := &j.Entries[i], "calls and events"
 		name, _, _ := strings.Cut(e.Note, "(")
 		if e.Kind != 0 {
-			key[1], trackName, name = int(e.QPN), e.queue(), e.title()
+			trackName, name = e.queue(), e.title()
 		}
-		t := tracks[key]
-		if t == nil {
-			t = &track{thread: int64(len(j.Processes) + len(tracks) + 1)}
-			tracks[key] = t
-			emit(event{Name: "thread_name", Phase: "M", Process: e.Process + 1, Thread: t.thread, Args: map[string]string{"name": trackName}})
+		if key := e.track(); threads[key] == 0 {
+			threads[key] = int64(len(j.Processes) + len(threads) + 1)
+			emit(event{Name: "thread_name", Phase: "M", Process: e.Process + 1, Thread: threads[key], Args: map[string]string{"name": trackName}})
 		}
-		at := max(e.Time-j.Entries[0].Time, t.free)
-		t.free, places[i] = at+width, event{Micros: float64(at) / 1e3, Process: e.Process + 1, Thread: t.thread}
-		slice := places[i]
+		slice := at(i)
 		slice.Name, slice.Phase, slice.Duration, slice.Args = name, "X", (width-2)/1e3, map[string]string{"text": e.String()}
 		emit(slice)
 	}
-	for id, pair := range j.arrows() {
-		for end, phase := range []string{"s", "f"} {
-			flow := places[pair[end]]
-			flow.Name, flow.Category, flow.Phase, flow.ID, flow.Binding = "message", "wire", phase, id+1, "e"
-			emit(flow)
+	id := 0
+	for arrival, posts := range causes {
+		for _, post := range posts {
+			id++
+			for end, flow := range []event{at(post), at(arrival)} {
+				flow.Name, flow.Category, flow.Phase, flow.ID, flow.Binding = "message", "wire", []string{"s", "f"}[end], id, "e"
+				emit(flow)
+			}
 		}
 	}
 	_, _ = out.WriteString("\n]}\n")
