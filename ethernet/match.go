@@ -92,7 +92,7 @@ func (m *Match) bits() (n int) {
 	return n
 }
 
-// MaxCover keeps a filter within the 20 KiB that older kernels allow a socket.
+// MaxCover bounds the time that a filter takes over each frame.
 const MaxCover = 16
 
 // A Cover is a few matches that have all the frames of any number, and up to MaxCover have no others.
@@ -115,4 +115,16 @@ func (c Cover) With(m Match) Cover {
 	}
 	c[nearest] = c[nearest].widen(m)
 	return c
+}
+
+// Wider returns a cover of half as many matches that has all the frames of c. After one match comes
+// the cover of every frame, and after that none.
+func (c Cover) Wider() (wider Cover, ok bool) {
+	if len(c) == 1 {
+		return Cover{{}}, c[0] != Match{}
+	}
+	for pair := range slices.Chunk(c, 2) {
+		wider = append(wider, pair[0].widen(pair[len(pair)-1]))
+	}
+	return wider, len(c) > 0
 }

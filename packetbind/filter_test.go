@@ -4,8 +4,8 @@ import (
 	"bytes"
 	"encoding/binary"
 	"net"
+	"regexp"
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -101,26 +101,48 @@ func drawSpec[T any](t *rapid.T, near *T) *verbs.Masked[T] {
 	return spec
 }
 
-func open(t *testing.T, name string) *packetbind.Link {
-	iface, err := net.InterfaceByName(name)
-	require.NoError(t, err)
-	l, err := packetbind.Open(iface.Index)
-	require.NoError(t, err)
+func open(t *testing.T, h *testenv.Host, name string) (l *packetbind.Link) {
+	require.NoError(t, h.Do(func() error {
+		iface, err := net.InterfaceByName(name)
+		if err == nil {
+			l, err = packetbind.Open(iface.Index)
+		}
+		return err
+	}))
 	t.Cleanup(l.Abort)
 	return l
 }
 
 // TestRulesAgreeWithAPlainMatcher sends frames past the kernel's filters, both as they leave and as they arrive.
-func TestRulesAgreeWithAPlainMatcher(t *testing.T) {
-	testenv.NeedNamespaces(t)
-	h := testenv.Loopback(t)
+func TestRulesAgreeWithAPlainMatcher(t *testing.T) { checkRules(t, oneHost(t), true) }
+
+// The default was 20,480 before Linux 6.9.
+func TestRulesHoldWithLittleRoomForFilters(t *testing.T) {
+	for _, room := range []string{"20480", "10240", "2048"} {
+		t.Run(room, func(t *testing.T) {
+			h := oneHost(t)
+			if h.Start(h.Command("test", "-w", "/proc/sys/net/core/optmem_max")).Wait() != 0 {
+				testenv.Skip(t, "this kernel has one net.core.optmem_max for all namespaces")
+			}
+			h.Sysctl("net.core.optmem_max", room)
+			checkRules(t, h, false)
+		})
+	}
+}
+
+func oneHost(t *testing.T) *testenv.Host { return testenv.NewNetwork(t, 1, testenv.Options{}).Hosts[0] }
+
+// checkRules requires the frames that match, and if exact no others, unless there are many rules.
+func checkRules(t *testing.T, h *testenv.Host, exact bool) {
 	h.Sysctl("net.ipv6.conf.default.disable_ipv6", "1")
 	h.RunInput("link add near up type veth peer far\nlink set far up\n", "ip", "-batch", "-")
-	sender, watchers := open(t, "near"), []*packetbind.Link{open(t, "near"), open(t, "far")}
+	sender, watchers := open(t, h, "near"), []*packetbind.Link{open(t, h, "near"), open(t, h, "far")}
 	last, buffer := slices.Repeat([]byte{0x42}, 60), make([]byte, 64<<10)
 	isLast := verbs.Flow{Eth: &verbs.Masked[verbs.EthFields]{Value: see(last).eth, Mask: verbs.EthFields{Dst: [6]byte{0xFF}}}}
 	send := func(frame []byte) { sender.Send(ethernet.EndRecord(append(ethernet.BeginRecord(nil), frame...), 0)) }
-	testenv.Eventually(t, "the link to come up", func() bool { return strings.Count(h.Run("ip", "-br", "link"), " UP ") == 2 })
+	testenv.Eventually(t, "the link to come up", func() bool {
+		return len(regexp.MustCompile(`(near|far)@\w+ +UP `).FindAllString(h.Run("ip", "-br", "link"), -1)) == 2
+	})
 
 	rapid.Check(t, func(rt *rapid.T) {
 		sent, flows := rapid.SliceOfN(rapid.Custom(drawFrame), 12, 12).Draw(rt, "frames"), []verbs.Flow{isLast}
@@ -135,9 +157,9 @@ func TestRulesAgreeWithAPlainMatcher(t *testing.T) {
 			require.NoError(rt, err)
 			cover = cover.With(rule.Match)
 			receiver.Table.Add(rule, &receiver)
-		}
-		for _, l := range watchers {
-			require.NoError(rt, l.Filter(cover, false))
+			for _, l := range watchers {
+				require.NoError(rt, l.Filter(cover, false))
+			}
 		}
 		var want [][]byte
 		for _, frame := range append(sent, last) {
@@ -160,7 +182,8 @@ func TestRulesAgreeWithAPlainMatcher(t *testing.T) {
 			})
 		}
 		for _, got := range got {
-			if require.Subset(rt, got, want); len(flows) <= ethernet.MaxCover {
+			require.Subset(rt, got, want)
+			if exact && len(flows) <= ethernet.MaxCover {
 				require.Len(rt, got, len(want))
 			}
 		}

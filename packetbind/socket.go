@@ -68,7 +68,8 @@ func (l *Link) bind(protocol uint16) error {
 	return unix.Bind(l.fd, &unix.SockaddrLinklayer{Ifindex: l.index, Protocol: protocol<<8 | protocol>>8})
 }
 
-// Filter has the kernel pass the frames of a cover, and no others. Only a sniffer sees what the host's own stack sends.
+// Filter has the kernel pass the frames of a cover, and as few others as it has room to tell apart.
+// Only a sniffer sees what the host's own stack sends.
 func (l *Link) Filter(cover ethernet.Cover, sniffer bool) error {
 	outgoing := ethernet.MarkedOutgoing
 	if l.loopback { // each frame comes back in
@@ -76,8 +77,10 @@ func (l *Link) Filter(cover ethernet.Cover, sniffer bool) error {
 	} else if sniffer {
 		outgoing = ethernet.AllOutgoing
 	}
-	code := cover.Filter(outgoing)
-	err := unix.SetsockoptSockFprog(l.fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(code)), Filter: &code[0]})
+	widened, err := l.attach(cover, outgoing)
+	if err == nil && widened {
+		_, err = l.attach(cover, outgoing) // in the room that the old filter has left
+	}
 	if err == nil && l.ring == nil {
 		err = l.mapRing()
 	}
@@ -85,6 +88,20 @@ func (l *Link) Filter(cover ethernet.Cover, sniffer bool) error {
 		err = l.bind(unix.ETH_P_ALL)
 	}
 	return os.NewSyscallError("filtering a packet socket", err)
+}
+
+// attach replaces the filter. The old and the new must fit in net.core.optmem_max together, which is
+// 20 KiB before Linux 6.9, so it may have to settle for a wider cover.
+func (l *Link) attach(cover ethernet.Cover, outgoing ethernet.Outgoing) (widened bool, err error) {
+	for {
+		code := cover.Filter(outgoing)
+		err := unix.SetsockoptSockFprog(l.fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(code)), Filter: &code[0]})
+		wider, ok := cover.Wider()
+		if !errors.Is(err, unix.ENOMEM) || !ok {
+			return widened, err
+		}
+		cover, widened = wider, true
+	}
 }
 
 // Membership is frames that the interface's own filter might keep out: those of a PACKET_MR_ type.
@@ -96,7 +113,8 @@ type Membership struct {
 // Subscribe has the interface let such frames in, or takes one such request back.
 func (l *Link) Subscribe(m Membership, on bool) error {
 	request, option := unix.PacketMreq{Ifindex: int32(l.index), Type: m.Type, Alen: uint16(len(m.MAC))}, unix.PACKET_DROP_MEMBERSHIP
-	if copy(request.Address[:], m.MAC[:]); on {
+	copy(request.Address[:], m.MAC[:])
+	if on {
 		option = unix.PACKET_ADD_MEMBERSHIP
 	}
 	return os.NewSyscallError("changing the interface's address filter", unix.SetsockoptPacketMreq(l.fd, unix.SOL_PACKET, option, &request))
@@ -122,7 +140,8 @@ func (l *Link) Close([]byte, time.Duration) <-chan struct{} {
 	l.fd, l.ring = -1, nil
 	go func() {
 		defer close(closed)
-		if _ = fds.Close(fd); ring != nil {
+		_ = fds.Close(fd)
+		if ring != nil {
 			_ = unix.Munmap(ring) // it is whole, and ours
 		}
 	}()
