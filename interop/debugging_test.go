@@ -183,6 +183,37 @@ func TestTraceOutlivesACrashAndKeepsNoSecret(t *testing.T) {
 	}
 }
 
+func TestProgramOutlivesItsTrace(t *testing.T) {
+	const ended = "the trace ends here"
+	// Cut at 0 a note meets the end first, or a record; cut behind the notes, only a record does.
+	for _, size := range []int64{0, trace.HeaderSize + trace.Notes*trace.NoteSize} {
+		for _, line := range []string{"ibv_rc_pingpong -c", "ibv_ud_pingpong -c -s 64", "ibv_srq_pingpong -c -q 2"} {
+			h, name := oneHost(t), filepath.Join(t.TempDir(), "job")
+			server := duo{server: line, port: perftestPort, env: []string{"TCPVERBS_TRACE=" + name}}.serve(t, h)
+			files, _ := filepath.Glob(name + ".*")
+			require.Len(t, files, 1)
+			require.NoError(t, os.Truncate(files[0], size))
+			duo{server: line}.dial(h, h).Finish()
+			assert.Equal(t, 1, strings.Count(server.Finish(), ended), line)
+			assert.NotContains(t, server.Output(), "invalid data")
+		}
+	}
+}
+
+func TestTraceThatDoesNotFit(t *testing.T) {
+	testenv.NeedNamespaces(t)
+	for limit, complaint := range map[string]string{
+		"ulimit -f 1000":                     `"ulimit -f" allows 512000`,
+		"mount -t tmpfs -o size=1m small $0": "no space left on device",
+	} {
+		h, dir := testenv.Loopback(t), t.TempDir()
+		script := limit + `; "$1" run --trace $0/job -- ibv_rc_pingpong; echo "status $?, files:" $(ls $0)`
+		out := h.Run("unshare", "-m", "sh", "-c", script, dir, testenv.Built(t, "bin/tcpverbs"))
+		assert.Contains(t, out, complaint)
+		assert.Contains(t, out, "status 1, files:\n")
+	}
+}
+
 // TestTheManualsBuggyExample follows docs/testing.md.
 func TestTheManualsBuggyExample(t *testing.T) {
 	h, sum, name := testenv.Loopback(t), testenv.CompileC(t, "../examples/buggy/sum.c", "-libverbs"), filepath.Join(t.TempDir(), "job")

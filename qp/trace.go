@@ -62,8 +62,10 @@ func (q tracedStream) Receive(p []byte) (int, error) {
 func (q *QP) traceMessages(kind trace.Kind, peer uint32, first framing.MSN, count uint32) {
 	if t := q.tracer(); t != nil && count > 0 {
 		serial := t.Reserve(1)
-		r := t.Begin(serial, kind, q.config.Num, peer)
-		r.MSN, r.Count, r.Serial = uint16(first), count, serial
+		t.Guard(func() {
+			r := t.Begin(serial, kind, q.config.Num, peer)
+			r.MSN, r.Count, r.Serial = uint16(first), count, serial
+		})
 	}
 }
 
@@ -78,20 +80,22 @@ func (q *QP) TracePosts() {
 	if p.posted = max(p.posted, q.sq.Head()); p.posted == q.sq.Tail() {
 		return
 	}
-	for serial := t.Reserve(q.sq.Tail() - p.posted); p.posted != q.sq.Tail(); p.posted, serial = p.posted+1, serial+1 {
-		w := q.sq.At(p.posted)
-		r := t.Begin(serial, trace.PostSend, q.config.Num, q.attr.DestQPN)
-		r.ID, r.Op, r.Flags, r.Length, r.MSN = w.ID, uint8(w.Op), w.Flags, uint32(w.Total), uint16(w.MSN)
-		if q.config.Type == verbs.UD {
-			r.Peer = w.Dest().QPN
-		} else if operationOf(w).completion != verbs.WCSend && w.Op != verbs.OpTSO && w.Class != local {
-			r.Addr, r.Key = w.Addr, uint16(w.Key)
+	t.Guard(func() {
+		for serial := t.Reserve(q.sq.Tail() - p.posted); p.posted != q.sq.Tail(); p.posted, serial = p.posted+1, serial+1 {
+			w := q.sq.At(p.posted)
+			r := t.Begin(serial, trace.PostSend, q.config.Num, q.attr.DestQPN)
+			r.ID, r.Op, r.Flags, r.Length, r.MSN = w.ID, uint8(w.Op), w.Flags, uint32(w.Total), uint16(w.MSN)
+			if q.config.Type == verbs.UD {
+				r.Peer = w.Dest().QPN
+			} else if operationOf(w).completion != verbs.WCSend && w.Op != verbs.OpTSO && w.Class != local {
+				r.Addr, r.Key = w.Addr, uint16(w.Key)
+			}
+			if w.Class == carrying && w.Count == 0 && w.Total > 0 {
+				r.Flags |= 1 << 3 // IBV_SEND_INLINE
+			}
+			r.Serial = serial
 		}
-		if w.Class == carrying && w.Count == 0 && w.Total > 0 {
-			r.Flags |= 1 << 3 // IBV_SEND_INLINE
-		}
-		r.Serial = serial
-	}
+	})
 }
 
 func (q *QP) traceReceives(t *trace.Writer) {
@@ -106,13 +110,15 @@ func (q *QP) traceReceives(t *trace.Writer) {
 	}
 	end := rq.ring.Posted()
 	if rq.traced = max(rq.traced, end-uint64(rq.ring.Len())); rq.traced < end {
-		for serial := t.Reserve(end - rq.traced); rq.traced != end; rq.traced, serial = rq.traced+1, serial+1 {
-			w, r := rq.ring.At(rq.traced), t.Begin(serial, trace.PostRecv, qpn, 0)
-			for _, sge := range w.List() {
-				r.Length += sge.Length
+		t.Guard(func() {
+			for serial := t.Reserve(end - rq.traced); rq.traced != end; rq.traced, serial = rq.traced+1, serial+1 {
+				w, r := rq.ring.At(rq.traced), t.Begin(serial, trace.PostRecv, qpn, 0)
+				for _, sge := range w.List() {
+					r.Length += sge.Length
+				}
+				r.ID, r.Serial = w.ID, serial
 			}
-			r.ID, r.Serial = w.ID, serial
-		}
+		})
 	}
 	rq.unlock()
 }
@@ -125,8 +131,10 @@ func TraceCompletions(t *trace.Writer) func(*queue.CQE) {
 			t.Tick()
 		}
 		serial := serials.Take(t)
-		r := t.Begin(serial, trace.Completion, e.QPN, e.SrcQPN)
-		r.ID, r.Op, r.Status, r.Length, r.Serial = e.ID, uint8(e.Opcode), uint8(e.Status), e.ByteLen, serial
+		t.Guard(func() {
+			r := t.Begin(serial, trace.Completion, e.QPN, e.SrcQPN)
+			r.ID, r.Op, r.Status, r.Length, r.Serial = e.ID, uint8(e.Opcode), uint8(e.Status), e.ByteLen, serial
+		})
 	}
 }
 

@@ -54,6 +54,9 @@ func Retire(addr string, t Traffic) { ledger(addr, 0, t) }
 func Retired(addr string) Traffic { return ledger(addr, os.O_CREATE, Traffic{}) }
 
 func ledger(addr string, create int, more Traffic) (sum Traffic) {
+	if fds.CheckFileSize(uint64(binary.Size(sum))) != nil {
+		return sum
+	}
 	update := func(path string) error {
 		f, err := os.OpenFile(path, os.O_RDWR|unix.O_NOFOLLOW|create, 0o600)
 		if err != nil {

@@ -1,5 +1,5 @@
 // Package trace records what a process does with its devices, in a file of fixed size that is
-// mapped, and so outlives a crash. docs/testing.md has the format, and package view reads it.
+// mapped, and so outlives a crash. docs/testing.md has the format, and "tcpverbs trace" reads it.
 package trace
 
 // The layout of a file: a header, a ring of notes and a ring of records.

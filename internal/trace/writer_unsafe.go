@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"regexp"
+	"runtime/debug"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -13,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
 )
 
@@ -28,6 +30,8 @@ var _ [FileSize]byte = [unsafe.Sizeof(file{})]byte{}
 // Writer adds to this process's file. It is safe for concurrent use. A nil Writer takes notes, and drops them.
 type Writer struct {
 	file           *file
+	path           string
+	abandon        sync.Once
 	notes, records atomic.Uint64
 	now            atomic.Int64
 }
@@ -55,6 +59,9 @@ func Open(name string) (w *Writer, err error) {
 func create(name string) (*Writer, error) {
 	host, _ := os.Hostname()
 	first := fmt.Sprintf("%s.%s.%d", name, strings.ReplaceAll(host, "/", "_"), os.Getpid())
+	if err := fds.CheckFileSize(FileSize); err != nil {
+		return nil, &os.PathError{Op: "create", Path: first, Err: err}
+	}
 	fd, path, err := -1, first, error(unix.EEXIST)
 	for i := 1; errors.Is(err, unix.EEXIST); i++ {
 		if i > 1 {
@@ -66,7 +73,7 @@ func create(name string) (*Writer, error) {
 		return nil, &os.PathError{Op: "create", Path: path, Err: err}
 	}
 	defer unix.Close(fd)
-	// A store to a hole would end the process once the disk is full.
+	// A store to a hole would fault once the disk is full.
 	var mapped []byte
 	zeros := make([]byte, 64<<10)
 	for done, n := 0, 0; done < FileSize && err == nil; done += n {
@@ -81,12 +88,40 @@ func create(name string) (*Writer, error) {
 	}
 	_ = unix.Madvise(mapped, unix.MADV_POPULATE_WRITE) // or else each page faults once
 	f := (*file)(unsafe.Pointer(&mapped[0]))
+	w := &Writer{file: f, path: path}
 	command, _ := os.ReadFile("/proc/self/comm")
-	f.PID = uint64(os.Getpid())
-	copy(f.Host[:], host)
-	copy(f.Command[:], strings.TrimSpace(string(command)))
-	copy(f.Magic[:], Magic)
-	return &Writer{file: f}, nil
+	w.Guard(func() {
+		f.PID = uint64(os.Getpid())
+		copy(f.Host[:], host)
+		copy(f.Command[:], strings.TrimSpace(string(command)))
+		copy(f.Magic[:], Magic)
+	})
+	return w, nil
+}
+
+// Guard calls store, which writes entries and takes no lock. Should the file have been cut short, or its disk
+// have failed, store is left at that point. The trace then ends, and the program goes on.
+func (w *Writer) Guard(store func()) {
+	stored := false
+	defer w.endGuard(debug.SetPanicOnFault(true), &stored)
+	store()
+	stored = true
+}
+
+func (w *Writer) endGuard(before bool, stored *bool) {
+	debug.SetPanicOnFault(before)
+	if *stored {
+		return
+	}
+	why := recover()
+	if _, isFault := why.(interface{ Addr() uintptr }); !isFault {
+		panic(why)
+	}
+	w.abandon.Do(func() {
+		// If this fails, each later store faults in its turn.
+		_, _ = unix.MmapPtr(-1, 0, unsafe.Pointer(w.file), FileSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_FIXED)
+		diag.New(diag.Error).Errorf("the trace ends here: %s was cut short, or its disk is full or failing", w.path)
+	})
 }
 
 var clockStart = time.Now()
@@ -108,10 +143,12 @@ func (w *Writer) Notef(format string, args ...any) {
 	text := keys().ReplaceAllString(fmt.Sprintf(format, args...), "$1..$2")
 	w.Tick()
 	serial := w.notes.Add(1)
-	n := &w.file.notes[serial%Notes]
-	n.Stamp = Stamp{Time: w.now.Load()}
-	clear(n.Text[copy(n.Text[:], text):])
-	n.Serial = serial
+	w.Guard(func() {
+		n := &w.file.notes[serial%Notes]
+		n.Stamp = Stamp{Time: w.now.Load()}
+		clear(n.Text[copy(n.Text[:], text):])
+		n.Serial = serial
+	})
 }
 
 // Reserve returns the first of the serial numbers for n records.
@@ -132,7 +169,7 @@ func (s *Stock) Take(w *Writer) uint64 {
 	return s.next - 1
 }
 
-// Begin returns the empty record of a serial number. The caller fills it in, and then sets its Serial.
+// Begin returns the empty record of a serial number. The caller, inside Guard, fills it in and then sets its Serial.
 func (w *Writer) Begin(serial uint64, kind Kind, qpn, peer uint32) *Record {
 	r := &w.file.records[serial%Records]
 	*r = Record{}
