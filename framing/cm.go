@@ -29,12 +29,30 @@ const (
 )
 
 const (
-	cmFixedLen = 76
-
 	cmFlagSRQ         = 1 << 0
 	cmFlagFlowControl = 1 << 1
 	cmFlagRouted      = 1 << 2
 )
+
+// cmFixed is the layout of a message before its private data, in network byte order.
+type cmFixed struct {
+	Type                               CMType
+	Space                              CMSpace
+	Reason                             uint16
+	QPN, PSN, QKey                     uint32
+	ResponderResources, InitiatorDepth uint8
+	RetryCount, RNRRetryCount          uint8
+	TrafficClass, Flags                uint8
+	PrivateDataLen, PathMTU            uint8
+	GID, Source, Destination           [16]byte
+	SourcePort, DestinationPort        uint16
+}
+
+// cmRoute is the layout of what follows the private data, in a routed message.
+type cmRoute struct {
+	Via   [16]byte
+	Token Token
+}
 
 // CMMessage is the payload of one frame of opcode [OpCM]. Fields that a
 // message's type has no use for are zero. docs/rdma-cm.md gives the exchange.
@@ -99,66 +117,49 @@ func (m *CMMessage) AppendBinary(b []byte) ([]byte, error) {
 	if err := m.check(); err != nil {
 		return b, err
 	}
-	var flags byte
+	f := cmFixed{
+		Type: m.Type, Space: m.Space, Reason: m.Reason, QPN: m.QPN, PSN: m.PSN, QKey: m.QKey,
+		ResponderResources: m.ResponderResources, InitiatorDepth: m.InitiatorDepth, RetryCount: m.RetryCount, RNRRetryCount: m.RNRRetryCount,
+		TrafficClass: m.TrafficClass, PrivateDataLen: uint8(len(m.PrivateData)), PathMTU: m.PathMTU, GID: m.GID.As16(),
+		Source: m.Source.Addr().As16(), SourcePort: m.Source.Port(), Destination: m.Destination.Addr().As16(), DestinationPort: m.Destination.Port(),
+	}
 	if m.SRQ {
-		flags |= cmFlagSRQ
+		f.Flags |= cmFlagSRQ
 	}
 	if m.FlowControl {
-		flags |= cmFlagFlowControl
+		f.Flags |= cmFlagFlowControl
 	}
-	var route []byte
-	if via := m.Via.As16(); m.Routed {
-		flags, route = flags|cmFlagRouted, append(via[:], m.Token[:]...)
+	if m.Routed {
+		f.Flags |= cmFlagRouted
 	}
-	b = append(b, byte(m.Type), byte(m.Space))
-	b = binary.BigEndian.AppendUint16(b, m.Reason)
-	b = binary.BigEndian.AppendUint32(b, m.QPN)
-	b = binary.BigEndian.AppendUint32(b, m.PSN)
-	b = binary.BigEndian.AppendUint32(b, m.QKey)
-	b = append(b, m.ResponderResources, m.InitiatorDepth, m.RetryCount, m.RNRRetryCount,
-		m.TrafficClass, flags, byte(len(m.PrivateData)), m.PathMTU)
-	for _, addr := range []netip.Addr{m.GID, m.Source.Addr(), m.Destination.Addr()} {
-		raw := addr.As16()
-		b = append(b, raw[:]...)
+	b, err := binary.Append(b, binary.BigEndian, &f)
+	b = append(b, m.PrivateData...)
+	if err != nil || !m.Routed {
+		return b, err
 	}
-	b = binary.BigEndian.AppendUint16(b, m.Source.Port())
-	b = binary.BigEndian.AppendUint16(b, m.Destination.Port())
-	return append(append(b, m.PrivateData...), route...), nil
+	return binary.Append(b, binary.BigEndian, &cmRoute{m.Via.As16(), m.Token})
 }
 
 // UnmarshalBinary decodes a frame's payload into m. It does not keep p, and
 // ignores bytes at its end, which later versions may use. An error
 // wraps [ErrMalformed].
 func (m *CMMessage) UnmarshalBinary(p []byte) error {
-	if len(p) < cmFixedLen || len(p) < cmFixedLen+int(p[22]) {
+	var f cmFixed
+	var route cmRoute
+	start, err := binary.Decode(p, binary.BigEndian, &f)
+	end, routed := start+int(f.PrivateDataLen), f.Flags&cmFlagRouted != 0
+	if routed && end <= len(p) {
+		_, err = binary.Decode(p[end:], binary.BigEndian, &route)
+	}
+	if err != nil || end > len(p) {
 		return malformed("a CM message cut short at %d bytes", len(p))
 	}
-	be := binary.BigEndian
 	*m = CMMessage{
-		Type:               CMType(p[0]),
-		Space:              CMSpace(p[1]),
-		Reason:             be.Uint16(p[2:]),
-		QPN:                be.Uint32(p[4:]),
-		PSN:                be.Uint32(p[8:]),
-		QKey:               be.Uint32(p[12:]),
-		ResponderResources: p[16],
-		InitiatorDepth:     p[17],
-		RetryCount:         p[18],
-		RNRRetryCount:      p[19],
-		TrafficClass:       p[20],
-		SRQ:                p[21]&cmFlagSRQ != 0,
-		FlowControl:        p[21]&cmFlagFlowControl != 0,
-		PathMTU:            p[23],
-		GID:                cmAddr(p[24:]),
-		Source:             netip.AddrPortFrom(cmAddr(p[40:]), be.Uint16(p[72:])),
-		Destination:        netip.AddrPortFrom(cmAddr(p[56:]), be.Uint16(p[74:])),
-		PrivateData:        append([]byte(nil), p[cmFixedLen:cmFixedLen+int(p[22])]...),
-	}
-	if route := p[cmFixedLen+int(p[22]):]; p[21]&cmFlagRouted != 0 {
-		if len(route) < 32 {
-			return malformed("a CM message cut short at %d bytes", len(p))
-		}
-		m.Routed, m.Via, m.Token = true, cmAddr(route), Token(route[16:])
+		Type: f.Type, Space: f.Space, Reason: f.Reason, QPN: f.QPN, PSN: f.PSN, QKey: f.QKey,
+		ResponderResources: f.ResponderResources, InitiatorDepth: f.InitiatorDepth, RetryCount: f.RetryCount, RNRRetryCount: f.RNRRetryCount,
+		TrafficClass: f.TrafficClass, SRQ: f.Flags&cmFlagSRQ != 0, FlowControl: f.Flags&cmFlagFlowControl != 0, PathMTU: f.PathMTU, GID: cmAddr(f.GID),
+		Source: netip.AddrPortFrom(cmAddr(f.Source), f.SourcePort), Destination: netip.AddrPortFrom(cmAddr(f.Destination), f.DestinationPort),
+		Routed: routed, Via: cmAddr(route.Via), Token: route.Token, PrivateData: append([]byte(nil), p[start:end]...),
 	}
 	if err := m.check(); err != nil {
 		return malformed("%v", err)
@@ -167,8 +168,8 @@ func (m *CMMessage) UnmarshalBinary(p []byte) error {
 }
 
 // cmAddr reads a 16-byte address. All zeros means none.
-func cmAddr(p []byte) netip.Addr {
-	addr := netip.AddrFrom16([16]byte(p)).Unmap()
+func cmAddr(p [16]byte) netip.Addr {
+	addr := netip.AddrFrom16(p).Unmap()
 	if addr.IsUnspecified() {
 		return netip.Addr{}
 	}
