@@ -73,7 +73,7 @@ func echo(c *Conn, g framing.Greeting) {
 	}
 }
 
-func serve(t *testing.T, h *host.Host, b *lobby, greetTime time.Duration) *Listener {
+func serve(t *testing.T, h *host.Host, b *pendingSet, greetTime time.Duration) *Listener {
 	t.Helper()
 	l, err := listen(h, netip.AddrPortFrom(h.Addr, 0), echo, b, greetTime)
 	require.NoError(t, err)
@@ -132,7 +132,7 @@ func TestKeyMismatchIsNamedAtBothEnds(t *testing.T) {
 	} {
 		server, log := newHost(t, "127.0.0.1", c.server)
 		client, _ := newHost(t, "127.0.0.1", c.client)
-		l := serve(t, server, newLobby(8), time.Hour)
+		l := serve(t, server, newPendingSet(8), time.Hour)
 		err := probe(t.Context(), client, l.Addr())
 		require.ErrorIs(t, err, ErrKey)
 		require.ErrorContains(t, err, c.clientSays)

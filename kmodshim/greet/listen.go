@@ -27,7 +27,7 @@ type Listener struct {
 	socket    *fds.Socket
 	addr      netip.AddrPort
 	handle    func(*Conn, framing.Greeting)
-	lobby     *lobby
+	pending   *pendingSet
 	greetTime time.Duration
 	stopped   chan struct{} // closed when accept has returned
 }
@@ -39,15 +39,15 @@ type Listener struct {
 // other greeting, handle runs on a goroutine of its own and owns the Conn, which
 // has no deadline.
 func Listen(h *host.Host, at netip.AddrPort, handle func(*Conn, framing.Greeting)) (*Listener, error) {
-	return listen(h, at, handle, processLobby(), max(minGreetTime, h.Settings.Timeout))
+	return listen(h, at, handle, processPending(), max(minGreetTime, h.Settings.Timeout))
 }
 
-func listen(h *host.Host, at netip.AddrPort, handle func(*Conn, framing.Greeting), lobby *lobby, greetTime time.Duration) (*Listener, error) {
+func listen(h *host.Host, at netip.AddrPort, handle func(*Conn, framing.Greeting), pending *pendingSet, greetTime time.Duration) (*Listener, error) {
 	socket, err := tcpbind.Listen(netip.AddrPortFrom(scoped(h, at.Addr()), at.Port()), h.Options())
 	if err != nil {
 		return nil, fmt.Errorf("listen at %s: %w", at, err)
 	}
-	l := &Listener{host: h, socket: socket, handle: handle, lobby: lobby, greetTime: greetTime, stopped: make(chan struct{})}
+	l := &Listener{host: h, socket: socket, handle: handle, pending: pending, greetTime: greetTime, stopped: make(chan struct{})}
 	_ = socket.Control(func(fd int) error {
 		l.addr = tcpbind.LocalAddr(fd)
 		return nil
@@ -64,7 +64,7 @@ func (l *Listener) Addr() netip.AddrPort { return l.addr }
 func (l *Listener) Close() error {
 	err := l.socket.Close()
 	<-l.stopped
-	l.lobby.dismiss(l)
+	l.pending.abortAll(l)
 	return err
 }
 
@@ -77,21 +77,21 @@ func (l *Listener) accept() {
 			return
 		}
 		if err != nil {
-			l.endure(err, !starved)
+			l.backOff(err, !starved)
 			starved = true
 			continue
 		}
 		starved = false
 		c := &Conn{socket: socket, peer: peer, key: l.host.Key}
-		if seat := l.seat(c); seat != nil {
-			go l.serve(seat)
+		if s := l.enter(c); s != nil {
+			go l.serve(s)
 		}
 	}
 }
 
-// endure waits out a failed accept, which means a shortage of descriptors or
+// backOff waits out a failed accept, which means a shortage of descriptors or
 // memory. Meanwhile callers wait in the kernel's backlog.
-func (l *Listener) endure(err error, first bool) {
+func (l *Listener) backOff(err error, first bool) {
 	if first {
 		hint := ""
 		if errors.Is(err, unix.EMFILE) {
@@ -99,31 +99,31 @@ func (l *Listener) endure(err error, first bool) {
 		}
 		l.host.Log.Warnf("cannot accept a connection at %s: %v%s", l.addr, err, hint)
 	}
-	if !l.lobby.evictOverdue() {
+	if !l.pending.evictOverdue() {
 		time.Sleep(retryPause)
 	}
 }
 
-// seat waits for room in the lobby. If l closes first, it closes c and returns nil.
-func (l *Listener) seat(c *Conn) *seat {
+// enter waits for room among the pending connections. If l closes first, it closes c and returns nil.
+func (l *Listener) enter(c *Conn) *pendingConn {
 	for {
-		if s := l.lobby.enter(l, c); s != nil {
+		if s := l.pending.enter(l, c); s != nil {
 			return s
 		}
 		if l.socket.Control(func(int) error { return nil }) != nil {
 			_ = c.Close()
 			return nil
 		}
-		if !l.lobby.evictOverdue() {
+		if !l.pending.evictOverdue() {
 			time.Sleep(retryPause)
 		}
 	}
 }
 
-func (l *Listener) serve(s *seat) {
+func (l *Listener) serve(s *pendingConn) {
 	c := s.conn
 	g, err := l.awaitGreeting(c)
-	if !l.lobby.leave(s) {
+	if !l.pending.leave(s) {
 		return // thrown out, and closed
 	}
 	switch {

@@ -33,7 +33,7 @@ func awaitEnd(t *testing.T, c net.Conn) {
 func TestTimeToGreetIsLimited(t *testing.T) {
 	const greetTime = 500 * time.Millisecond
 	h, _ := newHost(t, "127.0.0.1", nil)
-	l := serve(t, h, newLobby(8), greetTime)
+	l := serve(t, h, newPendingSet(8), greetTime)
 
 	greeted, err := Dial(t.Context(), h, l.Addr(), h.Options())
 	require.NoError(t, err)
@@ -49,9 +49,9 @@ func TestTimeToGreetIsLimited(t *testing.T) {
 	require.NoError(t, err, "the limit must end with the greeting")
 }
 
-func TestFullLobbyMakesRoom(t *testing.T) {
+func TestFullPendingSetMakesRoom(t *testing.T) {
 	h, log := newHost(t, "127.0.0.1", nil)
-	l := serve(t, h, newLobby(16), time.Hour)
+	l := serve(t, h, newPendingSet(16), time.Hour)
 	var callers []net.Conn
 	for range 48 {
 		callers = append(callers, silentCaller(t, l))
@@ -66,12 +66,12 @@ func TestFullLobbyMakesRoom(t *testing.T) {
 	for _, c := range callers[32:] {
 		awaitEnd(t, c)
 	}
-	assert.Zero(t, l.lobby.seats.Len())
+	assert.Zero(t, l.pending.conns.Len())
 }
 
 func TestThousandRanksStartAtOnce(t *testing.T) {
 	h, _ := newHost(t, "127.0.0.1", newKey(t))
-	l := serve(t, h, newLobby(maxUngreeted), testenv.Patience)
+	l := serve(t, h, newPendingSet(maxUngreeted), testenv.Patience)
 	var wg sync.WaitGroup
 	for range 1000 {
 		wg.Go(func() { assert.NoError(t, probe(t.Context(), h, l.Addr())) })
