@@ -76,6 +76,16 @@ var cmDialler = testenv.NewRole("cm-dialler", func(args []string) error {
 	return nil
 })
 
+// cmCrowd ADDRESS starts to dial every few milliseconds, for ever, and prints how each ends. The listener refuses them.
+var cmCrowd = testenv.NewRole("cm-crowd", func(args []string) error {
+	pd := must(must(provider.Open()).AllocPD())
+	for ; ; time.Sleep(20 * time.Millisecond) {
+		go func() {
+			fmt.Println(second(pd.Dial(context.Background(), args[0]+":4000", provider.ConnAttr{PrivateData: []byte(refused)})))
+		}()
+	}
+})
+
 type cmHosts struct {
 	t        *testing.T
 	a, b     *testenv.Host
@@ -124,6 +134,20 @@ func TestCMWaitsForAStoppedListener(t *testing.T) {
 	drop(c.a, everything)
 	assert.Equal(t, 1, dialler.Wait())
 	assert.Contains(t, dialler.Output(), "did not answer in time")
+}
+
+func TestCMWaitsOutCongestion(t *testing.T) {
+	t.Parallel()
+	const silent = "did not answer in time"
+	c := newCMHosts(t, "TCPVERBS_TIMEOUT=2s")
+	drop(c.a, lossy)
+	drop(c.b, lossy)
+	crowd := c.b.Start(c.b.Role(c.env, cmCrowd, c.a.Addr.String()))
+	time.Sleep(8 * time.Second)
+	require.Contains(t, crowd.Output(), "with reason 28")
+	require.NotContains(t, crowd.Output(), silent)
+	drop(c.a, everything)
+	crowd.WaitOutput(silent)
 }
 
 // Both listeners' first choice is one TCP port, and the one that has it is stopped.

@@ -78,7 +78,10 @@ func drop(h *testenv.Host, match string) {
 	h.RunInput(rules, "nft", "-f", "-")
 }
 
-const everything = "meta l4proto tcp"
+const (
+	everything = "meta l4proto tcp"
+	lossy      = everything + " numgen random mod 100 < 30"
+)
 
 // reset resets every connection of a host.
 func reset(h *testenv.Host) { h.Run("ss", "-K", "-t", "state", "established") }

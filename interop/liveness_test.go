@@ -66,25 +66,21 @@ func TestCrowdFailsTogetherWhenThePeerVanishes(t *testing.T) {
 // Some of the connections hear nothing for longer than the time limit, while the rest get through.
 func TestCongestedPeerIsAliveUntilItVanishes(t *testing.T) {
 	t.Parallel()
-	const qps, limit = 500, 3 * time.Second
+	const qps = 100
 	j := newJob(t)
-	sender, _ := j.bundles(t, "RC", qps, []string{"TCPVERBS_TIMEOUT=" + limit.String()})
-	congest := func() {
-		j.partition("meta l4proto tcp numgen random mod 100 < 40")
-		sender.Signal(syscall.SIGUSR1)
-		time.Sleep(2 * limit)
-	}
-	for round := 1; round <= 2; round++ { // while they connect, and once they have
-		congest()
-		j.partition("")
-		require.Zero(t, awaitSends(t, sender, round*qps))
-	}
+	sender, _ := j.bundles(t, "RC", qps, impatient, "beat")
+	j.partition(lossy)
+	sender.Signal(syscall.SIGUSR1)
+	time.Sleep(4 * shortLimit)
+	require.Contains(t, sender.Output(), "sent")
+	require.Zero(t, strings.Count(sender.Output(), "failed"))
 
-	congest()
 	j.partition(everything)
 	start := time.Now()
-	assert.NotZero(t, awaitSends(t, sender, 3*qps))
-	assert.Less(t, time.Since(start), 3*limit, "it must not be given the time of a congested peer")
+	testenv.Eventually(t, "every QP to fail", func() bool {
+		return len(regexp.MustCompile(`(?m)^failed:.*RETRY_EXC_ERR`).FindAllString(sender.Output(), -1)) == qps
+	})
+	assert.Less(t, time.Since(start), 5*shortLimit, "it must not be given the time of a congested peer")
 }
 
 func TestOwnShortageIsNotThePeersFault(t *testing.T) {

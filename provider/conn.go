@@ -196,7 +196,8 @@ func (c *Conn) finish(pd *PD, err error) error {
 		err = pd.dev.create(&c.life, kindConn, nil, func() (func() error, error) { return always(c.hangUp), nil })
 	}
 	if err != nil {
-		if c.id.Close(); c.QP != nil {
+		c.id.Close()
+		if c.QP != nil {
 			_ = c.QP.Close()
 		}
 		return err

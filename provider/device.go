@@ -99,7 +99,7 @@ func OpenDevice(name string, opts ...Option) (*Device, error) {
 	for k := range d.objects {
 		d.objects[k] = map[*object]struct{}{}
 	}
-	d.manager = cm.New(hosts[i:i+1], kmodshim.QPs{})
+	d.manager = kmodshim.NewManager(hosts[i:i+1])
 	d.unregister = stat.Register(statSource{d})
 	_ = d.traced(nil, "ibv_open_device(%s) addr=%v", h.Name, h.Addr)
 	if h.Settings.Strict {

@@ -31,7 +31,8 @@ func (id *ID) message(kind framing.CMType, p Params) (framing.CMMessage, error) 
 		Type: kind, Space: id.space, QPN: p.QPN & (1<<24 - 1), TrafficClass: id.tos,
 		PrivateData: append([]byte(nil), p.PrivateData...),
 	}
-	if id.sign(&msg); kind == framing.CMRequest {
+	id.sign(&msg)
+	if kind == framing.CMRequest {
 		msg.Source, msg.Destination = id.local, id.remote
 	}
 	if id.space == framing.CMSpaceUDP {
@@ -58,8 +59,8 @@ func sendable(msg framing.CMMessage) error {
 // Connect sends a request along the resolved route. The answer is an event:
 // ConnectResponse, or Established in the UDP port space; Rejected; Unreachable.
 func (id *ID) Connect(p Params) error {
-	id.m.mu.Lock()
-	defer id.m.unlock()
+	id.m.Lock()
+	defer id.m.Unlock()
 	if id.stage != routeResolved {
 		return id.wrongStage("connect")
 	}
@@ -68,54 +69,60 @@ func (id *ID) Connect(p Params) error {
 		return err
 	}
 	id.stage = connecting
-	id.claim.fold()
-	id.session = startActive(id, request)
+	id.claim.Compact()
+	c := &Conn{machine: newActive(request), id: id, peer: plain(id.remote.Addr()), timed: closed}
+	id.conn = c
+	c.injectIntoRequest()
+	if c.open() {
+		c.channel = id.m.carrier.Connect(c, request)
+	}
+	c.sync()
 	return nil
 }
 
 // drive applies one of the program's calls to the ID's machine.
-func (id *ID) drive(verb string, call func(*session) error) error {
-	id.m.mu.Lock()
-	defer id.m.unlock()
+func (id *ID) drive(verb string, call func(*Conn) error) error {
+	id.m.Lock()
+	defer id.m.Unlock()
 	if id.stage != connecting {
 		// Programs disconnect whatever they have when they clean up.
 		return fault.Limit(syscall.EINVAL, "cannot %s: the id has no connection", verb)
 	}
-	defer id.session.sync()
-	return call(id.session)
+	defer id.conn.sync()
+	return call(id.conn)
 }
 
 // Accept answers a ConnectRequest. The QP should be in RTS. Established follows,
 // but not in the UDP port space.
 func (id *ID) Accept(p Params) error {
-	return id.drive("accept", func(s *session) error {
-		if s.dialled() {
-			return s.wrongPhase("accept")
+	return id.drive("accept", func(c *Conn) error {
+		if c.dialled() {
+			return c.wrongPhase("accept")
 		}
 		reply, err := id.message(framing.CMReply, p)
 		if err != nil {
 			return err
 		}
-		if s.phase == asked {
-			id.passToken(reply.QPN, s.theirs.QPN) // before the reply leaves, which is also after the lock
+		if c.phase == asked {
+			id.passToken(reply.QPN, c.theirs.QPN) // before the reply leaves, which is also after the lock
 		}
-		return s.accept(reply)
+		return c.accept(reply)
 	})
 }
 
 // Establish answers a ConnectResponse, once the QP is in RTS.
-func (id *ID) Establish() error { return id.drive("establish", (*session).establish) }
+func (id *ID) Establish() error { return id.drive("establish", (*Conn).establish) }
 
 // Notify raises Established on an accepted ID whose QP has had data.
-func (id *ID) Notify() error { return id.drive("establish", (*session).notify) }
+func (id *ID) Notify() error { return id.drive("establish", (*Conn).notify) }
 
 // Reject refuses a ConnectRequest or a ConnectResponse.
 func (id *ID) Reject(reason uint16, privateData []byte) error {
-	return id.drive("reject", func(s *session) error {
+	return id.drive("reject", func(c *Conn) error {
 		if err := sendable(framing.CMMessage{Type: framing.CMReject, Space: id.space, PrivateData: privateData}); err != nil {
 			return err
 		}
-		return s.reject(reason, append([]byte(nil), privateData...))
+		return c.reject(reason, append([]byte(nil), privateData...))
 	})
 }
 
@@ -123,24 +130,24 @@ func (id *ID) Reject(reason uint16, privateData []byte) error {
 // calls there are, and then TimewaitExit.
 func (id *ID) Disconnect() error {
 	id.settle(false)
-	return id.drive("disconnect", func(s *session) error {
-		s.disconnect()
+	return id.drive("disconnect", func(c *Conn) error {
+		c.disconnect()
 		return nil
 	})
 }
 
-// settle brings the acknowledgements of the ID's QP up to date. They travel on
-// another stream, and a disconnect that overtook one would fail a request that
+// settle brings the acknowledgements of the ID's QP up to date. They travel apart
+// from the messages here, and a disconnect that overtook one would fail a request that
 // has succeeded. The caller must not hold the manager's lock.
 func (id *ID) settle(peerLeaves bool) {
-	id.m.mu.Lock()
-	s := id.session
-	live := s != nil && (s.phase == accepted || s.phase == established || s.phase == disconnecting)
+	id.m.Lock()
+	c := id.conn
+	live := c != nil && (c.phase == accepted || c.phase == established || c.phase == disconnecting)
 	var qpn uint32
 	if live {
-		qpn = s.ours.QPN
+		qpn = c.ours.QPN
 	}
-	id.m.unlock()
+	id.m.Unlock()
 	if live {
 		id.m.qps.Settle(id.dev.Addr, qpn, peerLeaves)
 	}
@@ -148,30 +155,30 @@ func (id *ID) settle(peerLeaves bool) {
 
 // QPAttr returns the attributes that take the ID's QP to a state.
 func (id *ID) QPAttr(state verbs.QPState) (verbs.QPAttr, verbs.QPAttrMask, error) {
-	id.m.mu.Lock()
-	defer id.m.unlock()
+	id.m.Lock()
+	defer id.m.Unlock()
 	const initial = verbs.AttrState | verbs.AttrPKeyIndex | verbs.AttrPort
-	attr, s := verbs.QPAttr{State: state, Port: 1}, id.session
+	attr, c := verbs.QPAttr{State: state, Port: 1}, id.conn
 	switch {
 	case !id.attached:
 		return attr, 0, fault.Invalid("the id has no device: bind it to the device's address, or resolve one")
 	case id.space == framing.CMSpaceUDP:
 		attr.QKey = UDQKey
 		return attr, initial | verbs.AttrQKey, nil
-	case state == verbs.StateInit && (s == nil || s.theirs.Type == 0):
+	case state == verbs.StateInit && (c == nil || c.theirs.Type == 0):
 		return attr, initial | verbs.AttrAccess, nil
-	case s == nil || s.theirs.Type == 0:
+	case c == nil || c.theirs.Type == 0:
 		return attr, 0, fault.Invalid("no attributes for %v: the peer has not been heard from", state)
 	}
 
 	// The Reply has the last word on depths. Until there is one, the Request's stand.
-	serve, issue := s.theirs.InitiatorDepth, s.theirs.ResponderResources
-	request := s.theirs
-	switch s.ours.Type {
+	serve, issue := c.theirs.InitiatorDepth, c.theirs.ResponderResources
+	request := c.theirs
+	switch c.ours.Type {
 	case framing.CMReply:
-		serve, issue = s.ours.ResponderResources, s.ours.InitiatorDepth
+		serve, issue = c.ours.ResponderResources, c.ours.InitiatorDepth
 	case framing.CMRequest:
-		request = s.ours
+		request = c.ours
 	}
 	switch state {
 	case verbs.StateInit:
@@ -181,15 +188,16 @@ func (id *ID) QPAttr(state verbs.QPState) (verbs.QPAttr, verbs.QPAttrMask, error
 		}
 		return attr, initial | verbs.AttrAccess, nil
 	case verbs.StateRTR:
-		attr.AH, attr.PathMTU, attr.DestQPN, attr.RQPSN = id.path(), id.dev.ActiveMTU(), s.theirs.QPN, s.theirs.PSN
-		if attr.MaxDestRdAtomic = min(serve, framing.MaxReads); s.theirs.PathMTU != 0 {
-			attr.PathMTU = min(attr.PathMTU, verbs.MTU(s.theirs.PathMTU))
+		attr.AH, attr.PathMTU, attr.DestQPN, attr.RQPSN = id.path(), id.dev.ActiveMTU(), c.theirs.QPN, c.theirs.PSN
+		attr.MaxDestRdAtomic = min(serve, framing.MaxReads)
+		if c.theirs.PathMTU != 0 {
+			attr.PathMTU = min(attr.PathMTU, verbs.MTU(c.theirs.PathMTU))
 		}
 		return attr, verbs.AttrState | verbs.AttrAH | verbs.AttrPathMTU | verbs.AttrDestQPN | verbs.AttrRQPSN |
 			verbs.AttrMaxDestRdAtomic | verbs.AttrMinRNRTimer, nil
 	case verbs.StateRTS:
 		attr.SQPSN, attr.Timeout, attr.MaxRdAtomic = id.psn, id.ackTimeout, min(issue, framing.MaxReads)
-		attr.RetryCount, attr.RNRRetry = request.RetryCount, s.theirs.RNRRetryCount
+		attr.RetryCount, attr.RNRRetry = request.RetryCount, c.theirs.RNRRetryCount
 		return attr, verbs.AttrState | verbs.AttrSQPSN | verbs.AttrTimeout | verbs.AttrRetryCount | verbs.AttrRNRRetry |
 			verbs.AttrMaxRdAtomic, nil
 	}

@@ -16,35 +16,35 @@ func injected(t EventType) Event {
 	return Event{Type: t, Status: errnoStatus(syscall.ETIMEDOUT), Cause: errInjected}
 }
 
-// injectIntoRequest may end a session before it dials.
-func (s *session) injectIntoRequest() {
-	switch faults := s.id.m.host.Faults; {
+// injectIntoRequest may end a connection before its request is sent.
+func (c *Conn) injectIntoRequest() {
+	switch faults := c.id.m.Host.Faults; {
 	case faults.Fails("cm_reject"):
-		s.lose(errPeerGone)
+		c.lose(ErrPeerGone)
 	case faults.Fails("cm_unreachable"):
-		s.end(injected(Unreachable))
+		c.end(injected(Unreachable))
 	case faults.Fails("cm_connect_error"):
-		s.end(injected(ConnectError))
+		c.end(injected(ConnectError))
 	}
 }
 
 // injectIntoConnection follows the making of one.
-func (s *session) injectIntoConnection() {
-	faults := s.id.m.host.Faults
+func (c *Conn) injectIntoConnection() {
+	faults := c.id.m.Host.Faults
 	if faults.Fails("cm_addr_change") {
-		s.id.raise(Event{Type: AddrChange})
+		c.id.raise(Event{Type: AddrChange})
 	}
 	if faults.Fails("cm_device_removal") {
-		s.id.raise(Event{Type: DeviceRemoval})
+		c.id.raise(Event{Type: DeviceRemoval})
 	}
 	if faults.Fails("cm_disconnect") {
-		go s.id.Disconnect() //nolint:errcheck // the program may have been quicker
+		go c.id.Disconnect() //nolint:errcheck // the program may have been quicker
 	}
 }
 
 // JoinEvent returns what follows a join of the group at path.
 func (id *ID) JoinEvent(path verbs.AHAttr) Event {
-	if id.m.host.Faults.Fails("cm_multicast_error") {
+	if id.m.Host.Faults.Fails("cm_multicast_error") {
 		return injected(MulticastError)
 	}
 	return Event{Type: MulticastJoin, Peer: framing.CMMessage{QPN: verbs.MulticastQPN, QKey: UDQKey}, Path: path}

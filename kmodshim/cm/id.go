@@ -9,6 +9,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
 	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/kmodshim/cm/ports"
 )
 
 // stage is how far an ID has come. A connection's own progress is its phase.
@@ -42,7 +43,7 @@ type ID struct {
 	local, remote netip.AddrPort // as the program gave them, so perhaps IPv4-mapped
 	dev           *host.Host
 	attached      bool // it belongs to the device, so it may have a QP
-	claim         *claim
+	claim         *ports.Claim
 
 	reuseAddr         bool
 	afOnly, afOnlySet bool
@@ -50,12 +51,10 @@ type ID struct {
 	tosSet            bool
 	ackTimeout        uint8
 
-	acceptor *acceptor // of a listener
-	waiting  quota     // a listener's requests that the program has yet to see
-	wasFull  bool      // it has logged that it has no room for more
+	stopListening func()
 
-	session *session
-	origin  *ID // the listener whose quota this request counts against
+	conn   *Conn
+	origin *Listener // whose quota this request counts against
 }
 
 // Space returns the ID's port space.
@@ -67,15 +66,15 @@ func (id *ID) wrongStage(verb string) error {
 
 // SetTOS sets the IP traffic class of the connection, at both ends.
 func (id *ID) SetTOS(tos uint8) {
-	id.m.mu.Lock()
-	defer id.m.unlock()
+	id.m.Lock()
+	defer id.m.Unlock()
 	id.tos, id.tosSet = tos, true
 }
 
 // SetAckTimeout sets the timeout attribute of the connection's QP.
 func (id *ID) SetAckTimeout(timeout uint8) error {
-	id.m.mu.Lock()
-	defer id.m.unlock()
+	id.m.Lock()
+	defer id.m.Unlock()
 	if id.space != framing.CMSpaceTCP || timeout > 31 {
 		return fault.Invalid("ACK timeout %d: it is for connected QPs, and at most 31", timeout)
 	}
@@ -86,8 +85,8 @@ func (id *ID) SetAckTimeout(timeout uint8) error {
 // SetReuseAddr lets the ID share its address and port with others that allow
 // it, until one of them listens.
 func (id *ID) SetReuseAddr(on bool) error {
-	id.m.mu.Lock()
-	defer id.m.unlock()
+	id.m.Lock()
+	defer id.m.Unlock()
 	if id.stage != unbound && (!on || id.stage == listening) {
 		return fault.Invalid("REUSEADDR must be set before the id is bound")
 	}
@@ -97,15 +96,15 @@ func (id *ID) SetReuseAddr(on bool) error {
 
 // SetAFOnly says whether a wildcard address stands for its own family alone.
 func (id *ID) SetAFOnly(on bool) error {
-	id.m.mu.Lock()
-	defer id.m.unlock()
+	id.m.Lock()
+	defer id.m.Unlock()
 	if id.stage > bound {
 		return fault.Invalid("AFONLY must be set before the id listens or resolves an address")
 	}
 	was, wasSet := id.afOnly, id.afOnlySet
 	id.afOnly, id.afOnlySet = on, true
 	if id.stage == bound && on != was && isWildcard(id.local.Addr()) {
-		if err := id.claim.change(id.wanted(id.local.Addr()), id.claim.shared); err != nil {
+		if err := id.claim.Change(id.wanted(id.local.Addr()), id.claim.Shared); err != nil {
 			id.afOnly, id.afOnlySet = was, wasSet
 			return err
 		}
@@ -116,13 +115,13 @@ func (id *ID) SetAFOnly(on bool) error {
 // Bind gives the ID a local address, which may be a wildcard, and a port. Port 0
 // takes a free one.
 func (id *ID) Bind(addr netip.AddrPort) error {
-	id.m.mu.Lock()
-	defer id.m.unlock()
+	id.m.Lock()
+	defer id.m.Unlock()
 	return id.bind(addr)
 }
 
 func (id *ID) bind(at netip.AddrPort) error {
-	h, addr := id.m.host, plain(at.Addr())
+	h, addr := id.m.Host, plain(at.Addr())
 	if !isWildcard(addr) && !h.IsLocal(addr) {
 		h.Refresh() // it may be new
 	}
@@ -136,12 +135,12 @@ func (id *ID) bind(at netip.AddrPort) error {
 	if !id.afOnlySet {
 		id.afOnly = addr.Is4() || isWildcard(addr) && bindV6Only()
 	}
-	c, err := id.m.ports.claim(id.space, id.wanted(addr), at.Port(), id.reuseAddr)
+	c, err := id.m.ports.Claim(id.space, id.wanted(addr), at.Port(), id.reuseAddr)
 	if err != nil {
 		return err
 	}
 	id.stage, id.claim = bound, c
-	id.place(netip.AddrPortFrom(at.Addr(), c.port))
+	id.place(netip.AddrPortFrom(at.Addr(), c.Port))
 	// libfabric would offer its peers a loopback address that had a device.
 	id.attached = !isWildcard(addr) && (!addr.IsLoopback() || id.dev.Addr.IsLoopback())
 	return nil
@@ -168,14 +167,14 @@ func isWildcard(addr netip.Addr) bool { return plain(addr).IsUnspecified() }
 // Seen records that the program has been handed this ID's ConnectRequest, which
 // makes room for another.
 func (id *ID) Seen() {
-	id.m.mu.Lock()
-	defer id.m.unlock()
+	id.m.Lock()
+	defer id.m.Unlock()
 	id.seen()
 }
 
 func (id *ID) seen() {
 	if id.origin != nil {
-		id.origin.waiting.give(id.session.key.peer)
+		id.origin.waiting.Give(id.conn.peer)
 		id.origin = nil
 	}
 }
@@ -185,8 +184,8 @@ func (id *ID) seen() {
 // IDs that it spawned alone.
 func (id *ID) Close() {
 	id.settle(false)
-	id.m.mu.Lock()
-	defer id.m.unlock()
+	id.m.Lock()
+	defer id.m.Unlock()
 	if id.stage == destroyed {
 		return
 	}
@@ -194,20 +193,21 @@ func (id *ID) Close() {
 	delete(id.m.placed, id)
 	id.seen()
 	if id.claim != nil {
-		id.claim.release()
+		id.claim.Release()
 	}
-	if id.acceptor != nil {
-		id.acceptor.removeListener(id)
+	if id.stopListening != nil {
+		id.stopListening()
 	}
-	if id.session != nil {
-		id.session.leave()
+	if id.conn != nil {
+		id.conn.leave()
 	}
 }
 
 func (id *ID) raise(e Event) {
 	if id.stage != destroyed {
-		if e.ID = id; id.m.host.Trace != nil {
-			id.m.host.Trace.Notef("rdma_cm event %v status=%d local=%v remote=%v", e.Type, e.Status, id.local, id.remote)
+		e.ID = id
+		if id.m.Host.Trace != nil {
+			id.m.Host.Trace.Notef("rdma_cm event %v status=%d local=%v remote=%v", e.Type, e.Status, id.local, id.remote)
 		}
 		id.handle(e)
 	}

@@ -3,29 +3,13 @@ package cm
 import (
 	"errors"
 	"net/netip"
-	"slices"
-	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/settings"
 )
 
-// maxCandidates is how many TCP ports a CM port may be found at.
-const maxCandidates = 16
-
-// candidates returns the TCP ports of a CM port, in the order in which both a
-// listener and a dialler try them. They are spread over the range, so that
-// neighbouring CM ports do not crowd each other out.
-func candidates(r settings.PortRange, space framing.CMSpace, port uint16) []uint16 {
-	size := r.Len()
-	step := max(1, (size-1)/maxCandidates)
-	ports := make([]uint16, min(size, maxCandidates))
-	for i := range ports {
-		ports[i] = r.First + uint16((int(port)+int(space)+i*step)%size)
-	}
-	return ports
-}
+// ErrBusy means that a request should be made again later.
+var ErrBusy = errors.New("the listener has too many requests waiting")
 
 // Listen raises a ConnectRequest for each request to the ID's address and port.
 // An unbound ID listens on a free port of the IPv4 wildcard.
@@ -33,8 +17,8 @@ func candidates(r settings.PortRange, space framing.CMSpace, port uint16) []uint
 // There is no backlog to set. Linux makes a dialler retry unseen when that is
 // full, so holding up to MaxWaiting requests differs only in being quicker.
 func (id *ID) Listen() error {
-	id.m.mu.Lock()
-	defer id.m.unlock()
+	id.m.Lock()
+	defer id.m.Unlock()
 	if id.stage == unbound {
 		if err := id.bind(netip.AddrPortFrom(netip.IPv4Unspecified(), 0)); err != nil {
 			return err
@@ -43,56 +27,74 @@ func (id *ID) Listen() error {
 	if id.stage != bound {
 		return fault.Invalid("cannot listen: the id has a peer, or is listening already")
 	}
-	wasShared := id.claim.shared
+	wasShared := id.claim.Shared
 	if wasShared {
-		if err := id.claim.change(id.claim.addrs, false); err != nil {
+		if err := id.claim.Change(id.claim.Addrs, false); err != nil {
 			return err
 		}
 	}
-	d, err := id.findAcceptor()
+	l := &Listener{Space: id.space, Addr: id.local, AFOnly: id.afOnly, id: id}
+	stop, err := id.m.carrier.Listen(l)
 	if err != nil {
-		_ = id.claim.change(id.claim.addrs, wasShared) // at worst it stays exclusive
+		_ = id.claim.Change(id.claim.Addrs, wasShared) // at worst it stays exclusive
 		return err
 	}
-	id.stage, id.acceptor = listening, d
-	d.addListener(id)
-	id.m.host.Log.Infof("rdma_cm: listening on %v, at TCP port %d", id.local, d.at.Port())
+	id.stage, id.stopListening = listening, stop
 	return nil
 }
 
-func (id *ID) findAcceptor() (*acceptor, error) {
-	h, addr := id.m.host, id.local.Addr().Unmap()
-	switch {
-	case !isWildcard(addr):
-	case h.Addr.IsLoopback() && len(id.m.devices) == 1:
-		addr = h.Addr // no other host could reach our QPs, so none is let in
-	case !id.afOnly:
-		addr = netip.IPv6Unspecified()
-	}
-	ports := candidates(h.CMPorts(), id.space, id.local.Port())
-	for _, port := range ports {
-		d, err := id.m.openAcceptor(netip.AddrPortFrom(addr, port))
-		if errors.Is(err, syscall.EAFNOSUPPORT) && isWildcard(addr) {
-			d, err = id.m.openAcceptor(netip.AddrPortFrom(netip.IPv4Unspecified(), port)) // the kernel has no IPv6
-		}
-		if !errors.Is(err, syscall.EADDRINUSE) {
-			return d, err
-		}
-	}
-	return nil, fault.New(syscall.EADDRINUSE, "rdma_cm port %d needs one of the TCP ports %v, and all are in use; widen TCPVERBS_PORTS", id.local.Port(), ports)
+// Listener is a listening ID as its carrier sees it. Its methods need the lock of [Shared].
+type Listener struct {
+	Space  framing.CMSpace
+	Addr   netip.AddrPort // as the program gave it
+	AFOnly bool           // a wildcard stands for its own family alone
+
+	id      *ID
+	waiting Quota // requests that the program has yet to see
+	wasFull bool  // it has logged that it has no room for more
 }
 
-// wants reports whether a request is for this listener.
-func (id *ID) wants(request framing.CMMessage) bool {
-	to := request.Destination.Addr()
-	return request.Space == id.space && request.Destination.Port() == id.local.Port() &&
-		(slices.Contains(id.claim.addrs, to) || slices.Contains(id.claim.addrs, wildcardOf(to)))
+// Wants reports whether a request is for this listener.
+func (l *Listener) Wants(request framing.CMMessage) bool {
+	return request.Space == l.Space && request.Destination.Port() == l.Addr.Port() && l.id.claim.Covers(request.Destination.Addr())
+}
+
+// Admit starts the connection of a new request that l wants, or fails with ErrBusy. The request's Source must
+// be the address that it came from, peer, unless both are this host's. A refusal may be sent on ch at once.
+func (l *Listener) Admit(request framing.CMMessage, peer netip.Addr, e Ends, ch Channel) (*Conn, error) {
+	m := l.id.m
+	if !l.waiting.Take(peer) {
+		if !l.wasFull {
+			l.wasFull = true
+			m.Host.Log.Warnf("rdma_cm: port %d has too many requests waiting; %v must wait until the program takes some", l.Addr.Port(), peer)
+		}
+		return nil, ErrBusy
+	}
+	id := l.spawn(request)
+	c := &Conn{machine: newPassive(request), id: id, channel: ch, peer: peer, ends: e, timed: closed}
+	id.conn = c
+	var reason uint16
+	if err := m.checkReach(e, peer); err != nil {
+		m.Host.Log.Warnf("rdma_cm: rejecting %v: %v", peer, err)
+		reason = ReasonInvalidGID
+	} else if m.Host.Faults.Fails("cm_reject") {
+		reason = ReasonConsumer
+	}
+	if reason != 0 {
+		id.seen()
+		delete(m.placed, id)
+		id.stage, c.events = destroyed, nil
+		_ = c.reject(reason, nil) // it has just been asked
+	}
+	c.sync()
+	return c, nil
 }
 
 // spawn returns the ID for a request to this listener.
-func (id *ID) spawn(request framing.CMMessage) *ID {
+func (l *Listener) spawn(request framing.CMMessage) *ID {
+	id := l.id
 	child := id.m.NewID(id.space, id.handle)
-	child.stage, child.attached, child.origin = connecting, true, id
+	child.stage, child.attached, child.origin = connecting, true, l
 	child.remote = request.Source
 	child.place(request.Destination)
 	child.ackTimeout, child.tos = id.ackTimeout, request.TrafficClass

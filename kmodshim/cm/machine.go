@@ -19,24 +19,17 @@ const (
 	accepted               // passive: waits for the peer to ready its QP
 	established
 	disconnecting // waits for the peer to agree
-	parting       // has had the last word, and waits for the peer to hang up
+	lastSent      // has sent its last message, and waits until the peer has it
 	timewait      // disconnected; TimewaitExit is yet to come
 	closed
 )
 
 var phaseNames = [...]string{
 	requested: "waiting for an answer", replied: "answered", asked: "requested", accepted: "accepted",
-	established: "established", disconnecting: "disconnecting", parting: "over", timewait: "disconnected", closed: "over",
+	established: "established", disconnecting: "disconnecting", lastSent: "over", timewait: "disconnected", closed: "over",
 }
 
 func (p phase) String() string { return phaseNames[p] }
-
-// Why a peer will not be heard from.
-var (
-	errNoListener = errors.New("nobody listens there")
-	errPeerGone   = errors.New("the peer has gone")
-	errSilent     = fault.New(syscall.ETIMEDOUT, "the peer did not answer in time")
-)
 
 // machine is one end of a connection, or of a datagram lookup. It has no
 // socket, lock or clock: its methods append to said and events, and its driver
@@ -44,10 +37,8 @@ var (
 type machine struct {
 	phase phase
 	space framing.CMSpace
-	// said is every message so far, three at most. A new stream carries all of
-	// them again, and the receiver skips those that it has heard.
 	said  []framing.CMMessage
-	heard int
+	heard int // messages
 	// ours and theirs are the Request and Reply, whichever way round. Each has
 	// Type 0 until it exists.
 	ours, theirs    framing.CMMessage
@@ -56,9 +47,7 @@ type machine struct {
 }
 
 func newActive(request framing.CMMessage) machine {
-	m := machine{phase: requested, space: request.Space, ours: request}
-	m.say(request)
-	return m
+	return machine{phase: requested, space: request.Space, ours: request}
 }
 
 func newPassive(request framing.CMMessage) machine {
@@ -76,8 +65,8 @@ func (m *machine) raise(e Event) { m.events = append(m.events, e) }
 
 func (m *machine) lookup() bool { return m.space == framing.CMSpaceUDP }
 
-// needsStream reports whether anything is left to say or hear.
-func (m *machine) needsStream() bool { return m.phase < timewait }
+// open reports whether anything is left to say or hear.
+func (m *machine) open() bool { return m.phase < timewait }
 
 func (m *machine) wrongPhase(verb string) error {
 	return fault.Invalid("cannot %s a connection that is %v", verb, m.phase)
@@ -90,7 +79,7 @@ func (m *machine) accept(reply framing.CMMessage) error {
 	}
 	m.ours, m.phase = reply, accepted
 	if m.lookup() {
-		m.phase = parting
+		m.phase = lastSent
 	}
 	m.say(reply)
 	return nil
@@ -128,7 +117,7 @@ func (m *machine) reject(reason uint16, data []byte) error {
 	if m.phase != asked && m.phase != replied && m.phase != accepted {
 		return m.wrongPhase("reject")
 	}
-	m.phase = parting
+	m.phase = lastSent
 	m.say(framing.CMMessage{Type: framing.CMReject, Reason: reason, PrivateData: data})
 	return nil
 }
@@ -147,10 +136,10 @@ func (m *machine) disconnect() {
 func (m *machine) abandon() {
 	switch m.phase {
 	case requested:
-		m.phase = parting
+		m.phase = lastSent
 		m.say(framing.CMMessage{Type: framing.CMReject, Reason: ReasonTimeout})
 	case asked, replied:
-		m.phase = parting
+		m.phase = lastSent
 		m.say(framing.CMMessage{Type: framing.CMReject, Reason: ReasonConsumer})
 	case timewait:
 		m.phase = closed
@@ -159,17 +148,18 @@ func (m *machine) abandon() {
 	}
 }
 
-// receive takes the peer's message number n. After an error the caller must
+// receive takes the peer's next message. After an error the caller must
 // call lose.
-func (m *machine) receive(n int, msg framing.CMMessage) error {
-	if n < m.heard || !m.needsStream() {
+func (m *machine) receive(msg framing.CMMessage) error {
+	if !m.open() {
 		return nil
 	}
-	if m.heard++; msg.Space != m.space || m.heard > maxMessages {
+	m.heard++
+	if msg.Space != m.space || m.heard > maxMessages {
 		return errors.New("message does not belong to this connection")
 	}
 	switch {
-	case m.phase == parting:
+	case m.phase == lastSent:
 		// It crossed our last word.
 		if msg.Type == framing.CMReject || msg.Type == framing.CMDisconnect {
 			m.phase = closed
@@ -211,13 +201,13 @@ func (m *machine) lose(cause error) {
 	e := Event{Type: Unreachable, Cause: cause}
 	errno := syscall.EPROTO
 	errors.As(cause, &errno)
-	gone, closedPort := errors.Is(cause, errPeerGone), errors.Is(cause, errNoListener)
+	gone, closedPort := errors.Is(cause, ErrPeerGone), errors.Is(cause, ErrNoListener)
 	if !gone && !closedPort {
 		e.Status = errnoStatus(errno)
 	}
 	switch {
-	case !m.needsStream():
-	case m.phase == parting:
+	case !m.open():
+	case m.phase == lastSent:
 		m.phase = closed
 	case m.phase == established || m.phase == disconnecting:
 		m.disconnected(e)
@@ -240,7 +230,7 @@ func (m *machine) expire() {
 		m.end(Event{Type: TimewaitExit})
 		return
 	}
-	m.lose(errSilent)
+	m.lose(ErrSilent)
 }
 
 func (m *machine) disconnected(e Event) {

@@ -19,11 +19,11 @@ func opener(kind framing.CMType, space framing.CMSpace) framing.CMMessage {
 	return framing.CMMessage{Type: kind, Space: space, GID: at.Addr(), Source: at, Destination: at, PrivateData: []byte{byte(kind)}}
 }
 
-// side is a machine, its program and its end of the stream.
+// side is a machine and its program.
 type side struct {
 	machine
-	next      int  // the number of the next message on the stream to it
-	destroyed bool // its program has let go
+	next      int  // how many of what its peer has said it has heard
+	destroyed bool // its program has destroyed its ID
 	lost      bool // it has given up on its peer
 }
 
@@ -40,7 +40,7 @@ func (s *side) hasSaid(kind framing.CMType) bool {
 
 func (s *side) hear(t *rapid.T, peer *side) {
 	if s.next < len(peer.said) {
-		require.NoError(t, s.receive(s.next, peer.said[s.next]), "an honest peer was refused")
+		require.NoError(t, s.receive(peer.said[s.next]), "an honest peer was refused")
 		s.next++
 	}
 }
@@ -94,12 +94,12 @@ func (s *side) check(t *rapid.T) {
 	}
 }
 
-// Two honest ends, under any order of calls, deliveries, broken streams and time limits.
+// Two honest ends, under any order of calls, deliveries and time limits.
 func TestTwoMachines(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		request := opener(framing.CMRequest, rapid.SampledFrom([]framing.CMSpace{framing.CMSpaceTCP, framing.CMSpaceTCP, framing.CMSpaceUDP}).Draw(t, "space"))
-		sides := [2]*side{{machine: newActive(request)}, {machine: newPassive(request), next: 1}}
-		steps := []string{"call", "hear", "call", "hear", "redial"}
+		sides := [2]*side{{machine: newActive(request)}, {machine: newPassive(request)}}
+		steps := []string{"call", "hear", "call", "hear"}
 		if rapid.Bool().Draw(t, "may lose") {
 			steps = append(steps, "lose")
 		}
@@ -111,11 +111,9 @@ func TestTwoMachines(t *testing.T) {
 				s.call(t)
 			case "hear":
 				s.hear(t, peer)
-			case "redial":
-				sides[0].next, sides[1].next = 0, 1
 			case "lose":
 				s.lost = true
-				s.lose(rapid.SampledFrom([]error{errPeerGone, errSilent}).Draw(t, "cause"))
+				s.lose(rapid.SampledFrom([]error{ErrPeerGone, ErrSilent}).Draw(t, "cause"))
 			}
 			s.check(t)
 			if !s.lookup() && slices.Contains(s.saw(), ConnectResponse) {
@@ -132,8 +130,8 @@ func TestTwoMachines(t *testing.T) {
 			leaver.hear(t, other)
 		}
 		for i, s := range sides {
-			if peer := sides[1-i]; !peer.needsStream() && (peer.lost || s.phase == parting) {
-				s.lose(errPeerGone) // the stream closes
+			if peer := sides[1-i]; !peer.open() && (peer.lost || s.phase == lastSent) {
+				s.lose(ErrPeerGone) // its carrier has delivered the last message
 			}
 		}
 		for _, s := range sides {
@@ -163,9 +161,9 @@ func TestMachineAgainstAnyMessages(t *testing.T) {
 				s.call(t)
 			} else {
 				kind := framing.CMType(rapid.IntRange(int(framing.CMRequest), int(framing.CMDisconnect)).Draw(t, "type"))
-				if err := s.receive(s.heard, opener(kind, spaces.Draw(t, "its space"))); err != nil {
+				if err := s.receive(opener(kind, spaces.Draw(t, "its space"))); err != nil {
 					s.lose(err)
-					require.False(t, s.needsStream())
+					require.False(t, s.open())
 				}
 			}
 			s.check(t)

@@ -29,9 +29,9 @@ type Route struct {
 
 // Route returns the ID's addresses and path.
 func (id *ID) Route() Route {
-	id.m.mu.Lock()
-	defer id.m.unlock()
-	r := Route{Local: id.local, Remote: id.remote, Attached: id.attached, Device: slices.Index(id.m.devices, id.dev)}
+	id.m.Lock()
+	defer id.m.Unlock()
+	r := Route{Local: id.local, Remote: id.remote, Attached: id.attached, Device: slices.Index(id.m.Devices, id.dev)}
 	if id.remote.IsValid() {
 		r.Resolved, r.Path = id.stage != addrResolved, id.path()
 	}
@@ -41,8 +41,8 @@ func (id *ID) Route() Route {
 
 func (id *ID) path() verbs.AHAttr {
 	e := id.ends()
-	path := id.pathTo(e.theirs)
-	index, _ := id.dev.GIDIndex(e.ours)
+	path := id.pathTo(e.Theirs)
+	index, _ := id.dev.GIDIndex(e.Ours)
 	path.SGIDIndex = uint8(index)
 	return path
 }
@@ -55,8 +55,8 @@ func (id *ID) pathTo(addr netip.Addr) verbs.AHAttr {
 // that is invalid to an address that reaches dst. It raises AddrResolved, or AddrError if there is
 // no route, or the first hop does not answer within limit.
 func (id *ID) ResolveAddr(src, dst netip.AddrPort, limit time.Duration) error {
-	id.m.mu.Lock()
-	defer id.m.unlock()
+	id.m.Lock()
+	defer id.m.Unlock()
 	switch {
 	case id.stage == bound:
 		src = id.local
@@ -76,14 +76,15 @@ func (id *ID) ResolveAddr(src, dst netip.AddrPort, limit time.Duration) error {
 		}
 	}
 	hop, err := id.m.route(from, dst.Addr())
-	if err == nil && id.m.host.Faults.Fails("cm_addr_error") {
+	if err == nil && id.m.Host.Faults.Fails("cm_addr_error") {
 		err = errInjected
 	}
 	if err != nil {
 		id.failResolving(err)
 		return nil
 	}
-	if from = inFormOf(dst.Addr(), hop.Source); id.stage == unbound {
+	from = inFormOf(dst.Addr(), hop.Source)
+	if id.stage == unbound {
 		if err := id.bind(netip.AddrPortFrom(from, src.Port())); err != nil {
 			return err
 		}
@@ -91,7 +92,7 @@ func (id *ID) ResolveAddr(src, dst netip.AddrPort, limit time.Duration) error {
 	resolved := func() {
 		id.stage, id.attached, id.remote = addrResolved, true, dst
 		id.place(netip.AddrPortFrom(from, id.local.Port()))
-		id.m.host.Invite(dst.Addr())
+		id.m.Host.Invite(dst.Addr())
 		id.raise(Event{Type: AddrResolved})
 	}
 	if hop.Neighbour() == netif.Present {
@@ -101,8 +102,8 @@ func (id *ID) ResolveAddr(src, dst netip.AddrPort, limit time.Duration) error {
 	id.stage = resolving
 	go func() {
 		err := awaitNeighbour(hop, limit)
-		id.m.mu.Lock()
-		defer id.m.unlock()
+		id.m.Lock()
+		defer id.m.Unlock()
 		switch {
 		case id.stage != resolving:
 		case err != nil:
@@ -140,18 +141,19 @@ func awaitNeighbour(hop netif.Hop, limit time.Duration) error {
 // route finds the way to an address. Unless from names a source, that is the kernel's choice if a
 // device has it, and otherwise the first device's address.
 func (m *Manager) route(from, to netip.Addr) (netif.Hop, error) {
-	device, dst := m.host.Addr, to.Unmap()
-	if device.IsLoopback() && len(m.devices) == 1 && !dst.IsMulticast() && !m.host.IsLocal(plain(dst)) {
+	device, dst := m.Host.Addr, to.Unmap()
+	if m.LoopbackOnly() && !dst.IsMulticast() && !m.Host.IsLocal(plain(dst)) {
 		return netif.Hop{}, fault.New(syscall.EHOSTUNREACH, "the device's address is %v, which cannot reach %v; set TCPVERBS_ADDR", device, dst)
 	}
-	if from = plain(from); isWildcard(from) {
+	from = plain(from)
+	if isWildcard(from) {
 		from = netip.Addr{}
 	}
 	if dst.IsMulticast() && (from.IsValid() || device.Is4() == dst.Is4()) { // a group needs no route
 		return netif.Hop{Source: cmp.Or(from, device)}, nil
 	}
 	hop, err := netif.RouteTo(from, dst)
-	if !from.IsValid() && (err != nil || !m.deviceOf(hop.Source).Owns(hop.Source)) &&
+	if !from.IsValid() && (err != nil || !m.DeviceOf(hop.Source).Owns(hop.Source)) &&
 		device.Is4() == dst.Is4() && device.IsLoopback() == dst.IsLoopback() && !dst.IsLinkLocalUnicast() {
 		hop, err = netif.RouteTo(device, dst)
 	}
@@ -176,12 +178,12 @@ func inFormOf(model, addr netip.Addr) netip.Addr {
 
 // ResolveRoute raises RouteResolved: the routing is the kernel's.
 func (id *ID) ResolveRoute() error {
-	id.m.mu.Lock()
-	defer id.m.unlock()
+	id.m.Lock()
+	defer id.m.Unlock()
 	if id.stage != addrResolved {
 		return id.wrongStage("resolve a route")
 	}
-	if id.m.host.Faults.Fails("cm_route_error") {
+	if id.m.Host.Faults.Fails("cm_route_error") {
 		id.raise(injected(RouteError))
 		return nil
 	}
@@ -193,8 +195,8 @@ func (id *ID) ResolveRoute() error {
 // Group returns the path to a multicast group. There is nobody to tell: the
 // host joins the IP group when a QP attaches to the path's GID.
 func (id *ID) Group(group netip.Addr) (verbs.AHAttr, error) {
-	id.m.mu.Lock()
-	defer id.m.unlock()
+	id.m.Lock()
+	defer id.m.Unlock()
 	switch {
 	case !id.attached || id.stage != bound && id.stage != addrResolved:
 		return verbs.AHAttr{}, fault.Invalid("to join a group, an id must be bound to the device's address or have resolved one, and no more")
@@ -202,7 +204,7 @@ func (id *ID) Group(group netip.Addr) (verbs.AHAttr, error) {
 		return verbs.AHAttr{}, fault.Invalid("only an id of the UDP port space can join a group")
 	case !plain(group).IsMulticast():
 		return verbs.AHAttr{}, fault.Invalid("%v is not a multicast address", group)
-	case id.m.host.Key != nil:
+	case id.m.Host.Key != nil:
 		return verbs.AHAttr{}, fault.New(syscall.EOPNOTSUPP, "multicast cannot be encrypted, so it is refused when TCPVERBS_KEY_FILE is set")
 	}
 	return id.pathTo(plain(group)), nil

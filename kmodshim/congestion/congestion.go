@@ -6,6 +6,7 @@
 package congestion
 
 import (
+	"math"
 	"net/netip"
 	"sync"
 	"time"
@@ -48,4 +49,22 @@ func Stretch(host netip.Addr, limit time.Duration) time.Duration {
 		return max(limit, Factor*limit) // which may overflow
 	}
 	return limit
+}
+
+// AfterFunc calls f once the stretched limit has passed, and tells it how late the process was in
+// getting there. Stopping the timer may not prevent that call.
+func AfterFunc(host netip.Addr, limit time.Duration, f func(late time.Duration)) *time.Timer {
+	var timer *time.Timer
+	start := time.Now()
+	due := start.Add(limit)
+	timer = time.AfterFunc(math.MaxInt64, func() {
+		if time.Since(start) >= Stretch(host, limit) {
+			f(time.Since(due))
+			return
+		}
+		due = time.Now().Add(Slow)
+		timer.Reset(Slow)
+	})
+	timer.Reset(limit) // only now that its function can see it
+	return timer
 }

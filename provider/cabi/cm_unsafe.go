@@ -15,7 +15,6 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/inject"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
-	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 	"github.com/tcpverbs/tcpverbs/provider/cabi/internal/discovery"
 	"github.com/tcpverbs/tcpverbs/provider/cabi/internal/ucma"
 )
@@ -37,7 +36,7 @@ func startCM() (*ucma.Server, error) {
 		if err != nil {
 			return nil, err
 		}
-		manager, guids := cm.New(devices, kmodshim.QPs{}), []uint64{}
+		manager, guids := kmodshim.NewManager(devices), []uint64{}
 		for _, h := range devices {
 			guids = append(guids, h.GUID())
 			h.Watch(func(_, _ host.Port) { manager.AddressesChanged() })

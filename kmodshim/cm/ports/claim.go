@@ -1,4 +1,6 @@
-package cm
+// Package ports shares out rdma_cm's ports among the processes of a host, with no daemon.
+// One caller at a time may use a Book and its claims.
+package ports
 
 import (
 	"errors"
@@ -14,7 +16,6 @@ import (
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
-	"github.com/tcpverbs/tcpverbs/internal/host"
 )
 
 // Ports that are chosen for the program come from Linux's usual range.
@@ -26,36 +27,35 @@ const (
 	searchStride = 10007
 )
 
-// portBook is one manager's share of the host's ports.
-type portBook struct {
-	first  uint16 // of the TCP ports, since each range has CM ports of its own
-	next   int    // among the ephemeral ports; they are taken in order, which keeps the ledger short
-	ledger ledger
+// Book is one manager's share of the host's ports.
+type Book struct {
+	scope uint16
+	next  int // among the ephemeral ports; they are taken in order, which keeps the locks few
+	locks lockTable
 }
 
-func newPortBook(h *host.Host) *portBook {
-	return &portBook{first: h.CMPorts().First, next: rand.N(ephemeralPorts)}
-}
+// NewBook returns a Book whose claims clash only with those of the same scope.
+func NewBook(scope uint16) *Book { return &Book{scope: scope, next: rand.N(ephemeralPorts)} }
 
-// claim is the ownership of a port, on some addresses, among all the processes
+// Claim is the ownership of a port, on some addresses, among all the processes
 // of a network namespace. It is a set of abstract Unix socket names, which need
 // no daemon or file, and which the kernel frees when their process ends.
 //
 // A claimant first takes its own names and then looks for those that clash with
 // them, so of two that race at least one sees the other.
-type claim struct {
-	book   *portBook
+type Claim struct {
+	book   *Book
 	space  framing.CMSpace
-	port   uint16
-	addrs  []netip.Addr
-	shared bool         // it tolerates other shared claims
+	Port   uint16
+	Addrs  []netip.Addr
+	Shared bool         // it tolerates other shared claims
 	held   map[name]int // descriptors by name
-	folded []name       // those that have moved to the ledger
+	locked []name       // those that have moved to the lock table
 }
 
 // name stands for a port on one address.
 type name struct {
-	first  uint16
+	scope  uint16
 	space  framing.CMSpace
 	port   uint16
 	addr   netip.Addr
@@ -63,21 +63,21 @@ type name struct {
 }
 
 func (n name) String() string {
-	text := fmt.Sprintf("@tcpverbs/cm/%d/%d/%d/%v", n.first, n.space, n.port, n.addr)
+	text := fmt.Sprintf("@tcpverbs/cm/%d/%d/%d/%v", n.scope, n.space, n.port, n.addr)
 	if n.shared {
 		text += "/shared"
 	}
 	return text
 }
 
-// claim claims port on addrs, or a free port if port is 0.
-func (b *portBook) claim(space framing.CMSpace, addrs []netip.Addr, port uint16, shared bool) (*claim, error) {
-	c := &claim{book: b, space: space, port: port}
+// Claim claims port on addrs, or a free port if port is 0.
+func (b *Book) Claim(space framing.CMSpace, addrs []netip.Addr, port uint16, shared bool) (*Claim, error) {
+	c := &Claim{book: b, space: space, Port: port}
 	if port != 0 {
 		return c, c.take(addrs, shared, !shared)
 	}
 	for range ephemeralPorts {
-		c.port = uint16(firstEphemeral + b.next)
+		c.Port = uint16(firstEphemeral + b.next)
 		if err := c.take(addrs, shared, true); !errors.Is(err, unix.EADDRINUSE) {
 			b.next = (b.next + 1) % ephemeralPorts
 			return c, err
@@ -87,32 +87,37 @@ func (b *portBook) claim(space framing.CMSpace, addrs []netip.Addr, port uint16,
 	return nil, fault.New(unix.EADDRNOTAVAIL, "all %d ephemeral rdma_cm ports are in use", ephemeralPorts)
 }
 
-// fold frees the descriptors of a claim that will not change again. A name that
-// the ledger cannot take keeps its socket.
-func (c *claim) fold() {
+// Covers reports whether the claim has an address, or its wildcard.
+func (c *Claim) Covers(addr netip.Addr) bool {
+	return slices.Contains(c.Addrs, addr) || slices.Contains(c.Addrs, wildcardOf(addr))
+}
+
+// Compact frees the descriptors of a claim that will not change again. A name that
+// the lock table cannot take keeps its socket.
+func (c *Claim) Compact() {
 	for n, fd := range c.held {
-		if c.book.ledger.add(n) == nil {
-			c.folded = append(c.folded, n)
+		if c.book.locks.add(n) == nil {
+			c.locked = append(c.locked, n)
 			delete(c.held, n)
 			_ = fds.Close(fd) // nothing was written
 		}
 	}
 }
 
-// change swaps the claim for another on the same port, or fails and keeps it.
+// Change swaps the claim for another on the same port, or fails and keeps it.
 // Shared claims that others made meanwhile do not stand in its way.
-func (c *claim) change(addrs []netip.Addr, shared bool) error { return c.take(addrs, shared, false) }
+func (c *Claim) Change(addrs []netip.Addr, shared bool) error { return c.take(addrs, shared, false) }
 
 // take makes the claim. If alone is set, even a shared claim of another's clashes.
-func (c *claim) take(addrs []netip.Addr, shared, alone bool) error {
-	next := claim{book: c.book, space: c.space, port: c.port, addrs: addrs, shared: shared, held: map[name]int{}}
+func (c *Claim) take(addrs []netip.Addr, shared, alone bool) error {
+	next := Claim{book: c.book, space: c.space, Port: c.Port, Addrs: addrs, Shared: shared, held: map[name]int{}}
 	err := next.hold(c.held, alone)
 	if err == nil {
 		err = next.checkRivals(c.held, alone)
 	}
 	if errors.Is(err, unix.EADDRINUSE) {
 		// Stacks scan a range of ports for a free one.
-		err = fault.Limit(unix.EADDRINUSE, "rdma_cm port %d of %v is in use", c.port, addrs[len(addrs)-1])
+		err = fault.Limit(unix.EADDRINUSE, "rdma_cm port %d of %v is in use", c.Port, addrs[len(addrs)-1])
 	}
 	if err != nil {
 		next.releaseExcept(c.held)
@@ -123,18 +128,19 @@ func (c *claim) take(addrs []netip.Addr, shared, alone bool) error {
 	return nil
 }
 
-func (c *claim) name(addr netip.Addr, shared bool) name {
-	return name{c.book.first, c.space, c.port, addr, shared}
+func (c *Claim) name(addr netip.Addr, shared bool) name {
+	return name{c.book.scope, c.space, c.Port, addr, shared}
 }
 
 // hold takes the claim's own names, some of which may be in had already.
-func (c *claim) hold(had map[name]int, alone bool) error {
-	for _, addr := range c.addrs {
-		n := c.name(addr, c.shared)
+func (c *Claim) hold(had map[name]int, alone bool) error {
+	for _, addr := range c.Addrs {
+		n := c.name(addr, c.Shared)
 		fd, ok := had[n]
 		if !ok {
 			var err error
-			if fd, err = bindName(n.String()); c.shared && !alone && errors.Is(err, unix.EADDRINUSE) {
+			fd, err = bindName(n.String())
+			if c.Shared && !alone && errors.Is(err, unix.EADDRINUSE) {
 				continue // another sharer shows that the port is in use
 			} else if err != nil {
 				return err
@@ -146,8 +152,8 @@ func (c *claim) hold(had map[name]int, alone bool) error {
 }
 
 // checkRivals fails with EADDRINUSE if somebody else holds a name that clashes.
-func (c *claim) checkRivals(had map[name]int, alone bool) error {
-	rivals, err := overlapping(c.addrs)
+func (c *Claim) checkRivals(had map[name]int, alone bool) error {
+	rivals, err := overlapping(c.Addrs)
 	if err != nil {
 		return err
 	}
@@ -158,7 +164,8 @@ func (c *claim) checkRivals(had map[name]int, alone bool) error {
 	defer fds.Close(probe)
 	var clashing []name
 	for _, addr := range rivals {
-		if clashing = append(clashing, c.name(addr, false)); alone {
+		clashing = append(clashing, c.name(addr, false))
+		if alone {
 			clashing = append(clashing, c.name(addr, true))
 		}
 	}
@@ -167,7 +174,7 @@ func (c *claim) checkRivals(had map[name]int, alone bool) error {
 		_, ours := c.held[n]
 		return !old && !ours && unix.Connect(probe, &unix.SockaddrUnix{Name: n.String()}) == nil
 	}
-	// In this order, since a name is in a ledger before its socket closes.
+	// In this order, since a name is in a lock table before its socket closes.
 	if slices.ContainsFunc(clashing, bound) || anyMarked(clashing) {
 		return unix.EADDRINUSE
 	}
@@ -200,15 +207,16 @@ func wildcardOf(addr netip.Addr) netip.Addr {
 	return netip.IPv6Unspecified()
 }
 
-func (c *claim) release() {
+// Release frees the port.
+func (c *Claim) Release() {
 	c.releaseExcept(nil)
-	for _, n := range c.folded {
-		c.book.ledger.remove(n)
+	for _, n := range c.locked {
+		c.book.locks.remove(n)
 	}
-	c.held, c.folded = nil, nil
+	c.held, c.locked = nil, nil
 }
 
-func (c *claim) releaseExcept(keep map[name]int) {
+func (c *Claim) releaseExcept(keep map[name]int) {
 	for n, fd := range c.held {
 		if _, ok := keep[n]; !ok {
 			_ = fds.Close(fd) // nothing was written

@@ -1,4 +1,4 @@
-package cm
+package ports
 
 import (
 	"hash/fnv"
@@ -13,10 +13,10 @@ import (
 // share, whatever their users and mounts.
 const namespaceFile = "/proc/thread-self/ns/net"
 
-// ledger holds any number of claims' names on one descriptor. Each is a lock on
+// lockTable holds any number of claims' names on one descriptor. Each is a lock on
 // one byte of namespaceFile, which the kernel frees when the process ends. Such
 // locks are shared, so a name is first won as a socket's and only then moved here.
-type ledger struct {
+type lockTable struct {
 	fd    int           // open while there are marks
 	marks map[int64]int // how many claims hold each byte
 }
@@ -45,7 +45,7 @@ func lockByte(fd, command int, kind int16, at int64) (result int16, err error) {
 	return lock.Type, err
 }
 
-func (l *ledger) add(n name) (err error) {
+func (l *lockTable) add(n name) (err error) {
 	if l.marks == nil {
 		if l.fd, err = openNamespace(); err != nil {
 			return err
@@ -60,24 +60,25 @@ func (l *ledger) add(n name) (err error) {
 	return err
 }
 
-func (l *ledger) remove(n name) {
+func (l *lockTable) remove(n name) {
 	at := markOf(n)
-	if l.marks[at]--; l.marks[at] == 0 {
+	l.marks[at]--
+	if l.marks[at] == 0 {
 		delete(l.marks, at)
 		_, _ = lockByte(l.fd, unix.F_OFD_SETLK, unix.F_UNLCK, at) // at worst the port stays taken
 		l.closeIfEmpty()
 	}
 }
 
-func (l *ledger) closeIfEmpty() {
+func (l *lockTable) closeIfEmpty() {
 	if len(l.marks) == 0 {
 		_ = fds.Close(l.fd) // nothing was written
 		l.marks = nil
 	}
 }
 
-// anyMarked reports whether any process's ledger has one of the names. Where
-// the file cannot be opened or locked, nobody keeps a ledger.
+// anyMarked reports whether any process's lock table has one of the names. Where
+// the file cannot be opened or locked, nobody keeps a lock table.
 func anyMarked(names []name) bool {
 	fd, err := openNamespace() // a descriptor does not see its own locks
 	if err != nil {

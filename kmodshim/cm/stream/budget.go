@@ -1,4 +1,4 @@
-package cm
+package stream
 
 import (
 	"context"
@@ -7,48 +7,60 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
 // attemptLimit is how long one stream may hear nothing while it is being made.
-func attemptLimit(patience time.Duration) time.Duration { return (patience + 1) / 2 }
+func attemptLimit(timeout time.Duration) time.Duration { return (timeout + 1) / 2 }
 
-// vigil decides, from how a dialler's offers fail, when to give up.
-type vigil struct {
-	patience  time.Duration
+// budget decides, from how a dialler's offers fail, when to give up.
+type budget struct {
+	timeout   time.Duration
 	fruitless time.Duration // spent in doubt since the listener last showed life
 	silent    time.Duration // the part of that since its host last answered
+	timedOut  bool          // the last offer did
 }
 
-// over records an offer that failed after that long, and reports whether to give up.
-func (v *vigil) over(err error, took time.Duration) bool {
+// outage returns how long the host had been silent, if an offer that ended so shows that it no longer is.
+func (b *budget) outage(err error) time.Duration {
+	if b.timedOut && (err == nil || alive(err) || refusal(err)) {
+		return b.silent
+	}
+	return 0
+}
+
+// spend records an offer that failed after that long, and reports whether to give up.
+// The limit is the timeout, or more while the path is congested.
+func (b *budget) spend(err error, took, limit time.Duration) bool {
+	b.timedOut = errors.Is(err, context.DeadlineExceeded) || errors.Is(err, syscall.ETIMEDOUT)
 	switch {
 	case alive(err):
-		v.fruitless, v.silent = 0, 0
+		b.fruitless, b.silent = 0, 0
 		return false
 	case refusal(err):
-		v.silent = 0
+		b.silent = 0
 		return false
 	}
-	took = min(took, attemptLimit(v.patience)) // any more was our own slowness
-	v.fruitless += took
+	took = min(took, attemptLimit(b.timeout)) // any more was our own slowness
+	b.fruitless += took
 	if !shortage(err) {
-		v.silent += took
+		b.silent += took
 	}
-	if shortage(err) || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, syscall.ETIMEDOUT) {
+	if shortage(err) || b.timedOut {
 		// A port is silent on a host that answers when its TCP backlog is full.
-		return v.silent >= v.patience || v.fruitless/crowdedPatience >= v.patience
+		return b.silent >= limit || b.fruitless/crowdedFactor >= b.timeout
 	}
-	return v.fruitless >= v.patience
+	return b.fruitless >= limit
 }
 
 // alive reports whether err shows a process that may yet take the request.
-func alive(err error) bool { return errors.Is(err, errBusy) || errors.Is(err, errSlow) }
+func alive(err error) bool { return errors.Is(err, cm.ErrBusy) || errors.Is(err, errSlow) }
 
 // refusal reports whether err shows that the one we want is not at that port.
 func refusal(err error) bool {
-	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, errPeerGone) ||
+	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, cm.ErrPeerGone) ||
 		errors.Is(err, framing.ErrMalformed) || errors.Is(err, greet.ErrKey)
 }
 

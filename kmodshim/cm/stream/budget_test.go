@@ -1,4 +1,4 @@
-package cm
+package stream
 
 import (
 	"context"
@@ -9,32 +9,37 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+
+	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 )
 
-func TestVigil(t *testing.T) {
-	const patience, never = 10 * time.Second, time.Hour
+func TestBudget(t *testing.T) {
+	const timeout, never = 10 * time.Second, time.Hour
 	silence := context.DeadlineExceeded
 	for name, c := range map[string]struct {
 		round []error // each takes a second
 		want  time.Duration
 	}{
-		"a silent host":                {[]error{silence}, patience},
-		"no route":                     {[]error{syscall.EHOSTUNREACH}, patience},
-		"a port that hangs up":         {[]error{io.EOF, syscall.ECONNREFUSED}, patience},
+		"a silent host":                {[]error{silence}, timeout},
+		"no route":                     {[]error{syscall.EHOSTUNREACH}, timeout},
+		"a port that hangs up":         {[]error{io.EOF, syscall.ECONNREFUSED}, timeout},
 		"a full backlog":               {[]error{silence, syscall.ECONNREFUSED}, time.Minute},
 		"no descriptors here":          {[]error{os.NewSyscallError("socket", syscall.EMFILE)}, time.Minute},
-		"a busy listener":              {[]error{errBusy}, never},
+		"a busy listener":              {[]error{cm.ErrBusy}, never},
 		"a stopped one, past a filter": {[]error{silence, errSlow}, never},
 	} {
-		v, spent := vigil{patience: patience}, time.Duration(0)
+		b, spent := budget{timeout: timeout}, time.Duration(0)
 		for i, over := 0, false; !over && spent < never; i++ {
 			err := c.round[i%len(c.round)]
-			if over = v.over(err, time.Second); !refusal(err) {
+			over = b.spend(err, time.Second, timeout)
+			if !refusal(err) {
 				spent += time.Second
 			}
 		}
 		assert.Equal(t, c.want, spent, name)
 	}
-	v := vigil{patience: patience}
-	assert.False(t, v.over(silence, never), "this process was stopped during one attempt")
+	b := budget{timeout: timeout}
+	assert.False(t, b.spend(silence, never, timeout), "this process was stopped during one attempt")
+	assert.False(t, b.spend(silence, never, 2*timeout), "the path is congested")
+	assert.True(t, b.spend(silence, 0, timeout), "and now it is not")
 }

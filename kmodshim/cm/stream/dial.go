@@ -1,4 +1,4 @@
-package cm
+package stream
 
 import (
 	"context"
@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
+	"github.com/tcpverbs/tcpverbs/kmodshim/congestion"
 	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
@@ -28,7 +30,7 @@ type dialler struct {
 	s        *session
 	request  framing.CMMessage
 	options  tcpbind.Options
-	patience time.Duration
+	timeout  time.Duration
 	epoch    uint32
 	peerName uint64
 
@@ -36,77 +38,70 @@ type dialler struct {
 	opened chan struct{}       // tells of the end of a handshake
 }
 
-func startActive(id *ID, request framing.CMMessage) *session {
+func (m *carrier) Connect(c *cm.Conn, request framing.CMMessage) cm.Channel {
 	ctx, cancel := context.WithCancel(context.Background())
-	s := newSession(id, newActive(request), cancel)
-	s.injectIntoRequest()
-	if s.sync(); !s.needsStream() {
-		return s
-	}
+	s := m.newSession(cancel)
+	s.conn, s.sent = c, []framing.CMMessage{request}
 	d := &dialler{
-		s: s, request: request, options: id.m.streamOptions(id.tos), patience: id.m.patience(),
-		slow: map[target]*opening{}, opened: make(chan struct{}, 1),
+		s: s, request: request, timeout: m.Timeout(), slow: map[target]*opening{}, opened: make(chan struct{}, 1),
+		options: tcpbind.Options{CC: m.Host.Options().CC, TrafficClass: request.TrafficClass}, // it has no use for pacing or more paths
 	}
-	go d.run(ctx, id.m.targets(request))
+	go d.run(ctx, m.targets(request))
 	return s
 }
 
-// streamOptions tunes a CM stream, which has no use for pacing or more paths.
-func (m *Manager) streamOptions(tos uint8) tcpbind.Options {
-	return tcpbind.Options{CC: m.host.Options().CC, TrafficClass: tos}
-}
-
-func (m *Manager) targets(request framing.CMMessage) []target {
-	source, to := plain(request.Source.Addr()), request.Destination.Addr().Unmap()
-	from := m.deviceOf(source).From(source)
+func (m *carrier) targets(request framing.CMMessage) []target {
+	source, to := request.Source.Addr().Unmap().WithZone(""), request.Destination.Addr().Unmap()
+	from := m.DeviceOf(source).From(source)
 	var targets []target
-	for _, port := range candidates(m.host.CMPorts(), request.Space, request.Destination.Port()) {
+	for _, port := range candidates(m.Host.CMPorts(), request.Space, request.Destination.Port()) {
 		targets = append(targets, target{from, netip.AddrPortFrom(to, port)})
-		if device := m.host.Addr; device.IsLoopback() && len(m.devices) == 1 && to != device {
+		if device := m.Host.Addr; m.LoopbackOnly() && to != device {
 			// On such a device, a wildcard listener's acceptor is on that address alone.
-			targets = append(targets, target{m.host, netip.AddrPortFrom(device, port)})
+			targets = append(targets, target{m.Host, netip.AddrPortFrom(device, port)})
 		}
 	}
 	return targets
 }
 
 func (d *dialler) run(ctx context.Context, targets []target) {
-	s, m := d.s, d.s.id.m
+	s, m := d.s, d.s.m
 	conn, found, err := d.find(ctx, targets, listenGrace)
 	for err == nil {
-		m.mu.Lock()
-		if !s.needsStream() {
-			m.unlock()
+		m.Lock()
+		if s.closed {
+			m.Unlock()
 			_ = conn.Close()
 			return
 		}
 		s.peerName = d.peerName
-		st := &stream{conn: conn, queuedMessages: 1, probeEvery: eagerProbes}
+		st := &socket{conn: conn, queuedMessages: 1, probeEvery: eagerProbes}
 		s.attach(st)
-		s.nudge(st, firstNudge)
-		m.unlock()
+		s.probeWithBytes(st, firstByte)
+		m.Unlock()
 
 		since := time.Now()
 		lost, why := s.read(st, 0)
 		if !lost {
 			return
 		}
-		m.host.Log.Debugf("rdma_cm: the stream to %v broke (%v); dialling again", found.to, why)
+		m.Host.Log.Debugf("rdma_cm: the stream to %v broke (%v); dialling again", found.to, why)
 		d.pause(ctx, firstPause-time.Since(since))
-		if conn, _, err = d.find(ctx, []target{found}, 0); errors.Is(err, errNoListener) || errors.Is(err, greet.ErrKey) {
-			err = errPeerGone
+		conn, _, err = d.find(ctx, []target{found}, 0)
+		if errors.Is(err, cm.ErrNoListener) || errors.Is(err, greet.ErrKey) {
+			err = cm.ErrPeerGone
 		}
 	}
 	s.giveUp(0, err)
 }
 
 // find offers the request at each target in turn, round after round, until one
-// takes it, all have refused it for grace, or the vigil is over.
+// takes it, all have refused it for grace, or the budget is spent.
 func (d *dialler) find(ctx context.Context, targets []target, grace time.Duration) (*greet.Conn, target, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer clear(d.slow)
-	start, v := time.Now(), vigil{patience: d.patience}
+	start, b := time.Now(), budget{timeout: d.timeout}
 	last := start
 	for wait := firstPause; ; wait = min(2*wait, lastBusyPause) {
 		var (
@@ -116,17 +111,18 @@ func (d *dialler) find(ctx context.Context, targets []target, grace time.Duratio
 		late := time.Since(start) >= grace
 		for _, t := range targets {
 			conn, err := d.offer(ctx, t)
+			congestion.Answered(t.host(), b.outage(err))
 			switch {
 			case err == nil:
 				return conn, t, nil
 			case ctx.Err() != nil:
 				return nil, target{}, ctx.Err()
-			case v.over(err, time.Since(last)):
+			case b.spend(err, time.Since(last), congestion.Stretch(t.host(), d.timeout)):
 				return nil, target{}, unreachable(t, err)
 			case errors.Is(err, greet.ErrKey):
 				wrongKey = fmt.Errorf("%w: %w", err, syscall.EACCES)
 			case !refusal(err):
-				last, busy, doubt = time.Now(), errors.Is(err, errBusy), doubt || !alive(err)
+				last, busy, doubt = time.Now(), errors.Is(err, cm.ErrBusy), doubt || !alive(err)
 			}
 			if busy || shortage(err) || errors.Is(err, syscall.EHOSTUNREACH) {
 				break
@@ -142,7 +138,7 @@ func (d *dialler) find(ctx context.Context, targets []target, grace time.Duratio
 		case wrongKey != nil:
 			return nil, target{}, wrongKey
 		case late:
-			return nil, target{}, errNoListener
+			return nil, target{}, cm.ErrNoListener
 		default:
 			d.pause(ctx, min(wait, grace-time.Since(start)))
 		}
@@ -154,7 +150,7 @@ func unreachable(t target, err error) error {
 	if cure, short := tcpbind.Shortage(err); short {
 		return fmt.Errorf("cannot make a connection: %w; %s", err, cure)
 	}
-	return fmt.Errorf("%w (TCP port %v: %v)", errSilent, t.to, err) //nolint:errorlint // see above
+	return fmt.Errorf("%w (TCP port %v: %v)", cm.ErrSilent, t.to, err) //nolint:errorlint // see above
 }
 
 // pause waits for that long, or until a slow stream's handshake has ended.

@@ -1,4 +1,4 @@
-package cm
+package stream
 
 import (
 	"context"
@@ -10,21 +10,20 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
-// Outcomes of an offer that show a live process.
-var (
-	errBusy = errors.New("the listener has too many requests waiting")
-	errSlow = errors.New("the process there has yet to answer")
-)
+var errSlow = errors.New("the process there has yet to answer")
 
 // target is a TCP port where the listener may be, and whence to dial it.
 type target struct {
 	from *host.Host
 	to   netip.AddrPort
 }
+
+func (t target) host() netip.Addr { return t.to.Addr().WithZone("") }
 
 // opening is a stream that a kernel has accepted. Its process may be stopped or
 // overworked, so the handshake has no time limit while that kernel answers.
@@ -71,7 +70,7 @@ func (d *dialler) offer(ctx context.Context, t target) (*greet.Conn, error) {
 
 // open connects to a target, and starts the handshake.
 func (d *dialler) open(ctx context.Context, t target) (*opening, error) {
-	limited, cancel := context.WithTimeout(ctx, attemptLimit(d.patience))
+	limited, cancel := context.WithTimeout(ctx, attemptLimit(d.timeout))
 	defer cancel()
 	conn, err := greet.Connect(limited, t.from, t.to, d.options)
 	if err != nil {
@@ -82,7 +81,7 @@ func (d *dialler) open(ctx context.Context, t target) (*opening, error) {
 		// acknowledged. Otherwise it would keep the port for a minute, in TIME_WAIT.
 		_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_LINGER2, -1)
 		_ = tcpbind.SetKeepalive(fd, eagerProbes)
-		limitSilence(fd, attemptLimit(d.patience))
+		limitSilence(fd, attemptLimit(d.timeout))
 	})
 	o := &opening{conn: conn, stop: context.AfterFunc(ctx, conn.Abort), done: make(chan error, 1)}
 	go func() {
@@ -113,9 +112,9 @@ func (d *dialler) greet(conn *greet.Conn) error {
 	case err != nil:
 		return err
 	case answer.Verdict == framing.NotYet:
-		return errBusy
+		return cm.ErrBusy
 	case answer.Verdict != framing.Accepted || answer.Kind != framing.KindCM || answer.Session == 0:
-		return errPeerGone
+		return cm.ErrPeerGone
 	}
 	d.peerName = answer.Session
 	return nil

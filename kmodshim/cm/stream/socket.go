@@ -1,9 +1,10 @@
-package cm
+package stream
 
 import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"sync"
 	"syscall"
 	"time"
@@ -13,10 +14,10 @@ import (
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
-// stream is a connection that carries a session's messages. They are queued
+// socket is a connection that carries a session's messages. They are queued
 // under the manager's lock, which fixes their order, and written outside it, so
 // that a socket with no room holds up no other ID.
-type stream struct {
+type socket struct {
 	conn *greet.Conn
 
 	// The manager's lock guards these.
@@ -31,33 +32,33 @@ type stream struct {
 	out []byte
 }
 
-func (st *stream) queue(p []byte) {
+func (st *socket) queue(p []byte) {
 	st.mu.Lock()
 	defer st.mu.Unlock()
 	st.out = append(st.out, p...)
 }
 
 // queueMessage queues the next message, which has been checked.
-func (st *stream) queueMessage(msg framing.CMMessage) {
+func (st *socket) queueMessage(msg framing.CMMessage) {
 	st.queue(appendFrame(nil, st.queuedMessages, msg)[st.ahead:])
 	st.queuedMessages, st.ahead = st.queuedMessages+1, 0
 }
 
-// queueNudge queues one more byte of the next message, whose header starts the
+// queueByte queues one more byte of the next message, whose header starts the
 // same whatever it will say. If the peer's socket has gone, that draws a reset.
 // It reports whether there was such a byte left.
-func (st *stream) queueNudge() bool {
-	const beforeLength = 8
-	if st.ahead == beforeLength {
+func (st *socket) queueByte() bool {
+	next := frameHeader(st.queuedMessages, 0).Append(nil)[st.ahead]
+	if next != frameHeader(st.queuedMessages, math.MaxUint32).Append(nil)[st.ahead] { // the length starts here
 		return false
 	}
-	st.queue(frameHeader(st.queuedMessages, 0).Append(nil)[st.ahead : st.ahead+1])
+	st.queue([]byte{next})
 	st.ahead++
 	return true
 }
 
 // flush returns once all that was queued is with the kernel, or the stream is broken.
-func (st *stream) flush() {
+func (st *socket) flush() {
 	st.writing.Lock()
 	defer st.writing.Unlock()
 	st.mu.Lock()
@@ -80,7 +81,7 @@ func (st *stream) flush() {
 
 // read returns message number n. The error is io.EOF if the peer closed the
 // stream, even within a frame.
-func (st *stream) read(n int) (framing.CMMessage, error) {
+func (st *socket) read(n int) (framing.CMMessage, error) {
 	msg, err := readFrame(st.conn, n)
 	if !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF) && !errors.Is(err, syscall.EPIPE) {
 		return msg, err
@@ -94,7 +95,7 @@ func (st *stream) read(n int) (framing.CMMessage, error) {
 }
 
 // probe has the kernel probe the stream whenever it has been quiet for that long.
-func (st *stream) probe(every time.Duration) {
+func (st *socket) probe(every time.Duration) {
 	if st.probeEvery != every {
 		st.probeEvery = every
 		_ = st.conn.Control(func(fd int) { _ = tcpbind.SetKeepalive(fd, every) }) // without probes it mends later
@@ -102,13 +103,13 @@ func (st *stream) probe(every time.Duration) {
 }
 
 // close ends the stream after its last message.
-func (st *stream) close() {
+func (st *socket) close() {
 	st.flush()
 	_ = st.conn.Close() // the peer needs nothing more from us
 }
 
 // closeSecond is close, but gives the peer until limit to close first.
-func (st *stream) closeSecond(limit time.Duration) {
+func (st *socket) closeSecond(limit time.Duration) {
 	st.flush()
 	_ = st.conn.SetReadDeadline(time.Now().Add(limit))
 	go func() {

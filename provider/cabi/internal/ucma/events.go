@@ -54,7 +54,8 @@ func (id *identifier) moveTo(ch *channel) {
 	if id.channel != nil {
 		delete(id.channel.ids, id)
 	}
-	if id.channel = ch; ch != nil {
+	id.channel = ch
+	if ch != nil {
 		ch.ids[id] = struct{}{}
 	}
 }

@@ -151,7 +151,8 @@ func (s *Server) Write(fd int, p []byte) error {
 	if !ok {
 		return fault.Limit(syscall.ENOSYS, "rdma_cm: command %d is not supported", c.header.Cmd)
 	}
-	if err = cmd.run(&c); c.header.Cmd != cmdGetEvent {
+	err = cmd.run(&c)
+	if c.header.Cmd != cmdGetEvent {
 		s.Trace.Notef("%s = %v", cmd.name, cmp.Or(err, errNone))
 	}
 	if err == nil || errors.Is(err, errNoEvent) {

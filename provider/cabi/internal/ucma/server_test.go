@@ -17,7 +17,6 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
-	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -74,7 +73,7 @@ func FuzzCommands(f *testing.F) {
 		encode(cmdJoinIPMcast, joinIPMcast{Response: 1, Addr: sockaddrOf(netip.MustParseAddrPort("239.1.1.1:0"))}),
 		encode(cmdLeaveMcast, destroyID{Response: 1}), encode(cmdMigrateID, migrateID{Response: 1}), encode(cmdNotify, notifyCmd{0, 4})))
 	f.Fuzz(func(t *testing.T, commands []byte) {
-		server := New(cm.New([]*host.Host{h}, kmodshim.QPs{}), []uint64{1}, nowhere{}, nil)
+		server := New(kmodshim.NewManager([]*host.Host{h}), []uint64{1}, nowhere{}, nil)
 		fd, err := server.Open()
 		require.NoError(t, err)
 		for len(commands) >= 8 {
