@@ -53,6 +53,14 @@ func (t *Table) AddrsOf(index int) (addrs []netip.Addr) {
 	return addrs
 }
 
+// Addrs returns the addresses of all interfaces.
+func (t *Table) Addrs() (addrs []netip.Addr) {
+	for _, a := range t.addrs {
+		addrs = append(addrs, a.prefix.Addr())
+	}
+	return addrs
+}
+
 // IndexOf returns the interface that has an address, or 0.
 func (t *Table) IndexOf(addr netip.Addr) int {
 	a, _ := t.byAddr(addr)

@@ -15,10 +15,12 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/fds"
 )
 
+const discardPort = 9
+
 // Hop is the first step on the way to an address.
 type Hop struct {
 	Source netip.Addr // the address that the kernel would send from
-	Next   netip.Addr // the neighbour; invalid if the address is this machine's
+	Next   netip.Addr // the neighbour; invalid if the address is this machine's, or the kernel will not say
 	Link   int
 }
 
@@ -69,14 +71,16 @@ func familyOf(addr netip.Addr) byte {
 // A link-local address carries its interface as its zone.
 func RouteTo(from, to netip.Addr) (Hop, error) {
 	request := attributes{unix.RTA_DST: to.AsSlice(), unix.RTA_SRC: from.AsSlice()}
-	if zone := to.Zone(); zone != "" {
-		index, _ := strconv.Atoi(zone)
-		if named, err := net.InterfaceByName(zone); err == nil {
-			index = named.Index
-		}
+	index := zoneIndex(to.Zone())
+	if to.Zone() != "" {
 		request[unix.RTA_OIF] = binary.NativeEndian.AppendUint32(nil, uint32(index))
 	}
 	header, route, err := ask(unix.RTM_GETROUTE, [12]byte{familyOf(to), byte(to.BitLen()), byte(from.BitLen())}, request)
+	if forbidden(err) {
+		if from, err = sourceFor(from, to, index); err == nil {
+			return Hop{Source: from}, nil
+		}
+	}
 	if err != nil {
 		return Hop{}, fmt.Errorf("no route to %v: %w", to, err)
 	}
@@ -85,6 +89,20 @@ func RouteTo(from, to netip.Addr) (Hop, error) {
 		hop.Next = cmp.Or(route.addr(unix.RTA_GATEWAY), to.WithZone(""))
 	}
 	return hop, nil
+}
+
+// zoneIndex returns the interface that a zone names or numbers, or 0.
+func zoneIndex(zone string) int {
+	index, err := strconv.Atoi(zone)
+	if zone == "" || err == nil {
+		return index
+	}
+	fd, err := ioctlSocket()
+	if err != nil {
+		return 0
+	}
+	defer fds.Close(fd)
+	return named(zone).number(fd, unix.SIOCGIFINDEX)
 }
 
 // Neighbour is what the kernel knows of a hop's link-layer address.
@@ -118,10 +136,9 @@ func (h Hop) Neighbour() Neighbour {
 // Solicit has the kernel look for the neighbour. Without privileges that takes a packet for it,
 // so it sends an empty datagram to the discard port.
 func (h Hop) Solicit() {
-	const discard = 9
-	to := netip.AddrPortFrom(h.Next, discard)
+	to := netip.AddrPortFrom(h.Next, discardPort)
 	if h.Next.IsLinkLocalUnicast() {
-		to = netip.AddrPortFrom(h.Next.WithZone(strconv.Itoa(h.Link)), discard)
+		to = netip.AddrPortFrom(h.Next.WithZone(strconv.Itoa(h.Link)), discardPort)
 	}
 	fds.Briefly(func() {
 		if conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(to)); err == nil {

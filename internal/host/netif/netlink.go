@@ -16,6 +16,23 @@ import (
 
 // Read takes a snapshot of the calling thread's network namespace.
 func Read() (*Table, error) {
+	t, err := readNetlink()
+	if forbidden(err) {
+		t, err = readWithoutNetlink()
+	}
+	if err != nil {
+		return nil, err
+	}
+	slices.SortStableFunc(t.addrs, func(a, b address) int {
+		return cmp.Or(cmp.Compare(a.rank(), b.rank()), cmp.Compare(a.link, b.link))
+	})
+	slices.SortStableFunc(t.routes, func(a, b route) int {
+		return cmp.Or(cmp.Compare(count(a.ipv6), count(b.ipv6)), cmp.Compare(a.metric, b.metric))
+	})
+	return t, nil
+}
+
+func readNetlink() (*Table, error) {
 	var links []net.Interface
 	var err error
 	fds.Briefly(func() { links, err = net.Interfaces() })
@@ -29,12 +46,6 @@ func Read() (*Table, error) {
 	if err := dump(unix.RTM_GETROUTE, unix.RTM_NEWROUTE, t.addRoute); err != nil {
 		return nil, fmt.Errorf("list the routes: %w", err)
 	}
-	slices.SortStableFunc(t.addrs, func(a, b address) int {
-		return cmp.Or(cmp.Compare(a.rank(), b.rank()), cmp.Compare(a.link, b.link))
-	})
-	slices.SortStableFunc(t.routes, func(a, b route) int {
-		return cmp.Or(cmp.Compare(count(a.ipv6), count(b.ipv6)), cmp.Compare(a.metric, b.metric))
-	})
 	return t, nil
 }
 
@@ -102,14 +113,17 @@ func dump(request int, reply uint16, add func(header []byte, attrs attributes)) 
 
 // addAddress takes a struct ifaddrmsg.
 func (t *Table) addAddress(header []byte, attrs attributes) {
-	bits, flags, link := int(header[1]), header[2], int(binary.NativeEndian.Uint32(header[4:]))
 	// On a point-to-point link IFA_ADDRESS is the other end.
 	ip := cmp.Or(attrs.addr(unix.IFA_LOCAL), attrs.addr(unix.IFA_ADDRESS))
-	if !ip.IsValid() || flags&unix.IFA_F_DADFAILED != 0 {
-		return
+	t.keep(netip.PrefixFrom(ip, int(header[1])), int(binary.NativeEndian.Uint32(header[4:])), header[2])
+}
+
+// keep adds an address, unless its IFA_F_ flags say that it cannot be used.
+func (t *Table) keep(prefix netip.Prefix, link int, flags byte) {
+	if prefix.Addr().IsValid() && flags&unix.IFA_F_DADFAILED == 0 {
+		transient := flags&(unix.IFA_F_TEMPORARY|unix.IFA_F_DEPRECATED|unix.IFA_F_TENTATIVE) != 0
+		t.addrs = append(t.addrs, address{prefix: prefix, link: link, transient: transient})
 	}
-	transient := flags&(unix.IFA_F_TEMPORARY|unix.IFA_F_DEPRECATED|unix.IFA_F_TENTATIVE) != 0
-	t.addrs = append(t.addrs, address{prefix: netip.PrefixFrom(ip, bits), link: link, transient: transient})
 }
 
 // addRoute takes a struct rtmsg, and keeps it if it is a default route.

@@ -24,6 +24,14 @@ func OnLink() ([]netip.Prefix, error) {
 			add(attrs.addr(unix.RTA_DST), dstBits)
 		}
 	})
+	if forbidden(err) { // the networks of its own addresses are most of them
+		var t *Table
+		if t, err = readWithoutNetlink(); err == nil {
+			for _, a := range t.addrs {
+				add(a.prefix.Addr(), byte(a.prefix.Bits()))
+			}
+		}
+	}
 	if err != nil {
 		return nil, fmt.Errorf("list the routes: %w", err)
 	}

@@ -20,9 +20,12 @@ func openNetlink() (int, error) {
 }
 
 // Watch calls changed, on a goroutine of its own, after one interface or any address has changed.
+// Without netlink it calls it every second.
 func Watch(index int, changed func()) (stop func(), err error) {
 	fd, err := openNetlink()
-	if err != nil {
+	if forbidden(err) {
+		return everySecond(changed), nil
+	} else if err != nil {
 		return nil, err
 	}
 	groups := unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR}
