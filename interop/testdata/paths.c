@@ -39,5 +39,8 @@ int main(int argc, char **argv)
 	MUST(nftw(DEVICE "/ports", is_lid, 8, FTW_PHYS) == 1);
 	FTS *walk = fts_open((char *[]){ DEVICE "/ports/1/", NULL }, FTS_PHYSICAL, NULL);
 	MUST(walk && fts_read(walk)->fts_info == FTS_D);
+	/* 3FS finds a port's interface so. */
+	MUST(!statx(AT_FDCWD, DEVICE "/ports/1/net/eth0", 0, STATX_TYPE, &info) && S_ISDIR(info.stx_mode));
+	MUST(scandir(DEVICE "/ports/1/net", &names, NULL, alphasort) == 3 && !access(DEVICE "/device/net/eth0", R_OK));
 	MUST(access(DEVICE "/absent", R_OK) && errno == ENOENT);
 }

@@ -82,7 +82,7 @@ func (t tree) update(root, asked string) (err error) {
 			_ = os.Remove(path) // another process may have
 		default:
 			draft := filepath.Join(root, rand.Text())
-			err = errors.Join(err, write(draft, line), os.Rename(draft, path))
+			err = errors.Join(err, write(draft, line), os.MkdirAll(filepath.Dir(path), 0o755), os.Rename(draft, path))
 		}
 	}
 	return err

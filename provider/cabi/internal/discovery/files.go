@@ -35,6 +35,7 @@ func (t tree) add(i int, h *host.Host, withTraffic bool) {
 		state, physical = "1: DOWN", "3: Disabled"
 	}
 	_, _, link := p.Link()
+	toNode := linkTo + "../../../" + h.Name // programs take the last word for the bus address
 	for path, line := range (tree{
 		"sys/class/infiniband/" + h.Name:                                 linkTo + "../../" + node + "/infiniband/" + h.Name,
 		"sys/class/infiniband_verbs/" + uverbs:                           linkTo + "../../" + node + "/infiniband_verbs/" + uverbs,
@@ -45,11 +46,14 @@ func (t tree) add(i int, h *host.Host, withTraffic bool) {
 
 		"sys/" + node + "/numa_node":                         "-1",
 		"sys/" + node + "/net/" + h.Iface.Name + "/dev_port": "0",
-		verbsNode + "ibdev":                                  h.Name, verbsNode + "abi_version": "1", verbsNode + "device": linkTo + "../..",
+		verbsNode + "ibdev":                                  h.Name, verbsNode + "abi_version": "1", verbsNode + "device": toNode,
 
-		device + "device": linkTo + "../..", device + "parent": h.Iface.Name,
+		device + "device": toNode, device + "parent": h.Iface.Name,
 		device + "node_type": "1: CA", device + "node_desc": "tcpverbs", device + "node_guid": guid, device + "sys_image_guid": guid,
 		device + "fw_ver": version.String(), device + "hw_rev": "0", device + "hca_type": "tcpverbs", device + "board_id": "tcpverbs",
+
+		// The interface's own "device" link must stay its driver's, so programs cannot match the two by those.
+		port + "net/" + h.Iface.Name + "/dev_port": "0",
 
 		port + "state": state, port + "phys_state": physical, port + "link_layer": "Ethernet",
 		port + "rate":     fmt.Sprintf("%g Gb/sec (%s)", float64(p.Speed())/1000, link),
