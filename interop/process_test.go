@@ -1,6 +1,8 @@
 package interop
 
 import (
+	"fmt"
+	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -28,6 +30,23 @@ func TestDescriptorsAreTheProgramsOwn(t *testing.T) {
 
 func TestChildUsesWhatItInherits(t *testing.T) {
 	runProcessCases(t, nil, map[string]string{"listed_then_forked": "", "connected_then_forked": "", "inherited": ""})
+}
+
+func TestStrictModeBlamesAChildOnlyForItsOwn(t *testing.T) {
+	const left = "tcpverbs: strict: the %s with objects left open: 1 CQ, 1 protection domain\n"
+	h := testenv.Loopback(t)
+	out := h.Start(h.Verbs([]string{"TCPVERBS_LOG=warn", "TCPVERBS_STRICT=1"}, compile(t, "leftovers.c"))).Finish()
+	assert.Equal(t, fmt.Sprintf(left+left, "process exits", "device is closed"), out)
+}
+
+func TestStrictModeLeavesAGoProgramsObjectsToClose(t *testing.T) {
+	h := testenv.Loopback(t)
+	assert.Empty(t, h.Start(h.Role([]string{"TCPVERBS_LOG=warn", "TCPVERBS_STRICT=1"}, churnRole, "RC", "1")).Finish())
+}
+
+func TestXRCDomainKeepsItsFile(t *testing.T) {
+	h := testenv.Loopback(t)
+	h.Start(h.Verbs(nil, compile(t, "xrcfile.c"), filepath.Join(t.TempDir(), "domain"))).Finish()
 }
 
 func TestLimitsNeverEndTheProcess(t *testing.T) {

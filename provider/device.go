@@ -8,11 +8,14 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/tcpverbs/tcpverbs/ethernet"
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/inject"
+	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
@@ -68,11 +71,11 @@ func Devices(opts ...Option) ([]DeviceInfo, error) {
 }
 
 func findHosts(opts []Option) ([]*host.Host, error) {
-	settings, err := resolve(opts)
+	s, err := resolve(opts)
 	if err != nil {
 		return nil, err
 	}
-	return host.All(settings)
+	return host.All(s)
 }
 
 // Open opens the first of the Devices. Each call gives an independent device.
@@ -89,6 +92,10 @@ func OpenDevice(name string, opts ...Option) (*Device, error) {
 		return nil, fault.New(syscall.ENODEV, "there is no device %q among the %d of TCPVERBS_ADDR", name, len(hosts))
 	}
 	h := hosts[i]
+	// A seccomp filter may answer io_uring's calls by killing the process, and cannot be asked.
+	if h.Settings.IO == settings.IOAuto && underSeccomp() {
+		h.Settings.IO = settings.IOEpoll
+	}
 	if err := host.Open(h); err != nil {
 		return nil, err
 	}
@@ -102,15 +109,12 @@ func OpenDevice(name string, opts ...Option) (*Device, error) {
 	d.manager = kmodshim.NewManager(hosts[i:i+1])
 	d.unregister = stat.Register(statSource{d})
 	_ = d.traced(nil, "ibv_open_device(%s) addr=%v", h.Name, h.Addr)
-	if h.Settings.Strict {
-		d.shim.AtExit(func() {
-			if d.mu.TryLock() { // or else another thread is still at work
-				defer d.mu.Unlock()
-				d.reportLeftovers("the process exits")
-			}
-		})
-	}
 	return d, d.shim.Inject(h.Settings.Faults)
+}
+
+func underSeccomp() bool {
+	mode, _ := unix.PrctlRetInt(unix.PR_GET_SECCOMP, 0, 0, 0, 0)
+	return mode > 0
 }
 
 // Inject adds rules for faults, as [WithFaults] takes them. Their counts and times start now.
@@ -132,9 +136,7 @@ func (d *Device) Close() error {
 		return ErrClosed
 	}
 	d.closed = true
-	if _ = d.traced(nil, "ibv_close_device(%s)", d.Name()); d.shim.Host().Settings.Strict {
-		d.reportLeftovers("the device is closed")
-	}
+	_ = d.traced(nil, "ibv_close_device(%s)", d.Name())
 	for _, objects := range d.objects {
 		for o := range objects {
 			_ = o.closeLocked() // whatever used it has gone before it

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -96,12 +97,24 @@ func (d *Device) injected(verb string, errno syscall.Errno) error {
 	return nil
 }
 
-// reportLeftovers is strict mode's last word on a device. The caller holds d.mu.
-func (d *Device) reportLeftovers(when string) {
+func init() { bridge.ReportLeftovers = reportLeftovers }
+
+func reportLeftovers(device any, when string, inheritedPDs uint32) {
+	d := device.(*Device)
+	if !d.shim.Host().Settings.Strict || !d.mu.TryLock() { // another thread is still at work
+		return
+	}
+	defer d.mu.Unlock()
 	var left []string
 	for k, objects := range d.objects {
-		if len(objects) > 0 {
-			left = append(left, countOf(len(objects), kind(k)))
+		n := 0
+		for o := range objects {
+			if o.kind != kindPD || o.serial > inheritedPDs {
+				n++
+			}
+		}
+		if n > 0 {
+			left = append(left, countOf(n, kind(k)))
 		}
 	}
 	if left != nil {

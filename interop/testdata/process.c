@@ -70,9 +70,9 @@ static void works(void)
 }
 
 /* A file that shows whether anybody has read or written it. */
-static int witness(void)
+static int tripwire(void)
 {
-	int fd = memfd_create("witness", 0);
+	int fd = memfd_create("tripwire", 0);
 
 	MUST(fd >= 0 && !ftruncate(fd, 64));
 	return fd;
@@ -130,7 +130,7 @@ static void close_all(void)
 	limit(RLIMIT_NOFILE, HARD, HARD);
 	struct pair p = connected_pair(64);
 	for (int way = 0; way < 5; way++) {
-		int file = witness();
+		int file = tripwire();
 
 		MUST(dup2(file, HARD - 1) >= 0);
 		if (way == 0)
@@ -153,7 +153,7 @@ static void replace_all(void)
 {
 	limit(RLIMIT_NOFILE, HARD, HARD);
 	struct pair p = connected_pair(64);
-	int file = witness(), refused = 0;
+	int file = tripwire(), refused = 0;
 	copy_once(&p, 32);
 	for (int fd = 3; fd < HARD - 64; fd++)
 		if (dup2(file, fd) < 0)
@@ -167,7 +167,7 @@ static void closed_channels(void)
 {
 	struct pair p = connected_pair(64);
 	struct rdma_event_channel *cm = rdma_create_event_channel();
-	int file = witness(), numbers[] = { p.channel->fd, p.context->async_fd, p.context->cmd_fd, cm->fd };
+	int file = tripwire(), numbers[] = { p.channel->fd, p.context->async_fd, p.context->cmd_fd, cm->fd };
 	struct ibv_async_event event;
 	struct ibv_cq *cq;
 	struct stat status;
@@ -200,7 +200,7 @@ static void reused_number(void)
 /* The engine dials and accepts in the background, while the program takes and frees the lowest numbers. */
 static void busy_numbers(void)
 {
-	int file = witness();
+	int file = tripwire();
 	struct pair p = connected_pair(64);
 	int lowest = dup(file);
 	struct ibv_wc wc;

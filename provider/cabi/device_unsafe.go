@@ -82,6 +82,8 @@ func tv_go_open_device(context *C.struct_tv_context, name *C.char) C.int {
 		return cannotOpen("ibv_open_device", err)
 	}
 	d := &device{Device: dev, log: inner.Host().Log, limits: dev.Attr(), node: node, xrcds: map[fileID]*sharedXRCD{}}
+	d.inheritedPDs = countDomains(context._go)
+	inner.AtExit(func() { bridge.ReportLeftovers(dev, "the process exits", d.inheritedPDs) })
 	hold(d, dev, nil, &context._go)
 	context.verbs.context.async_fd, context.verbs.context.cmd_fd = C.int(events), C.int(node.FD())
 	context.verbs.context.num_comp_vectors = C.int(runtime.NumCPU())
@@ -91,10 +93,14 @@ func tv_go_open_device(context *C.struct_tv_context, name *C.char) C.int {
 //export tv_go_close_device
 func tv_go_close_device(context *C.struct_tv_context) C.int {
 	d := deviceOf(context)
+	bridge.ReportLeftovers(d.Device, "the device is closed", d.inheritedPDs)
 	if err := d.Close(); err != nil {
 		return d.errno("ibv_close_device", err)
 	}
 	d.node.Close()
+	for _, x := range d.xrcds {
+		x.releaseFile()
+	}
 	d.releaseAll()
 	return 0
 }
@@ -188,7 +194,8 @@ func tv_go_query_port(context *C.struct_tv_context, port C.uint32_t, attr *C.str
 	h := bridge.Device(d.Device).Host()
 	p := h.Port()
 	width, speed, _ := p.Link()
-	if attr.active_width, attr.active_speed = C.uint8_t(width), C.uint8_t(speed); !p.Up {
+	attr.active_width, attr.active_speed = C.uint8_t(width), C.uint8_t(speed)
+	if !p.Up {
 		attr.state, attr.phys_state = C.IBV_PORT_DOWN, linkOff
 	}
 	if d.Addr().Is6() || h.Settings.Strict {
@@ -235,7 +242,8 @@ func tv_go_take_async_event(context *C.struct_tv_context, out *C.struct_ibv_asyn
 		return C.EAGAIN
 	}
 	*out = C.struct_ibv_async_event{event_type: uint32(event.Type)}
-	if *cast[C.int](&out.element) = 1; event.Owner != nil { // or else the port's number
+	*cast[C.int](&out.element) = 1 // the port's number
+	if event.Owner != nil {
 		*cast[uintptr](&out.element) = structOf(event.Owner)
 	}
 	return 0

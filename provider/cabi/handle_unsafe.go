@@ -28,6 +28,8 @@ type device struct {
 	limits verbs.DeviceAttr
 	node   fds.Loan // the context's cmd_fd
 
+	inheritedPDs uint32 // front/inherit.c makes these first
+
 	mu     sync.Mutex
 	newest *link  // of the list of handles, which starts with the device's own
 	last   uint32 // the last handle number given
@@ -69,7 +71,8 @@ func hold[T io.Closer](d *device, obj T, context **C.struct_ibv_context, field *
 	*field = unsafe.Pointer(h)
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if h.previous = d.newest; d.newest == nil {
+	h.previous = d.newest
+	if d.newest == nil {
 		devices.Store(d, nil)
 	} else {
 		d.newest.next.Store(&h.link)
@@ -79,7 +82,17 @@ func hold[T io.Closer](d *device, obj T, context **C.struct_ibv_context, field *
 	return C.uint32_t(d.last)
 }
 
-// destroy closes the object and, if it lets itself be closed, lets go of it.
+// countDomains counts the protection domains on the list that an inherited context came with. A new one has no list.
+func countDomains(list unsafe.Pointer) (n uint32) {
+	for held := (*C.struct_tv_held)(list); held != nil; held = held.next {
+		if held.is_domain {
+			n++
+		}
+	}
+	return n
+}
+
+// destroy closes the object and, if it lets itself be closed, releases its handle.
 func (h *handle[T]) destroy(verb string) C.int {
 	if err := h.obj.Close(); err != nil {
 		return h.dev.errno(verb, err)
@@ -87,7 +100,8 @@ func (h *handle[T]) destroy(verb string) C.int {
 	h.dev.mu.Lock()
 	defer h.dev.mu.Unlock()
 	next := h.next.Load()
-	if h.previous.next.Store(next); next == nil {
+	h.previous.next.Store(next)
+	if next == nil {
 		h.dev.newest = h.previous
 	} else {
 		next.previous = h.previous
@@ -96,7 +110,7 @@ func (h *handle[T]) destroy(verb string) C.int {
 	return 0
 }
 
-// releaseAll lets go of every handle of a closed device.
+// releaseAll releases every handle of a closed device.
 func (d *device) releaseAll() {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -4,9 +4,14 @@ package main
 import "C"
 
 import (
+	"errors"
+	"fmt"
 	"syscall"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/fds"
 	"github.com/tcpverbs/tcpverbs/provider"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -19,7 +24,26 @@ type sharedXRCD struct {
 	*provider.XRCD
 	dev      *device
 	file     fileID
+	held     int // a descriptor of that file, or -1
 	openings int
+}
+
+// holdFile keeps a file's inode, as the kernel does for a domain, so that no other file gets its number.
+// A copy of fd would keep the program's flock, and end its record locks when closed, so that is only for want of /proc.
+func holdFile(fd int) (int, error) {
+	held, err := fds.Open(func() (int, error) {
+		return unix.Open(fmt.Sprint("/proc/thread-self/fd/", fd), unix.O_PATH|unix.O_CLOEXEC, 0)
+	})
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EACCES) {
+		return fds.Duplicate(fd)
+	}
+	return held, err
+}
+
+func (x *sharedXRCD) releaseFile() {
+	if x.held >= 0 {
+		_ = fds.Close(x.held) // nothing was written
+	}
 }
 
 func (x *sharedXRCD) Close() error {
@@ -30,6 +54,7 @@ func (x *sharedXRCD) Close() error {
 			return err
 		}
 		delete(x.dev.xrcds, x.file)
+		x.releaseFile()
 	}
 	x.openings--
 	return nil
@@ -50,11 +75,18 @@ func (d *device) openXRCD(fd, flags int) (*sharedXRCD, error) {
 	case x != nil && flags&syscall.O_EXCL != 0:
 		return nil, fault.Invalid("the file has a domain already, and oflags has O_EXCL")
 	case x == nil: // even without O_CREAT, since another process may have made it
-		domain, err := d.OpenXRCD()
-		if err != nil {
+		x = &sharedXRCD{dev: d, file: id, held: -1}
+		var err error
+		if fd != -1 {
+			if x.held, err = holdFile(fd); err != nil {
+				return nil, fmt.Errorf("keeping the domain's file: %w", err)
+			}
+		}
+		if x.XRCD, err = d.OpenXRCD(); err != nil {
+			x.releaseFile()
 			return nil, err
 		}
-		if x = (&sharedXRCD{XRCD: domain, dev: d, file: id}); fd != -1 {
+		if fd != -1 {
 			d.xrcds[id] = x
 		}
 	}
