@@ -5,11 +5,16 @@ CFLAGS ?= -O2 -g
 FRONT_OBJ := $(BUILD)/obj/front
 FRONT := provider/cabi/front
 FRONT_CFLAGS := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -fPIC -fvisibility=hidden -fno-semantic-interposition
-FRONT_OBJECTS := $(patsubst $(FRONT)/%.c,$(FRONT_OBJ)/%.o,$(wildcard $(FRONT)/*.c)) $(FRONT_OBJ)/absent.o
+FRONT_OBJECTS := $(patsubst $(FRONT)/%.c,$(FRONT_OBJ)/%.o,$(wildcard $(FRONT)/*.c)) $(FRONT_OBJ)/absent.o $(FRONT_OBJ)/unmarked.o
 
 # Preemption by signal would need the program's SIGURG. The other two would keep a cgroup file open
 # and change the number of Ps that the engine chose.
 ENGINE_GODEBUG := asyncpreemptoff=1,containermaxprocs=0,updatemaxprocs=0
+
+# The engine leans on the insides of this release's runtime, and any other Go fetches it for that one
+# build. Before moving on, pass interop's tests with "make test ENGINE_GO=goX.Y.Z".
+ENGINE_GO := go1.26.8
+ENGINE_TOOLCHAIN = $(if $(filter $(basename $(ENGINE_GO)).%,$(shell $(GO) env GOVERSION)),,GOTOOLCHAIN=$(ENGINE_GO))
 
 .PHONY: front
 libs: front $(LIB)/libtcpverbs-engine.so
@@ -18,7 +23,7 @@ front: $(LIB)/libibverbs.so.1 $(LIB)/libibverbs.so
 # go build knows what is stale, and leaves the file alone when nothing is. -w leaves out Go's DWARF,
 # which Valgrind 3.19 cannot read. Symbols and Go's own tracebacks stay.
 $(LIB)/libtcpverbs-engine.so: FORCE
-	CGO_ENABLED=1 CC="$(CC)" $(GO) build -buildmode=c-shared -trimpath -pgo=$(PROFILE) -buildvcs=false -tags netgo,osusergo \
+	$(ENGINE_TOOLCHAIN) CGO_ENABLED=1 CC="$(CC)" $(GO) build -buildmode=c-shared -trimpath -pgo=$(PROFILE) -buildvcs=false -tags netgo,osusergo \
 		-ldflags "-w -X runtime.godebugDefault=$(ENGINE_GODEBUG)" -o $@ ./provider/cabi
 	@rm -f $(@:.so=.h)
 
@@ -43,6 +48,12 @@ $(FRONT_OBJ)/absent.o: $(FRONT)/symbols.awk $(FRONT)/symbols.txt
 	@mkdir -p $(@D)
 	awk -v make=c -f $^ >$(@:.o=.c)
 	$(CC) $(FRONT_CFLAGS) $(CFLAGS) -c -o $@ $(@:.o=.c)
+
+# Neither Go nor our switching of stacks keeps a shadow stack or marks its branch targets. Some compilers claim
+# both by default, and the linker drops a claim that any object lacks.
+$(FRONT_OBJ)/unmarked.o:
+	@mkdir -p $(@D)
+	$(CC) -c -Wa,--noexecstack -x assembler -o $@ /dev/null
 
 $(FRONT_OBJ)/libibverbs.map: $(FRONT)/symbols.awk $(FRONT)/symbols.txt
 	@mkdir -p $(@D)

@@ -15,7 +15,7 @@ struct tv_host {
 	int (*create_thread)(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *), void *argument);
 	/* Calls run(argument) as the whole life of one of the runtime's threads. */
 	void *(*run_thread)(void *(*run)(void *), void *argument);
-	/* Comes before the runtime lets go of a thread of the program's. */
+	/* Is told that a thread of the program's is ending, before the runtime releases it. */
 	void (*end_thread)(void);
 	bool (*on_valgrind)(void);
 };

@@ -39,27 +39,32 @@ static char poller_set[32], poller_bell[32];
 static bool wanted, started;
 static sem_t ready;
 
-void __real_x_cgo_sys_thread_create(void *(*run)(void *), void *argument);
 int __real_pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *), void *argument);
 
-/* The runtime's constructor notes its arguments and calls this to make the thread that does the rest. */
-__attribute__((visibility("hidden"))) void __wrap_x_cgo_sys_thread_create(void *(*run)(void *), void *argument)
+bool tv_may_start_thread(void)
 {
-	if ((started = wanted))
-		__real_x_cgo_sys_thread_create(run, argument);
+	return started || (started = wanted);
 }
 
-/* The runtime's constructor has no name that we can link to. Those before it can be run twice. */
-static void construct_again(char **vector)
+/*
+ * The runtime's constructor notes its arguments, and makes the thread that does the rest. It has no
+ * name that we can link to. Those before it can be run twice.
+ */
+static bool construct_again(char **vector)
 {
 	extern const char __ehdr_start[] __attribute__((visibility("hidden")));
-	const ElfW(Dyn) *entry = _DYNAMIC;
+	void (*const *constructors)(int, char **, char **) = NULL;
+	size_t count = 0;
 
-	while (entry->d_tag != DT_INIT_ARRAY)
-		entry++;
+	for (const ElfW(Dyn) *entry = _DYNAMIC; entry->d_tag != DT_NULL; entry++)
+		if (entry->d_tag == DT_INIT_ARRAY)
+			constructors = (const void *)(__ehdr_start + entry->d_un.d_ptr);
+		else if (entry->d_tag == DT_INIT_ARRAYSZ)
+			count = entry->d_un.d_val / sizeof *constructors;
 	wanted = true;
-	for (void (*const *constructor)(int, char **, char **) = (const void *)(__ehdr_start + entry->d_un.d_ptr); !started;)
-		(*constructor++)(1, vector, vector + 2);
+	for (size_t i = 0; i < count && !started; i++)
+		constructors[i](1, vector, vector + 2);
+	return started;
 }
 
 static bool is_for_go_programs(const char *variable)
@@ -218,27 +223,19 @@ static int move_up(int fd, int least)
  * Makes the descriptors of the runtime's poller, about where package fds will put the others. It
  * goes round libc, whose names librspreload takes over, under a lock that our caller may hold.
  */
-static int make_poller(void)
+static int make_poller(int *set, int *bell)
 {
 	enum { USUAL_FLOOR = 8192 };
 
-	getrlimit(RLIMIT_NOFILE, &descriptor_limit);
 	rlim_t most = descriptor_limit.rlim_max;
 	setrlimit(RLIMIT_NOFILE, &(struct rlimit){ most, most });
-	int set = move_up(syscall(SYS_epoll_create1, EPOLL_CLOEXEC), most / 2 < USUAL_FLOOR ? most / 2 : USUAL_FLOOR);
-	int bell = set < 0 ? -1 : move_up(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), set);
-	if (bell >= 0 && !syscall(SYS_epoll_ctl, set, EPOLL_CTL_ADD, bell, &(struct epoll_event){ 0 })) {
-		snprintf(poller_set, sizeof poller_set, "TV_POLLER_SET=%d", set);
-		snprintf(poller_bell, sizeof poller_bell, "TV_POLLER_BELL=%d", bell);
-		return 0;
-	}
-	int code = errno;
-	if (set >= 0)
-		syscall(SYS_close, set);
-	if (bell >= 0)
-		syscall(SYS_close, bell);
-	tv_restore_descriptor_limit();
-	return tv_cannot_start(code, code == EMFILE || code == ENFILE ? TV_NO_DESCRIPTORS : strerror(code));
+	*set = move_up(syscall(SYS_epoll_create1, EPOLL_CLOEXEC), most / 2 < USUAL_FLOOR ? most / 2 : USUAL_FLOOR);
+	*bell = *set < 0 ? -1 : move_up(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), *set);
+	if (*bell < 0 || syscall(SYS_epoll_ctl, *set, EPOLL_CTL_ADD, *bell, &(struct epoll_event){ 0 }))
+		return tv_cannot_start(errno, errno == EMFILE || errno == ENFILE ? TV_NO_DESCRIPTORS : strerror(errno));
+	snprintf(poller_set, sizeof poller_set, "TV_POLLER_SET=%d", *set);
+	snprintf(poller_bell, sizeof poller_bell, "TV_POLLER_BELL=%d", *bell);
+	return 0;
 }
 
 void tv_launched(void)
@@ -249,15 +246,23 @@ void tv_launched(void)
 int tv_launch(void)
 {
 	char **vector = make_vector();
-	int rc = vector ? check_limits() ?: make_poller() : tv_cannot_start(ENOMEM, strerror(ENOMEM));
+	int set = -1, bell = -1;
 
-	if (rc) {
-		tv_drop_reserve();
-		free(vector);
-		return rc;
-	}
+	getrlimit(RLIMIT_NOFILE, &descriptor_limit);
 	sem_init(&ready, 0, 0);
-	construct_again(vector);
-	wait_for(&ready);
-	return 0;
+	int rc = vector ? check_limits() ?: make_poller(&set, &bell) : tv_cannot_start(ENOMEM, strerror(ENOMEM));
+	if (!rc && !construct_again(vector))
+		rc = tv_cannot_start(ELIBBAD, "the engine was built with a Go whose runtime it cannot start");
+	if (!rc) {
+		wait_for(&ready);
+		return 0;
+	}
+	if (set >= 0)
+		syscall(SYS_close, set);
+	if (bell >= 0)
+		syscall(SYS_close, bell);
+	tv_restore_descriptor_limit();
+	tv_drop_reserve();
+	free(vector);
+	return rc;
 }

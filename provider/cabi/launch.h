@@ -10,6 +10,9 @@ int tv_launch(void);
 /* Returns ENOMEM, after saying why, while the runtime is living on its reserve of memory. */
 int tv_room(void);
 
+/* Has the runtime release the calling thread, if it has adopted it. That changes the signal mask. */
+void tv_detach(void);
+
 #define TV_NO_DESCRIPTORS "too many open files; raise ulimit -n"
 
 /* Returns code. A program that looks for the device in many ways is told each cause once. */

@@ -1,8 +1,7 @@
 package main
 
 /*
-#cgo LDFLAGS: -Wl,--wrap=x_cgo_sys_thread_create -Wl,--wrap=pthread_attr_init
-#cgo LDFLAGS: -Wl,--wrap=x_cgo_mmap -Wl,--wrap=_cgo_try_pthread_create
+#cgo LDFLAGS: -Wl,--wrap=pthread_attr_init -Wl,--wrap=x_cgo_mmap
 #include "runtime_limits.h"
 static int spare_threads(void) { return tv_spare_threads; }
 */

@@ -3,6 +3,7 @@ package main
 /*
 #cgo CFLAGS: -D_GNU_SOURCE -Wall -Werror
 #cgo LDFLAGS: -Wl,--wrap=sigaction -Wl,--wrap=pthread_create -Wl,--wrap=pthread_key_create -Wl,--wrap=x_cgo_getstackbound
+#cgo LDFLAGS: -Wl,--wrap=crosscall2
 #include "abi.h"
 #include "host.h"
 extern char **environ;

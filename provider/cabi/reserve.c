@@ -90,16 +90,15 @@ HIDDEN uintptr_t __wrap_x_cgo_mmap(void *address, uintptr_t size, int32_t protec
 	}
 }
 
-int __real__cgo_try_pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *), void *argument);
-
-/* A thread is refused for want of a stack, too. */
-HIDDEN int __wrap__cgo_try_pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *), void *argument)
+/* A thread is refused for want of a stack too, or for a moment while another is ending. */
+void tv_wait_for_thread(int refusals)
 {
-	while (__real__cgo_try_pthread_create(thread, attr, run, argument)) {
+	enum { PASSING = 20 };
+
+	if (refusals > PASSING) {
 		if (spend_reserve())
-			continue;
+			return;
 		SAY("the device is waiting for a thread; raise ulimit -u or the cgroup's pids.max, or the limits of memory");
-		rest();
 	}
-	return 0;
+	rest();
 }

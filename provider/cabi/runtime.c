@@ -1,6 +1,6 @@
 /*
  * Fits the Go runtime into a process that is not ours. The engine is linked with --wrap for these
- * functions, so only the runtime's own calls come here.
+ * functions, so only the runtime's own calls come here. interop/runtime_test.go checks that they do.
  */
 #include <dlfcn.h>
 #include <errno.h>
@@ -10,6 +10,8 @@
 #include <sys/prctl.h>
 
 #include "host.h"
+#include "launch.h"
+#include "runtime_limits.h"
 
 #define HIDDEN __attribute__((visibility("hidden")))
 
@@ -61,20 +63,77 @@ HIDDEN void __wrap_x_cgo_getstackbound(uintptr_t bounds[2])
 	bounds[1] = INTPTR_MAX;
 }
 
+static pthread_key_t thread_key;
 static void (*drop_thread)(void *);
+
+void tv_detach(void)
+{
+	void *g = pthread_getspecific(thread_key);
+
+	if (g) {
+		pthread_setspecific(thread_key, NULL);
+		drop_thread(g);
+	}
+}
 
 static void end_thread(void *g)
 {
+	pthread_setspecific(thread_key, g); /* libc has just cleared it */
 	if (host)
 		host->end_thread();
-	drop_thread(g);
+	tv_detach();
 }
 
-/* The runtime has one key, whose destructor lets go of a caller's thread. That thread may be standing by. */
+/* The runtime has one key, whose destructor releases a caller's thread. That thread may be standing by. */
 HIDDEN int __wrap_pthread_key_create(pthread_key_t *key, void (*destructor)(void *))
 {
+	int rc = __real_pthread_key_create(key, end_thread);
+
 	drop_thread = destructor;
-	return __real_pthread_key_create(key, end_thread);
+	thread_key = *key;
+	return rc;
+}
+
+/*
+ * Go needs the default floating-point modes, and never sets them: its collector would trap on a
+ * program's unmasked exception. Returns the state that was replaced. front/standby.c has the data path's.
+ */
+#if defined(__x86_64__)
+typedef uint32_t float_state;
+#define GO_FLOATS 0x1f80
+
+static float_state swap_floats(float_state next)
+{
+	float_state old;
+
+	__asm__ volatile("stmxcsr %0; ldmxcsr %1" : "=m"(old) : "m"(next) : "memory");
+	return old;
+}
+#else
+typedef struct {
+	uint64_t control, status;
+} float_state;
+#define GO_FLOATS (float_state){ 0 }
+
+static float_state swap_floats(float_state next)
+{
+	float_state old;
+
+	__asm__ volatile("mrs %0, fpcr; mrs %1, fpsr; msr fpcr, %2; msr fpsr, %3"
+			 : "=&r"(old.control), "=&r"(old.status) : "r"(next.control), "r"(next.status) : "memory");
+	return old;
+}
+#endif
+
+void __real_crosscall2(void (*function)(void *), void *arguments, int size, size_t context);
+
+/* Each function that Go exports enters the runtime here. */
+HIDDEN void __wrap_crosscall2(void (*function)(void *), void *arguments, int size, size_t context)
+{
+	float_state programs = swap_floats(GO_FLOATS);
+
+	__real_crosscall2(function, arguments, size, context);
+	swap_floats(programs);
 }
 
 struct start {
@@ -87,6 +146,7 @@ static void *start_thread(void *allocated)
 	struct start start = *(struct start *)allocated;
 
 	free(allocated);
+	swap_floats(GO_FLOATS);
 	prctl(PR_SET_TIMERSLACK, start.slack);
 	return host ? host->run_thread(start.run, start.argument) : start.run(start.argument);
 }
@@ -100,13 +160,19 @@ HIDDEN int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attr, 
 {
 	enum { MONITOR = 2, MONITOR_SLACK_NS = 4000000, USUAL_SLACK_NS = 50000 };
 	static int made;
-	struct start *start = malloc(sizeof *start);
+	__auto_type create = host ? host->create_thread : __real_pthread_create;
 
-	if (!start)
-		return EAGAIN;
-	*start = (struct start){ run, argument, __atomic_add_fetch(&made, 1, __ATOMIC_RELAXED) == MONITOR ? MONITOR_SLACK_NS : USUAL_SLACK_NS };
-	int rc = (host ? host->create_thread : __real_pthread_create)(thread, attr, start_thread, start);
-	if (rc)
+	if (!tv_may_start_thread())
+		return 0;
+	unsigned long slack = __atomic_add_fetch(&made, 1, __ATOMIC_RELAXED) == MONITOR ? MONITOR_SLACK_NS : USUAL_SLACK_NS;
+	for (int refusals = 1;; tv_wait_for_thread(refusals++)) {
+		struct start *start = malloc(sizeof *start);
+
+		if (!start)
+			continue;
+		*start = (struct start){ run, argument, slack };
+		if (!create(thread, attr, start_thread, start))
+			return 0;
 		free(start);
-	return rc;
+	}
 }

@@ -1,4 +1,4 @@
-/* Between launch.c, reserve.c and launch_unsafe.go. */
+/* Between launch.c, reserve.c, runtime.c and launch_unsafe.go. */
 #ifndef TV_RUNTIME_LIMITS_H
 #define TV_RUNTIME_LIMITS_H
 
@@ -9,6 +9,9 @@
 /* How many idle threads the runtime should start with. */
 extern int tv_spare_threads;
 
+/* Is false for the thread that the runtime would start as the library is loaded. */
+bool tv_may_start_thread(void);
+
 void tv_restore_descriptor_limit(void);
 
 /* Lets tv_launch return. */
@@ -18,6 +21,9 @@ void tv_launched(void);
 enum { TV_RESERVE_MIB = 96, TV_RESERVE_DATA_MIB = 24 };
 bool tv_take_reserve(void);
 void tv_drop_reserve(void);
+
+/* Comes between tries to make a thread. It is told how many have failed. */
+void tv_wait_for_thread(int refusals);
 
 #pragma GCC visibility pop
 

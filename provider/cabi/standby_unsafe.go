@@ -44,7 +44,8 @@ func arm(t *standby.Thread, solicitedOnly bool) {
 
 // spinChannel gives 0 if it has won the caller the right to one event.
 func spinChannel(t *standby.Thread) {
-	if t.Result = C.EAGAIN; bridge.Channel(channelOf((*C.struct_tv_channel)(t.Argument)).obj).Spin() {
+	t.Result = C.EAGAIN
+	if bridge.Channel(channelOf((*C.struct_tv_channel)(t.Argument)).obj).Spin() {
 		t.Result = 0
 	}
 }

@@ -30,6 +30,9 @@ struct ibv_qp *tv_xrc_qp(struct ibv_context *context, struct ibv_xrcd *xrcd, voi
 /* loader.c: gives ENOMEM while the loaded engine is living on its reserve of memory. */
 int tv_check_room(void);
 
+/* loader.c: the loaded engine's tv_detach. */
+void tv_detach_engine(void);
+
 /* inherit.c. These return 0 or an errno, which they also set. */
 
 /* Makes an inherited context and its protection domains this process's own. Others are left as they are. */

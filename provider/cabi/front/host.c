@@ -61,4 +61,4 @@ static void *run_thread(void *(*run)(void *), void *argument)
 	return result;
 }
 
-TV_EXPORT const struct tv_host tv_host = { tv_catch_faults, create_thread, run_thread, tv_free_standby, tv_on_valgrind };
+TV_EXPORT const struct tv_host tv_host = { tv_catch_faults, create_thread, run_thread, tv_end_thread, tv_on_valgrind };

@@ -25,6 +25,7 @@ static void *library; /* open from the first try to load it, though its runtime 
 static bool launched;
 static __typeof__(tv_launch) *launch;
 static __typeof__(tv_room) *room;
+static __typeof__(tv_detach) *detach;
 static char engine_path[PATH_MAX];
 
 bool tv_loaded(void)
@@ -132,7 +133,7 @@ static int bind_engine(void)
 	if (!(tv_engine.name = (__typeof__(tv_engine.name))dlsym(library, "tv_go_" #name))) \
 		return complain(dlerror());
 	TV_CALLS(BIND)
-	if (!(launch = dlsym(library, "tv_launch")) || !(room = dlsym(library, "tv_room")))
+	if (!(launch = dlsym(library, "tv_launch")) || !(room = dlsym(library, "tv_room")) || !(detach = dlsym(library, "tv_detach")))
 		return complain(dlerror());
 	return 0;
 }
@@ -140,6 +141,11 @@ static int bind_engine(void)
 int tv_check_room(void)
 {
 	return tv_result(room());
+}
+
+void tv_detach_engine(void)
+{
+	detach();
 }
 
 static void before_fork(void)

@@ -8,8 +8,7 @@
 TV_THREAD volatile tv_signals tv_lifted;
 TV_THREAD volatile struct tv_wait tv_wait;
 
-/* Makes the real mask the program's, before libc reads it. The runtime's own calls leave it alone. */
-static void block_faults_again(void)
+void tv_block_faults_again(void)
 {
 	if (tv_lifted && tv_place != TV_IN_GO) {
 		tv_mask(SIG_BLOCK, tv_lifted);
@@ -22,7 +21,7 @@ TV_EXPORT int pthread_sigmask(int how, const sigset_t *set, sigset_t *old)
 {
 	bool blocks_faults = set && how != SIG_UNBLOCK && tv_signals_of(set) & TV_FAULTS;
 
-	block_faults_again();
+	tv_block_faults_again();
 	int rc = TV_REAL(pthread_sigmask)(how, set, old);
 	if (blocks_faults)
 		tv_recheck();
@@ -40,16 +39,10 @@ __attribute__((constructor)) static void find_sigmask(void)
 	pthread_sigmask(SIG_BLOCK, NULL, NULL);
 }
 
-TV_EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *), void *argument)
-{
-	block_faults_again();
-	return TV_REAL(pthread_create)(thread, attr, run, argument);
-}
-
 /* A context has a mask of its own. */
 static void before_switch(const ucontext_t *to)
 {
-	block_faults_again();
+	tv_block_faults_again();
 	if (tv_signals_of(&to->uc_sigmask) & TV_FAULTS)
 		tv_recheck();
 }

@@ -107,11 +107,17 @@ void tv_unshield(void);
 /* The faults that the program has blocked in this thread, and that we have unblocked. */
 extern TV_THREAD volatile tv_signals tv_lifted;
 
+/* Makes the real mask the program's, before libc reads it. The runtime's own calls leave it alone. */
+void tv_block_faults_again(void);
+
 /* The mask of the sigsuspend, or the like, that this thread is in. */
 extern TV_THREAD volatile struct tv_wait {
 	bool masked;
 	tv_signals mask;
 } tv_wait;
+
+/* threads.c: is told that this thread's destructors are running. */
+void tv_end_thread(void);
 
 /* frame.c: what depends on the processor. */
 

@@ -1,7 +1,9 @@
 /* Readies the program's threads to call the engine. */
 #include <pthread.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 
+#include "context.h"
 #include "signals.h"
 
 /* Handlers that asked for SA_ONSTACK may run on this stack. Only the pages that are used take memory. */
@@ -10,6 +12,7 @@ enum { SIGNAL_STACK = 1 << 20, GUARD = 1 << 16 };
 TV_THREAD volatile unsigned char tv_place;
 
 static TV_THREAD char *signal_stack; /* ours, above its guard */
+static TV_THREAD bool ending;
 static pthread_key_t thread_end;
 static bool have_key;
 
@@ -27,20 +30,80 @@ static bool take_signal_stack(void)
 	return now.ss_sp != signal_stack || !real_sigaltstack(&(stack_t){ .ss_flags = SS_DISABLE }, NULL);
 }
 
-/* The runtime lets go of the thread too, but a later destructor or exit handler may call a verb. */
-static void end_thread(void *unused)
+/* Gives back all that the thread's verbs have taken. */
+static void detach(void)
 {
-	(void)unused;
+	if (tv_place == TV_IN_GO || (tv_place == TV_NEW_THREAD && !signal_stack))
+		return;
+	tv_signals mask = tv_mask(SIG_SETMASK, TV_ALL_SIGNALS);
+	bool attached = tv_place != TV_NEW_THREAD;
+
+	tv_place = TV_IN_GO;
 	tv_free_standby();
+	if (attached)
+		tv_detach_engine();
 	tv_place = TV_NEW_THREAD;
 	if (signal_stack && take_signal_stack())
 		munmap(signal_stack - GUARD, GUARD + SIGNAL_STACK);
 	signal_stack = NULL;
+	/* Valgrind goes on delivering signals to a stack that has been taken away. */
+	if (!tv_on_valgrind())
+		tv_mask(SIG_SETMASK, mask);
+}
+
+/* A later destructor may call a verb in libc's last round. So from now on, each verb detaches as it returns. */
+void tv_end_thread(void)
+{
+	ending = true;
+	detach();
+}
+
+static void on_thread_end(void *unused)
+{
+	(void)unused;
+	tv_end_thread();
 }
 
 static void make_key(void)
 {
-	have_key = !pthread_key_create(&thread_end, end_thread);
+	have_key = !pthread_key_create(&thread_end, on_thread_end);
+}
+
+static void watch_thread(void)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+	pthread_once(&once, make_key);
+	if (have_key)
+		pthread_setspecific(thread_end, &thread_end);
+}
+
+struct start {
+	void *(*run)(void *), *argument;
+};
+
+static void *start_watched(void *allocated)
+{
+	struct start start = *(struct start *)allocated;
+
+	free(allocated);
+	watch_thread();
+	return start.run(start.argument);
+}
+
+/* A thread's very first verb may be in that last round, so each that could call one is watched from its start. */
+TV_EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *), void *argument)
+{
+	struct start *start = tv_loaded() && tv_place != TV_IN_GO ? malloc(sizeof *start) : NULL;
+
+	tv_block_faults_again();
+	if (!start)
+		return TV_REAL(pthread_create)(thread, attr, run, argument);
+	*start = (struct start){ run, argument };
+	int rc = TV_REAL(pthread_create)(thread, attr, start_watched, start);
+	if (rc)
+		free(start);
+	return rc;
 }
 
 char *tv_map_stack(size_t size, size_t guard)
@@ -74,12 +137,9 @@ TV_EXPORT int sigaltstack(const stack_t *stack, stack_t *old)
 
 static void attach(void)
 {
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	int cancel;
 
-	pthread_once(&once, make_key);
-	if (have_key)
-		pthread_setspecific(thread_end, &thread_end);
+	watch_thread();
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel);
 	tv_shield();
 	tv_engine.attach();
@@ -103,6 +163,8 @@ int tv_enter_slowly(void)
 		tv_mute_valgrind(true);
 		if (is_new)
 			attach();
+		if (ending)
+			tv_hold(0);
 		/* The kernel ends a process that faults with the signal blocked. */
 		tv_lifted |= mask & TV_FAULTS;
 		mask &= ~TV_FAULTS;
@@ -127,6 +189,8 @@ void tv_leave_slowly(void)
 		take_signal_stack();
 	}
 	tv_release_signals();
+	if (ending)
+		detach();
 }
 
 static void *wait_for_cancellation(void *unused)

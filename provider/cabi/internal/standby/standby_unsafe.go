@@ -21,7 +21,8 @@ type Thread struct {
 // Serve runs the thread's calls until it is told to leave.
 func Serve(t *Thread, handlers []func(*Thread)) {
 	for int(t.Call) < len(handlers) {
-		if handlers[t.Call](t); t.Switch == 0 {
+		handlers[t.Call](t)
+		if t.Switch == 0 {
 			return
 		}
 		entersyscall()
