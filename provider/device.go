@@ -106,7 +106,7 @@ func OpenDevice(name string, opts ...Option) (*Device, error) {
 	for k := range d.objects {
 		d.objects[k] = map[*object]struct{}{}
 	}
-	d.manager = kmodshim.NewManager(hosts[i:i+1])
+	d.manager = kmodshim.NewManager(hosts[i : i+1])
 	d.unregister = stat.Register(statSource{d})
 	_ = d.traced(nil, "ibv_open_device(%s) addr=%v", h.Name, h.Addr)
 	return d, d.shim.Inject(h.Settings.Faults)

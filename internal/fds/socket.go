@@ -120,7 +120,7 @@ func (s *Socket) Close() error {
 }
 
 // Detach takes the socket off the Go poller and returns an adopted descriptor
-// for it. The poller lets go only of what it closes, so this needs one free
+// for it. The poller forgets only what it closes, so this needs one free
 // descriptor. Whether or not it succeeds, s is closed.
 func (s *Socket) Detach() (int, error) {
 	dup := -1

@@ -19,7 +19,7 @@ static TV_THREAD struct {
 } held;
 
 TV_THREAD volatile bool tv_holding;
-static TV_THREAD volatile bool shielded;
+static TV_THREAD volatile bool reblock_armed;
 static TV_THREAD struct delivery moving; /* for enter_moved, while all signals are blocked */
 
 void tv_catch_faults(tv_handler *handler, const void *start, const void *end)
@@ -44,22 +44,22 @@ void tv_hold(tv_signals signals)
  * A SIGPROF is left pending on the thread. It arrives the moment that the runtime unblocks it, ahead
  * of any sent to the process, and blocks the others again. Debuggers pass SIGPROF without stopping.
  */
-void tv_shield(void)
+void tv_arm_reblock(void)
 {
 	tv_borrow_sigprof(1);
-	shielded = true;
+	reblock_armed = true;
 	syscall(SYS_tgkill, getpid(), syscall(SYS_gettid), SIGPROF);
 }
 
-void tv_unshield(void)
+void tv_disarm_reblock(void)
 {
-	if (shielded)
+	if (reblock_armed)
 		tv_mask(SIG_UNBLOCK, TV_SIGNAL(SIGPROF));
 }
 
-static void end_shield(ucontext_t *context)
+static void reblock(ucontext_t *context)
 {
-	shielded = false;
+	reblock_armed = false;
 	tv_set_signals(&context->uc_sigmask, tv_signals_of(&context->uc_sigmask) | ~(TV_FAULTS | TV_SIGNAL(TV_SIGSETXID)));
 	tv_borrow_sigprof(-1);
 }
@@ -160,8 +160,8 @@ static bool settle(int number, siginfo_t *info, ucontext_t *context, struct siga
 
 	if (fault && tv_place == TV_IN_GO && pc >= runtime.start && pc < runtime.end) {
 		runtime.handler(number, info, context);
-	} else if (number == SIGPROF && shielded) {
-		end_shield(context);
+	} else if (number == SIGPROF && reblock_armed) {
+		reblock(context);
 	} else if (tv_runtime_thread && (info->si_code == SI_USER || info->si_code == SI_QUEUE)) {
 		/* It cannot block faults, so it can be given one that was sent to the process. */
 		syscall(SYS_tgkill, getpid(), getpid(), number);

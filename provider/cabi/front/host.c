@@ -52,7 +52,7 @@ static void *run_thread(void *(*run)(void *), void *argument)
 	tv_mask(SIG_SETMASK, TV_ALL_SIGNALS);
 	tv_runtime_thread = true;
 	tv_place = TV_IN_GO;
-	tv_shield();
+	tv_arm_reblock();
 	tv_claim_thread_table();
 	tv_mute_valgrind(true);
 	void *result = run(argument);

@@ -97,10 +97,10 @@ void tv_release_signals(void);
  * The runtime unblocks SIGCHLD, SIGPROF and SIGRTMIN on each thread that it starts or adopts. Called
  * before that with all signals blocked, this keeps the thread from taking the program's.
  */
-void tv_shield(void);
+void tv_arm_reblock(void);
 
-/* Takes the shield down if the runtime unblocked nothing, because it had the thread already. */
-void tv_unshield(void);
+/* Withdraws that if the runtime unblocked nothing, because it had the thread already. */
+void tv_disarm_reblock(void);
 
 /* masks.c */
 

@@ -141,9 +141,9 @@ static void attach(void)
 
 	watch_thread();
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel);
-	tv_shield();
+	tv_arm_reblock();
 	tv_engine.attach();
-	tv_unshield();
+	tv_disarm_reblock();
 	pthread_setcancelstate(cancel, NULL);
 }
 

@@ -79,7 +79,8 @@ func leaveTable() bool {
 // plugAllBelow leaves only Set free below end.
 func plugAllBelow(end int) (plugs []int) {
 	for fd, err := syscall.EpollCreate1(syscall.EPOLL_CLOEXEC); err == nil; fd, err = duplicate(plugs[0], 0) {
-		if plugs = append(plugs, fd); fd >= end {
+		plugs = append(plugs, fd)
+		if fd >= end {
 			break
 		}
 	}
