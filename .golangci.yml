@@ -6,6 +6,7 @@ linters:
     - copyloopvar
     - depguard
     - errorlint
+    - forbidigo
     - nolintlint
     - revive
     - unconvert
@@ -29,6 +30,11 @@ linters:
               desc: the engine's imports stay few
             - pkg: github.com/spf13
               desc: the engine has no command line
+    forbidigo:
+      analyze-types: true
+      forbid:
+        - pattern: ^testing\.((T|B|F|TB|common)\.Skip(f|Now)?|Short)$
+          msg: use testenv.Skip, which fails in CI
     nolintlint:
       require-explanation: true
       require-specific: true

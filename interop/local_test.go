@@ -3,7 +3,7 @@ package interop
 import (
 	"fmt"
 	"os"
-	"regexp"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -98,7 +98,7 @@ func TestWhichLinkAHostUses(t *testing.T) {
 	t.Run("two users", func(t *testing.T) {
 		h := oneHost(t)
 		if h.Start(h.Command("setpriv", "--reuid=65534", "true")).Wait() != 0 {
-			t.Skip("only real root has a second user")
+			testenv.Skip(t, "only real root has a second user")
 		}
 		h.Run("cp", "-r", testenv.Built(t, "bin"), testenv.Built(t, "lib"), "/dev/shm")
 		server := duo{server: "ibv_rc_pingpong", port: perftestPort}.serve(t, h)
@@ -107,20 +107,16 @@ func TestWhichLinkAHostUses(t *testing.T) {
 	})
 }
 
+// One thread plays both sides, since a side whose peer has lost its core is right to ring for it. What is
+// left is a few calls each time that the thread loses its own. With no polling there are three a message.
 func TestPollersMakeNoSystemCalls(t *testing.T) {
 	testenv.Need(t, "strace")
-	const messages = 50000
-	h, line := oneHost(t), fmt.Sprint("ib_send_lat -F -n ", messages)
-	// A poller that loses its core is woken by system calls for a while, so a busy machine only adds to the count.
-	testenv.Eventually(t, "a run with few system calls", func() bool {
-		// Only the program's own thread is traced. It yields only when its peer is not running.
-		_, client := duo{server: line, client: "strace -c -e trace=!sched_yield " + line + " PEER", port: perftestPort}.run(t, h, h)
-		requireLink(t, "shm", client)
-		calls, err := strconv.Atoi(regexp.MustCompile(`(?m)^100.00 +\S+ +\S+ +(\d+) .*total$`).FindStringSubmatch(client)[1])
-		require.NoError(t, err)
-		t.Logf("%d calls for %d messages", calls, messages)
-		return calls < messages/5
-	})
+	const messages = 500000
+	h, log := testenv.Loopback(t), filepath.Join(t.TempDir(), "calls")
+	requireLink(t, "shm", h.Start(h.Verbs(nil, "strace", "-o", log, compile(t, "polling.c"), strconv.Itoa(messages))).Finish())
+	parts := strings.Split(read(t, log), "getppid()")
+	require.GreaterOrEqual(t, len(parts), 3)
+	assert.Less(t, strings.Count(parts[len(parts)-2], "\n"), messages/5)
 }
 
 func TestLocalPeerStoppedOrKilled(t *testing.T) {

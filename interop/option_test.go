@@ -42,7 +42,7 @@ const withOption = "TCPVERBS_TCP_OPTION=on"
 func newCgroup(t *testing.T) *os.File {
 	testenv.NeedNamespaces(t)
 	if err := option.Check(); err != nil {
-		t.Skipf("the TCP option: %v", err) // no package can give that, so CI allows it
+		testenv.Skip(t, "the TCP option: %v", err)
 	}
 	mount := t.TempDir()
 	require.NoError(t, syscall.Mount("none", mount, "cgroup2", 0, ""))

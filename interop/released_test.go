@@ -12,6 +12,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -24,10 +25,22 @@ import (
 // A build is the folder that has its commands.
 type build string
 
-// builds gives this build, and the release that "make test-released" builds.
-func builds(t *testing.T) (current, released build) {
-	return build(filepath.Dir(testenv.Built(t, "bin/tcpverbs"))), build(filepath.Join(testenv.Root(t), "build/released/build/bin"))
+// first is the release that had no shared memory, XRC or traces.
+const first = "4c4e4a4"
+
+// eachRelease runs test with this build, and each of the releases that "make test-released" builds.
+func eachRelease(t *testing.T, test func(t *testing.T, current, released build)) {
+	marks, _ := filepath.Glob(testenv.Built(t, "releases/*/built"))
+	require.GreaterOrEqual(t, len(marks), 2, `run "make test-released"`)
+	for _, mark := range marks {
+		dir := filepath.Dir(mark)
+		t.Run(filepath.Base(dir)[:len(first)], func(t *testing.T) {
+			test(t, build(testenv.Built(t, "bin")), build(filepath.Join(dir, "build/bin")))
+		})
+	}
 }
+
+func (b build) isFirst() bool { return strings.Contains(string(b), "/releases/"+first) }
 
 func (b build) command(h *testenv.Host, env []string, name string, args ...string) *exec.Cmd {
 	cmd := h.Command(append([]string{filepath.Join(string(b), name)}, args...)...)
@@ -43,9 +56,10 @@ func (b build) start(h *testenv.Host, env []string, name string, args ...string)
 type mixed struct{ server, client build }
 
 func bothWays(t *testing.T, test func(t *testing.T, m mixed)) {
-	current, released := builds(t)
-	t.Run("released client", func(t *testing.T) { test(t, mixed{current, released}) })
-	t.Run("released server", func(t *testing.T) { test(t, mixed{released, current}) })
+	eachRelease(t, func(t *testing.T, current, released build) {
+		t.Run("released client", func(t *testing.T) { test(t, mixed{current, released}) })
+		t.Run("released server", func(t *testing.T) { test(t, mixed{released, current}) })
+	})
 }
 
 // key gives the setting for a key file that the server's build has made.
@@ -107,6 +121,35 @@ func TestReleasedPeer(t *testing.T) {
 	bothWays(t, func(t *testing.T, m mixed) { m.runAll(t, nil, duos...) })
 }
 
+func TestReleasedPeerOnOneHost(t *testing.T) {
+	duos := stock("ibv_rc_pingpong -c -s 300000 -n 20", "ibv_uc_pingpong -c -n 50", "ibv_ud_pingpong -c -n 50", "ib_read_bw -F -n 50", "ib_atomic_bw -F -n 200")
+	bothWays(t, func(t *testing.T, m mixed) {
+		link := "shm"
+		if m.server.isFirst() || m.client.isFirst() {
+			link = "tcp"
+		}
+		h := oneHost(t)
+		for _, d := range append(duos, checkedRping) {
+			server, client := m.serve(t, d, h, h)
+			output := h.Start(client).Finish() + server.Finish()
+			requireClean(t, output, 2*d.moved)
+			requireLink(t, link, output)
+		}
+	})
+}
+
+// The later releases speak XRC, and what they traced still opens.
+func TestReleasedXRCAndTraces(t *testing.T) {
+	bothWays(t, func(t *testing.T, m mixed) {
+		if !m.server.isFirst() && !m.client.isFirst() {
+			name := filepath.Join(t.TempDir(), "job")
+			m.runAll(t, []string{"TCPVERBS_TRACE=" + name}, stock("ib_send_bw -F -c XRC -n 200")...)
+			text := command(t, testenv.Loopback(t), "tcpverbs", "trace", name).Finish()
+			assert.Equal(t, []int{200, 200}, []int{strings.Count(text, "post SEND"), strings.Count(text, "completed RECV")})
+		}
+	})
+}
+
 // Each build also opens a key file of the other's making.
 func TestReleasedPeerWithAKey(t *testing.T) {
 	duos := stock("ib_atomic_lat -F -n 200", "ib_write_bw -F -n 200", "ibv_uc_pingpong -c -n 200", "ibv_ud_pingpong -c -n 200")
@@ -161,16 +204,17 @@ func TestReleasedPerfPeer(t *testing.T) {
 
 // What reads a result that the release saved reads ours: each field is there, with the same type.
 func TestReleasedPerfResults(t *testing.T) {
-	current, released := builds(t)
-	for _, test := range []string{"send_lat", "write_bw"} {
-		fields := func(b build) []string {
-			out := b.start(testenv.Loopback(t), []string{"TCPVERBS_LOG=error"}, "tcpverbs-perf", test, "--json", "--baseline", "-n", "20").Finish()
-			var document map[string]any
-			require.NoError(t, json.Unmarshal([]byte(out), &document))
-			return append(jsonFields("", document), fmt.Sprint("format ", document["format"]))
+	eachRelease(t, func(t *testing.T, current, released build) {
+		for _, test := range []string{"send_lat", "write_bw"} {
+			fields := func(b build) []string {
+				out := b.start(testenv.Loopback(t), []string{"TCPVERBS_LOG=error"}, "tcpverbs-perf", test, "--json", "--baseline", "-n", "20").Finish()
+				var document map[string]any
+				require.NoError(t, json.Unmarshal([]byte(out), &document))
+				return append(jsonFields("", document), fmt.Sprint("format ", document["format"]))
+			}
+			assert.Subset(t, fields(current), fields(released))
 		}
-		assert.Subset(t, fields(current), fields(released))
-	}
+	})
 }
 
 func jsonFields(path string, value any) []string {

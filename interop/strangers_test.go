@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 
@@ -35,7 +36,8 @@ func TestListenerRefusesAStrangerUntilItIsOnLink(t *testing.T) {
 	assert.Contains(t, server.Output(), "TCPVERBS_ALLOW")
 
 	a.Run("ip", "addr", "add", "198.51.100.2/24", "dev", a.Iface)
-	testenv.Eventually(t, "the new link to count", func() bool { return onePing.dial(b, a).Wait() == 0 })
+	time.Sleep(time.Second) // for which a listener trusts its list of networks
+	onePing.dial(b, a).Finish()
 	server.Finish()
 }
 

@@ -6,15 +6,15 @@ TESTFLAGS ?=
 FUZZTIME ?= 10s
 FUZZ ?= .
 SOAKTIME ?= 10m
-# The commit of the last release.
-RELEASED := 4c4e4a4f4781eb04d951bd37de2cfd14646effe1
+# The commits of the releases.
+RELEASES := 4c4e4a4f4781eb04d951bd37de2cfd14646effe1 6aedf692680826b244ac0819c2da5a14abc4467a
 
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT ?= $(BUILD)/tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 
 sources = $(shell find . -path ./.git -prune -o -path ./$(BUILD) -prune -o -type f $(1) -print)
 
-.PHONY: demo test test-conda test-released soak fuzz tools lint lint-go lint-python lint-shell
+.PHONY: demo test test-setup test-conda test-released modules soak fuzz tools lint lint-go lint-python lint-shell
 
 demo: ## set up, build, and run stock perftest over tcpverbs on loopback
 	@scripts/install-packages build demo
@@ -22,22 +22,34 @@ demo: ## set up, build, and run stock perftest over tcpverbs on loopback
 	@scripts/demo $(BIN)/tcpverbs
 
 # -count=1: Go's cache cannot see the programs and libraries that tests run.
-test: ## set up, build, and run every test (PKG=./framing TESTFLAGS=-race)
-	@scripts/install-packages build demo test
-	@$(MAKE) all $(BUILD)/tools/tgt
+test: test-setup ## set up, build, and run every test (PKG=./framing TESTFLAGS=-race)
 	TESTENV_BUILT=1 $(GO) test -count=1 -timeout 30m $(TESTFLAGS) $(PKG)
+
+test-setup:
+	@scripts/install-packages build demo test
+	@$(MAKE) all $(BUILD)/tools/tgt modules
+
+# Tests have no network, and one follows the manual's "go mod tidy", which needs more than a build does:
+# the modules of our dependencies' own tests. Tidying a copy of go.mod fetches those.
+modules:
+	@mkdir -p $(BUILD)/modules && cp go.mod go.sum $(BUILD)/modules
+	$(GO) mod tidy -modfile=$(BUILD)/modules/go.mod
 
 # Unpacked, because installing it would start a service. Without it one test skips.
 $(BUILD)/tools/tgt:
 	-mkdir -p $@.tmp && cd $@.tmp && apt-get -qq download tgt 2>/dev/null && dpkg -x tgt_*.deb . && mv ../tgt.tmp ../tgt
 
-test-conda: ## run conda-forge's newer rdma-core, UCX, libfabric and MPICH (needs micromamba)
+test-conda: ## run conda-forge's newer rdma-core, UCX, libfabric, MPICH and Open MPI (needs micromamba)
+	@command -v micromamba >/dev/null || { echo "This needs micromamba."; exit 1; }
 	@scripts/install-packages build demo test
-	@$(MAKE) all
-	@if command -v micromamba >/dev/null; then \
-		{ [ -x $(BUILD)/conda/bin/mpiexec ] || micromamba create -qy -p $(abspath $(BUILD))/conda --override-channels -c conda-forge rdma-core ucx mpich 'libfabric>=2'; } && \
-		TESTENV_BUILT=1 $(GO) test -count=1 -tags conda -run Conda ./interop; \
-	else echo "Not run: micromamba is not installed."; fi
+	@$(MAKE) all $(BUILD)/conda/bin/mpiexec $(BUILD)/conda-openmpi/bin/mpiexec
+	TESTENV_BUILT=1 $(GO) test -count=1 -timeout 30m -tags conda -run Conda ./interop
+
+# One environment has room for one MPI.
+$(BUILD)/conda/bin/mpiexec: MPI := mpich
+$(BUILD)/conda-openmpi/bin/mpiexec: MPI := 'openmpi>=5'
+$(BUILD)/conda/bin/mpiexec $(BUILD)/conda-openmpi/bin/mpiexec:
+	micromamba create -qy -p '$(abspath $(@D)/..)' --override-channels -c conda-forge rdma-core ucx 'libfabric>=2' $(MPI)
 
 test-torch: ## run PyTorch RPC on its ibv transport (a large install)
 	@scripts/install-packages build demo test test-torch
@@ -50,13 +62,13 @@ test-kernel: ## test beside the kernel's own RDMA device and dma-buf exporter, i
 	scripts/in-guest --prepare
 	TESTENV_BUILT=1 $(GO) test -count=1 -tags kernel -run Kernel ./interop
 
-test-released: ## run stock programs between this build and the last release, both ways
+test-released: ## run stock programs between this build and each release, both ways
 	@scripts/install-packages build demo test
-	@$(MAKE) all $(BUILD)/released/$(RELEASED).built
+	@$(MAKE) all $(RELEASES:%=$(BUILD)/releases/%/built)
 	TESTENV_BUILT=1 $(GO) test -count=1 -tags released -run Released ./interop
 
 # With this build's profile, the standard library is not compiled again.
-$(BUILD)/released/%.built:
+$(BUILD)/releases/%/built:
 	@git cat-file -e '$*^{commit}' || { echo "This needs a clone with the commit $*: try git fetch --unshallow."; exit 1; }
 	rm -rf $(@D) && mkdir -p $(@D)
 	git archive $* | tar -xC $(@D)

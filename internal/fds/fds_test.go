@@ -10,6 +10,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/tcpverbs/tcpverbs/internal/testenv"
 )
 
 func recorded(fd int) bool { return table.entries[fd].Load() == hidden }
@@ -26,7 +28,7 @@ func limitDescriptors(t *testing.T, n uint64) {
 	var old unix.Rlimit
 	require.NoError(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &old))
 	if n > old.Max {
-		t.Skipf("the hard descriptor limit is below %d", n)
+		testenv.Skip(t, "the hard descriptor limit is below %d", n)
 	}
 	require.NoError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: n, Max: old.Max}))
 	t.Cleanup(func() { require.NoError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &old)) })

@@ -18,7 +18,7 @@ func Skip(t testing.TB, format string, args ...any) {
 	if os.Getenv("CI") != "" {
 		t.Fatalf("CI allows no skip: "+format, args...)
 	}
-	t.Skipf(format, args...)
+	t.Skipf(format, args...) //nolint:forbidigo // the one place
 }
 
 // Need skips the test unless every program is installed.
@@ -50,7 +50,7 @@ func Engines(t *testing.T, test func(t *testing.T, io string)) {
 }
 
 // Eventually polls done, on the calling goroutine, until it reports true. It fails the test
-// after Patience.
+// after Patience. It waits for a state to come about, and is not for trying something until it works.
 func Eventually(t testing.TB, what string, done func() bool) {
 	t.Helper()
 	deadline := time.Now().Add(Patience)
