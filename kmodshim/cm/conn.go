@@ -9,6 +9,15 @@ import (
 	"github.com/tcpverbs/tcpverbs/kmodshim/congestion"
 )
 
+const (
+	// answerLimit is how long the peer's program may take to answer. Linux
+	// allows about as long.
+	answerLimit = 20 * time.Minute
+	// timewaitDelay separates Disconnected from TimewaitExit, about as on
+	// hardware. Programs that destroy their ID at once never see the second.
+	timewaitDelay = 500 * time.Millisecond
+)
+
 // Conn drives a machine: it gives it a channel and a clock, and delivers its events.
 // Its exported methods are for the carrier, and but for Settle need the lock of [Shared].
 type Conn struct {

@@ -8,6 +8,14 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 )
 
+const (
+	// MaxWaiting bounds the requests that a listener holds for its program, and
+	// the streams on a TCP port that have yet to state theirs. One address may
+	// Take a quarter, so that a flood from it leaves room for others.
+	MaxWaiting        = 4096
+	maxWaitingPerPeer = MaxWaiting / 4
+)
+
 // ErrBusy means that a request should be made again later.
 var ErrBusy = errors.New("the listener has too many requests waiting")
 
@@ -102,4 +110,32 @@ func (l *Listener) spawn(request framing.CMMessage) *ID {
 		child.tos = id.tos
 	}
 	return child
+}
+
+// Quota counts what peers are making us hold.
+type Quota struct {
+	total  int
+	byPeer map[netip.Addr]int
+}
+
+// Take reports whether peer may have one more, and if so counts it.
+func (q *Quota) Take(peer netip.Addr) bool {
+	if q.total >= MaxWaiting || q.byPeer[peer] >= maxWaitingPerPeer {
+		return false
+	}
+	if q.byPeer == nil {
+		q.byPeer = map[netip.Addr]int{}
+	}
+	q.total++
+	q.byPeer[peer]++
+	return true
+}
+
+// Give undoes a Take.
+func (q *Quota) Give(peer netip.Addr) {
+	q.total--
+	q.byPeer[peer]--
+	if q.byPeer[peer] == 0 {
+		delete(q.byPeer, peer)
+	}
 }

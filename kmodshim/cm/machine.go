@@ -9,6 +9,10 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 )
 
+// maxMessages is the most that one end ever says: a Request, Ready and
+// Disconnect, or a Reply and a Reject or Disconnect.
+const maxMessages = 3
+
 // phase is how far one end of a connection has come.
 type phase uint8
 

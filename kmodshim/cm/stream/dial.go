@@ -41,7 +41,8 @@ type dialler struct {
 func (m *carrier) Connect(c *cm.Conn, request framing.CMMessage) cm.Channel {
 	ctx, cancel := context.WithCancel(context.Background())
 	s := m.newSession(cancel)
-	s.conn, s.sent = c, []framing.CMMessage{request}
+	s.conn, s.dialled = c, true
+	s.Send(request)
 	d := &dialler{
 		s: s, request: request, timeout: m.Timeout(), slow: map[target]*opening{}, opened: make(chan struct{}, 1),
 		options: tcpbind.Options{CC: m.Host.Options().CC, TrafficClass: request.TrafficClass}, // it has no use for pacing or more paths

@@ -13,14 +13,16 @@ import (
 
 // session is a [cm.Channel]. The manager's lock guards it.
 type session struct {
-	m    *carrier
-	conn *cm.Conn
+	m       *carrier
+	conn    *cm.Conn
+	dialled bool
 
 	name, peerName uint64 // of the two sides, in greetings
 	epoch          uint32 // of a passive session's latest stream
 
 	// A new stream carries every message again, and the receiver skips those that it has heard.
 	sent  []framing.CMMessage
+	last  framing.CMMessage // of those
 	heard int
 
 	socket  *socket     // nil between streams
@@ -36,7 +38,7 @@ func (m *carrier) newSession(onClose func()) *session {
 }
 
 func (s *session) Send(msg framing.CMMessage) {
-	s.sent = append(s.sent, msg)
+	s.sent, s.last = append(s.sent, msg), msg
 	s.sync()
 }
 
@@ -47,7 +49,7 @@ func (s *session) Reached() bool { return s.peerName != 0 }
 func (s *session) Close() {
 	switch st := s.socket; {
 	case st == nil:
-	case s.dialled() && s.last().Type == framing.CMDisconnect:
+	case s.dialled && s.last.Type == framing.CMDisconnect:
 		s.m.AfterUnlock(func() { st.closeSecond(s.m.Timeout()) })
 	default:
 		s.m.AfterUnlock(st.close)
@@ -64,21 +66,11 @@ func (s *session) setTimer(t *time.Timer) {
 	s.timer = t
 }
 
-func (s *session) dialled() bool { return len(s.sent) > 0 && s.sent[0].Type == framing.CMRequest }
-
-func (s *session) last() (msg framing.CMMessage) {
-	if len(s.sent) > 0 {
-		msg = s.sent[len(s.sent)-1]
-	}
-	return msg
-}
-
-func (s *session) unanswered() bool { return s.last().Type == framing.CMRequest && s.heard == 0 }
+func (s *session) unanswered() bool { return s.last.Type == framing.CMRequest && s.heard == 0 }
 
 // saidAll reports whether the last message is one that has no answer.
 func (s *session) saidAll() bool {
-	msg := s.last()
-	return msg.Type == framing.CMReject || msg.Type == framing.CMReply && msg.Space == framing.CMSpaceUDP
+	return s.last.Type == framing.CMReject || s.last.Type == framing.CMReply && s.last.Space == framing.CMSpaceUDP
 }
 
 // attach makes st the session's socket.
@@ -101,7 +93,7 @@ func (s *session) sync() {
 		st.queueMessage(msg)
 		s.m.AfterUnlock(st.flush)
 	}
-	if s.unanswered() || s.dialled() && s.last().Type == framing.CMDisconnect {
+	if s.unanswered() || s.dialled && s.last.Type == framing.CMDisconnect {
 		st.probe(eagerProbes)
 	} else {
 		st.probe(s.m.idleProbes())
