@@ -29,7 +29,7 @@ func (QPs) Settle(device netip.Addr, qpn uint32, peerLeaves bool) {
 			g := q.Lock()
 			defer g.Unlock()
 			g.Sync()
-			return !peerLeaves || q.session.link == nil || !q.Machine.InFlight()
+			return !peerLeaves || q.Conn == nil || !q.Machine.Requester.InFlight()
 		})
 	}
 }
@@ -42,7 +42,7 @@ func (QPs) SetToken(device netip.Addr, qpn, peer uint32, token framing.Token, di
 	}
 	defer q.Lock().Unlock()
 	if !q.Closed {
-		q.session.SetNAT(session.NAT{QPN: peer, Token: token, Dials: dials})
+		q.transport.(*connected).session.SetNAT(session.NAT{QPN: peer, Token: token, Dials: dials})
 	}
 	return true
 }

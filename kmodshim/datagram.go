@@ -2,6 +2,7 @@ package kmodshim
 
 import (
 	"errors"
+	"maps"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
@@ -9,7 +10,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
 	"github.com/tcpverbs/tcpverbs/kmodshim/session"
-	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/stream"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -31,8 +32,8 @@ type address struct {
 // connection, so a slow one delays no other.
 type route struct {
 	address
-	path         *qp.Path
-	link         *link
+	path         *stream.Path
+	link         *connection
 	dial         *dial
 	class, level uint8
 	touched      bool // it is in datagrams.touched
@@ -43,18 +44,31 @@ type route struct {
 	bound        pace.Instant // when it got its link
 }
 
-// datagrams is a UD queue pair's connections.
+// datagrams is the transport of a UD queue pair.
 type datagrams struct {
+	idle
+	q        *QP
+	protocol *stream.Datagrams
+
 	routes  map[address]*route
 	last    *route
-	links   map[*link]struct{}
+	links   map[*connection]struct{}
 	touched []*route            // given datagrams since the last kick
 	waiting map[*route]struct{} // those with no link, or with bytes that may not have arrived
 	groups  map[verbs.GID]*membership
 }
 
+func newDatagrams(q *QP) *datagrams {
+	return &datagrams{
+		q: q, protocol: stream.NewDatagrams(q.Machine), routes: map[address]*route{}, links: map[*connection]struct{}{},
+		waiting: map[*route]struct{}{}, groups: map[verbs.GID]*membership{},
+	}
+}
+
+func (p *datagrams) connections(yield func(*connection) bool) { maps.Keys(p.links)(yield) }
+
 // options returns o, with the class and level of the link's destination if it has its own.
-func (l *link) options(o tcpbind.Options) tcpbind.Options {
+func (l *connection) options(o tcpbind.Options) tcpbind.Options {
 	if l.route != nil {
 		return l.route.options(o)
 	}
@@ -66,19 +80,12 @@ func (r *route) options(o tcpbind.Options) tcpbind.Options {
 	return o
 }
 
-func (p *datagrams) add(r *route) *route {
-	if p.routes == nil {
-		p.routes, p.links, p.waiting = map[address]*route{}, map[*link]struct{}{}, map[*route]struct{}{}
-	}
-	p.routes[r.address] = r
-	return r
-}
-
 func (p *datagrams) forget(r *route) {
 	if p.routes[r.address] == r {
 		delete(p.routes, r.address)
 	}
-	if delete(p.waiting, r); p.last == r {
+	delete(p.waiting, r)
+	if p.last == r {
 		p.last = nil
 	}
 	if m := p.groups[r.gid]; m != nil && !m.joined {
@@ -87,15 +94,16 @@ func (p *datagrams) forget(r *route) {
 	}
 }
 
-func (p *datagrams) route(q *QP, dest *verbs.Dest) *qp.Path {
-	to, r := address{dest.GID, dest.QPN, dest.SGIDIndex}, p.last
+func (p *datagrams) route(dest *verbs.Dest) *stream.Path {
+	q, to, r := p.q, address{dest.GID, dest.QPN, dest.SGIDIndex}, p.last
 	if r == nil || r.address != to {
 		if r = p.routes[to]; r == nil {
 			own := q.dev.SourceGID(to.own)
 			if own == (verbs.GID{}) {
 				return nil
 			}
-			r = p.add(&route{address: to, path: q.Machine.NewPath(own, dest.GID)})
+			r = &route{address: to, path: p.protocol.NewPath(own, dest.GID)}
+			p.routes[to] = r
 		}
 		p.last = r
 	}
@@ -103,7 +111,8 @@ func (p *datagrams) route(q *QP, dest *verbs.Dest) *qp.Path {
 		return nil
 	}
 	if r.class != dest.TrafficClass || r.level != dest.SL {
-		if r.class, r.level = dest.TrafficClass, dest.SL; r.link != nil {
+		r.class, r.level = dest.TrafficClass, dest.SL
+		if r.link != nil {
 			_ = r.link.tune(q.currentOptions())
 		}
 	}
@@ -113,10 +122,13 @@ func (p *datagrams) route(q *QP, dest *verbs.Dest) *qp.Path {
 	return r.path
 }
 
-// kick starts the datagrams that were just queued on their way.
-func (p *datagrams) kick(q *QP, g *progress.Group) {
+// kick starts the datagrams that have been posted on their way.
+func (p *datagrams) kick(g *progress.Group) {
+	q := p.q
+	p.protocol.Send(p.route)
 	for _, r := range p.touched {
-		if r.touched, r.used = false, true; !r.awaited {
+		r.touched, r.used = false, true
+		if !r.awaited {
 			r.awaited, r.lastHeard, p.waiting[r] = true, progress.Now(), struct{}{}
 			g.Watch(&q.QP)
 		}
@@ -124,11 +136,11 @@ func (p *datagrams) kick(q *QP, g *progress.Group) {
 		case r.link != nil:
 			g.Note(&r.link.Conn)
 		case r.gid.IsMulticast():
-			q.sendMulticast(g, r)
+			p.sendMulticast(g, r)
 		case r.dial == nil:
 			r.dial, r.lastHeard = q.dev.newDial(q.dev.SourceGID(r.own), session.Address{GID: r.gid, QPN: r.qpn}, r.options(q.currentOptions())), progress.Now()
 			q.dev.dialling.Add(1)
-			go q.dialRoute(r, r.dial)
+			go p.dialRoute(r, r.dial)
 		}
 	}
 	clear(p.touched)
@@ -137,14 +149,15 @@ func (p *datagrams) kick(q *QP, g *progress.Group) {
 
 // check gives up on silent destinations, whose datagrams are better lost than late,
 // and forgets those that are out of use. It reports whether any is still awaited.
-func (p *datagrams) check(q *QP, g *progress.Group, now pace.Instant, late time.Duration) bool {
+func (p *datagrams) check(g *progress.Group, now pace.Instant, late time.Duration) bool {
 	for r := range p.waiting {
 		used := r.used
 		r.used, r.lastHeard = false, min(r.lastHeard+late, now)
-		switch limit := q.dev.host.Settings.Timeout; {
+		switch limit := p.q.dev.host.Settings.Timeout; {
 		case r.link != nil:
 			h := r.link.health()
-			if r.lastHeard = max(r.lastHeard, r.link.Heard(), h.AliveAt(now)); h.Stuck() || now-r.lastHeard > limit {
+			r.lastHeard = max(r.lastHeard, r.link.Heard(), h.AliveAt(now))
+			if h.Stuck() || now-r.lastHeard > limit {
 				g.Break(&r.link.Conn, session.ErrSilent)
 			} else if !used && !r.link.Blocked() && h.Delivered() {
 				r.awaited = false
@@ -164,10 +177,11 @@ func (p *datagrams) check(q *QP, g *progress.Group, now pace.Instant, late time.
 
 // dialRoute connects a route. It goes on if the QP closes meanwhile, since the
 // datagrams that wait have already completed.
-func (q *QP) dialRoute(r *route, d *dial) {
+func (p *datagrams) dialRoute(r *route, d *dial) {
+	q := p.q
 	defer q.dev.dialling.Add(-1)
 	defer d.end()
-	var l *link
+	var l *connection
 	err, began := session.ErrSilent, progress.Now()
 	for d.pause() {
 		l, _, err = d.attempt(func() framing.Greeting {
@@ -193,70 +207,69 @@ func (q *QP) dialRoute(r *route, d *dial) {
 	case q.Closed:
 		g.Linger(&l.Conn, r.path.Fill)
 	default:
-		q.bindRoute(g, r, l, nil)
+		p.bind(g, r, l, nil)
 	}
 }
 
-// acceptDatagrams takes a connection from another UD queue pair. Replies use it
+// accept takes a connection from another UD queue pair. Replies use it
 // too, unless it crossed one of ours: a peer that dials again has lost the old one.
-func (q *QP) acceptDatagrams(conn *arrival) framing.Verdict {
+func (p *datagrams) accept(conn *arrival, reply *framing.Greeting) {
+	q := p.q
 	g := q.LockAsleep()
 	defer g.Unlock()
-	p := &q.paths
 	if q.Closed || len(p.links) >= maxDatagramLinks {
-		return framing.Gone
+		reply.Verdict = framing.Gone
+		return
 	}
+	reply.Verdict = framing.Accepted
 	own, _ := q.dev.host.GIDIndex(conn.Local().Addr().WithZone(""))
 	from := address{verbs.GIDOf(conn.Peer().Addr()), conn.greeting.SrcQPN, uint8(own)}
 	l, err := q.take(conn)
 	if err != nil {
 		q.dev.log.Warnf("%v: cannot take a connection: %v", q, err)
-		return framing.Accepted
+		return
 	}
-	r := &route{address: from, path: q.Machine.NewPath(q.dev.SourceGID(from.own), from.gid)}
+	r := &route{address: from, path: p.protocol.NewPath(q.dev.SourceGID(from.own), from.gid)}
 	if old := p.routes[from]; old == nil || old.link == nil && old.dial == nil || old.link != nil && progress.Now()-old.bound > session.Stall {
-		p.last = nil
-		p.add(r)
+		p.last, p.routes[from] = nil, r
 	}
 	_ = l.tune(q.currentOptions())
-	answer := framing.Greeting{Kind: datagram, Verdict: framing.Accepted, SrcQPN: q.num, DstQPN: from.qpn}
-	q.bindRoute(g, r, l, conn.answer(l, answer))
-	return framing.Accepted
+	p.bind(g, r, l, conn.answer(l, *reply))
 }
 
-func (q *QP) bindRoute(g *progress.Group, r *route, l *link, greeting []byte) {
-	l.QP, l.Stream, l.route, r.link, r.bound = &q.QP, r.path, r, l, progress.Now()
-	l.Broken = func(why error) { q.pathBroken(l, why) }
-	if l.Local == nil {
+func (p *datagrams) bind(g *progress.Group, r *route, l *connection, greeting []byte) {
+	l.Protocol, l.route, r.link, r.bound = r.path, r, l, progress.Now()
+	l.Broken = func(why error) { p.broken(l, why) }
+	if l.local == nil {
 		tcpbind.CloseWhenDead(l.fd)
 	}
-	q.paths.links[l] = struct{}{}
-	q.attach(g, l, greeting)
+	p.links[l] = struct{}{}
+	p.q.attach(g, l, greeting)
 }
 
-// pathBroken forgets a route, whose next datagram will dial again.
-func (q *QP) pathBroken(l *link, why error) {
+// broken forgets a route, whose next datagram will dial again.
+func (p *datagrams) broken(l *connection, why error) {
 	if errors.Is(why, framing.ErrMalformed) {
-		q.dev.log.Warnf("%v: dropped a connection from %v: %v", q, l.route.gid, why)
+		p.q.dev.log.Warnf("%v: dropped a connection from %v: %v", p.q, l.route.gid, why)
 	}
 	l.route.path.Drop()
 	l.route.link = nil
-	delete(q.paths.links, l)
-	q.paths.forget(l.route)
+	delete(p.links, l)
+	p.forget(l.route)
 }
 
 // close ends every connection, after the datagrams that wait for it.
-func (p *datagrams) close(q *QP, g *progress.Group) {
+func (p *datagrams) close(g *progress.Group) {
 	for l := range p.links {
-		g.HangUp(&l.Conn, l.Stream.Fill)
+		g.HangUp(&l.Conn, l.route.path.Fill)
 	}
 	for r := range p.waiting {
 		if r.dial != nil {
-			time.AfterFunc(q.dev.host.Settings.Timeout, r.dial.Cancel)
+			time.AfterFunc(p.q.dev.host.Settings.Timeout, r.dial.Cancel)
 		}
 	}
 	for _, m := range p.groups {
 		m.close()
 	}
-	*p = datagrams{}
+	p.routes, p.last, p.links, p.waiting, p.groups = nil, nil, nil, nil, nil
 }

@@ -27,8 +27,8 @@ import (
 	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/kmodshim/session"
+	"github.com/tcpverbs/tcpverbs/link/sockio"
 	"github.com/tcpverbs/tcpverbs/shmbind"
-	"github.com/tcpverbs/tcpverbs/tcpbind"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -90,7 +90,7 @@ func Open(h *host.Host) (*Device, error) {
 		Overran: func(cq any) { d.Raise(Event{verbs.EventCQErr, cq}) },
 	}
 	if h.Settings.IO != settings.IOEpoll {
-		switch err := tcpbind.CheckUring(); {
+		switch err := sockio.CheckUring(); {
 		case err == nil:
 			config.Uring = true
 		case h.Settings.IO == settings.IOUring:
@@ -166,19 +166,21 @@ func (d *Device) answer(conn *greet.Conn, theirs framing.Greeting) {
 		time.Sleep(50 * time.Millisecond)
 	}
 	reply := framing.Greeting{Kind: theirs.Kind, SrcQPN: theirs.DstQPN, DstQPN: theirs.SrcQPN}
-	switch q := d.find(theirs.DstQPN); {
+	q := d.find(theirs.DstQPN)
+	var taker accepter
+	if q != nil && q.kind != unconnected {
+		taker, _ = q.transport.(accepter)
+	}
+	switch {
 	case d.host.HeldDown():
 		reply.Verdict = framing.NotYet
 	case q == nil:
 		reply.Verdict = framing.Gone
-	case q.kind != theirs.Kind || q.kind == unconnected || theirs.Verdict != framing.Offered:
+	case taker == nil || q.kind != theirs.Kind || theirs.Verdict != framing.Offered:
 		reply.Verdict = framing.WrongPeer
-	case q.kind == datagram:
-		q.claimMemory(a)
-		reply.Verdict = q.acceptDatagrams(a)
 	default:
 		q.claimMemory(a)
-		q.accept(a, &reply)
+		taker.accept(a, &reply)
 	}
 	if reply.Verdict != framing.Accepted {
 		d.log.Debugf("answered %v QP %#x of %v with verdict %d", theirs.Kind, theirs.SrcQPN, conn.Peer().Addr(), reply.Verdict)

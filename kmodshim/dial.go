@@ -101,7 +101,7 @@ func (d *dial) pause() bool {
 
 // attempt waits its turn, connects, sends the greeting that offer makes, and on
 // acceptance returns the link. Its errors say where it was dialling.
-func (d *dial) attempt(offer func() framing.Greeting) (l *link, answer framing.Greeting, err error) {
+func (d *dial) attempt(offer func() framing.Greeting) (l *connection, answer framing.Greeting, err error) {
 	if !d.to.addr.IsValid() {
 		return nil, answer, fmt.Errorf("%w: its number is beyond the ports of TCPVERBS_PORTS, which must be the same on every host", session.ErrGone)
 	}
@@ -129,18 +129,18 @@ func (d *dial) attempt(offer func() framing.Greeting) (l *link, answer framing.G
 }
 
 // loopBack is attempt for a QP that is aimed at itself. It hears its own frames, so its offer is the answer.
-func (d *dial) loopBack(offer func() framing.Greeting) (l *link, answer framing.Greeting, err error) {
+func (d *dial) loopBack(offer func() framing.Greeting) (l *connection, answer framing.Greeting, err error) {
 	if d.dev.prefersMemory(d.dev.host.Addr, d.options) {
 		local, err := shmbind.Loop()
 		if err == nil {
-			l = newLocalLink(local)
+			l = newLocalConnection(local)
 			l.Looped = true
 			return l, offer(), nil
 		}
 		d.dev.stayOnTCP(err)
 	}
 	fd, err := tcpbind.SelfConnect(d.dev.loopback(), d.options)
-	l = newLink(fd, nil)
+	l = newConnection(fd, nil)
 	l.Looped = true
 	d.shortage(err)
 	return l, offer(), err
@@ -179,7 +179,7 @@ func (d *dial) shortage(err error) bool {
 }
 
 // greet ends a connection that it cannot use with a reset, which frees its port at once.
-func (d *dial) greet(conn *greet.Conn, offer func() framing.Greeting) (*link, framing.Greeting, error) {
+func (d *dial) greet(conn *greet.Conn, offer func() framing.Greeting) (*connection, framing.Greeting, error) {
 	defer conn.Abort()
 	defer context.AfterFunc(d.ctx, conn.Abort)()
 	stopWatching := d.watch(conn)
@@ -202,7 +202,7 @@ func (d *dial) greet(conn *greet.Conn, offer func() framing.Greeting) (*link, fr
 	if err == nil {
 		err = session.CheckAnswer(&ours, &answer)
 	}
-	var l *link
+	var l *connection
 	if err != nil {
 		settle(nil)
 	} else if l = settle(&answer); l == nil && answer.Features&framing.FeatureSharedMemory != 0 {
@@ -211,7 +211,7 @@ func (d *dial) greet(conn *greet.Conn, offer func() framing.Greeting) (*link, fr
 		var fd int
 		var tls *secure.Stream
 		fd, tls, err = conn.Detach()
-		l = newLink(fd, tls)
+		l = newConnection(fd, tls)
 	}
 	if err != nil {
 		return nil, answer, fmt.Errorf("at %v: %w", d.to.addr, err)

@@ -10,6 +10,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
+	"github.com/tcpverbs/tcpverbs/shmbind"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -92,11 +93,11 @@ func (d *Device) flushed() bool { return d.drained() && d.delivered() }
 // the process has gone, unread input makes the kernel reset rather than send.
 func (d *Device) drained() bool {
 	return d.Drain(func(l *progress.Conn) bool {
-		if l.Local != nil {
+		if _, local := l.Link.(*shmbind.Link); local {
 			return !l.Blocked()
 		}
 		if l.Blocked() { // the program has walked away from reliable requests that are outstanding
-			return l.QP.Machine.Type() == verbs.RC && l.QP.Machine.Outstanding()
+			return l.QP.Machine.Type() == verbs.RC && l.QP.Machine.Requester.Outstanding()
 		}
 		info, err := tcpbind.ReadInfo(l.Link.FD())
 		return err != nil || info.Unsent == 0 && (info.Unacked == 0 || d.host.IsLocal(tcpbind.PeerAddr(l.Link.FD()).Addr()))
@@ -145,7 +146,8 @@ func (d *Device) total(final bool) (t totals, retired bool) {
 	d.summarized = retired || final
 	for _, q := range d.qps {
 		g := q.Lock()
-		if t.add(new(q.counters())); final {
+		t.add(new(q.counters()))
+		if final {
 			q.Machine.TracePosts()
 		}
 		g.Unlock()

@@ -104,7 +104,8 @@ func (d *Device) strike(r *inject.Active, victims []*QP) {
 		each(victims, func(q *QP, _ *progress.Group) { q.SpoilSendCQ(qp.ErrInjected) })
 	default:
 		each(victims, func(q *QP, _ *progress.Group) {
-			if (*qpOwner)(q).Raise(r.Event); r.Event != verbs.EventPathMig && r.Event != verbs.EventPathMigErr {
+			(*qpOwner)(q).Raise(r.Event)
+			if r.Event != verbs.EventPathMig && r.Event != verbs.EventPathMigErr {
 				q.Machine.Abort(qp.ErrInjected)
 			}
 		})
@@ -115,7 +116,7 @@ func (d *Device) strike(r *inject.Active, victims []*QP) {
 func (d *Device) Dead() bool { return d.fatal.Load() }
 
 func (q *QP) breakLinks(g *progress.Group) {
-	for _, l := range slices.Collect(q.links) {
+	for _, l := range slices.Collect(q.transport.connections) {
 		g.Break(&l.Conn, qp.ErrInjected)
 	}
 }
@@ -129,7 +130,8 @@ func (d *Device) holdDown(span time.Duration) {
 	end = sync.OnceFunc(func() {
 		d.mu.Lock()
 		delete(d.outages, &end)
-		if d.mu.Unlock(); d.host.HoldDown(-1) {
+		d.mu.Unlock()
+		if d.host.HoldDown(-1) {
 			d.Raise(Event{Type: verbs.EventPortActive})
 		}
 	})
@@ -138,7 +140,8 @@ func (d *Device) holdDown(span time.Duration) {
 	if d.outages == nil {
 		d.outages = map[*func()]struct{}{}
 	}
-	if d.outages[&end] = struct{}{}; span > 0 {
+	d.outages[&end] = struct{}{}
+	if span > 0 {
 		time.AfterFunc(span, end)
 	}
 }

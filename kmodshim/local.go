@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"net/netip"
+	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
@@ -33,7 +34,8 @@ func (d *Device) allowsMemory(o tcpbind.Options) bool {
 func (d *Device) stayOnTCP(why error) {
 	say := d.log.Debugf
 	if !d.stayed.Swap(true) {
-		if say = d.log.Infof; d.host.Settings.Local == settings.LocalShared {
+		say = d.log.Infof
+		if d.host.Settings.Local == settings.LocalShared {
 			say = d.log.Warnf
 		}
 	}
@@ -42,8 +44,8 @@ func (d *Device) stayOnTCP(why error) {
 
 // offerMemory adds a ticket to a greeting. Settle follows, with the answer if that was
 // accepted, and returns the link if the answer takes the offer up.
-func (d *dial) offerMemory(ours *framing.Greeting) (settle func(answer *framing.Greeting) *link) {
-	none := func(*framing.Greeting) *link { return nil }
+func (d *dial) offerMemory(ours *framing.Greeting) (settle func(answer *framing.Greeting) *connection) {
+	none := func(*framing.Greeting) *connection { return nil }
 	if !d.dev.prefersMemory(d.to.addr.Addr(), d.options) {
 		return none
 	}
@@ -53,12 +55,12 @@ func (d *dial) offerMemory(ours *framing.Greeting) (settle func(answer *framing.
 		return none
 	}
 	ours.Features, ours.Ticket = ours.Features|framing.FeatureSharedMemory, offer.Ticket
-	return func(answer *framing.Greeting) *link {
+	return func(answer *framing.Greeting) *connection {
 		local, err := offer.Take()
 		switch {
 		case answer == nil:
 		case local != nil && answer.Features&framing.FeatureSharedMemory != 0:
-			return newLocalLink(local)
+			return newLocalConnection(local)
 		default:
 			d.dev.stayOnTCP(cmp.Or(err, errDeclined))
 		}
@@ -85,7 +87,8 @@ func (q *QP) claimMemory(a *arrival) {
 	}
 	g := q.LockAsleep()
 	wanted := q.dev.prefersMemory(a.Peer().Addr(), q.currentOptions())
-	if g.Unlock(); wanted {
+	g.Unlock()
+	if wanted {
 		var err error
 		if a.local, err = shmbind.Claim(&a.greeting.Ticket, q.dev.host.Settings.Timeout); err != nil {
 			q.dev.stayOnTCP(err)
@@ -94,18 +97,18 @@ func (q *QP) claimMemory(a *arrival) {
 }
 
 // take returns the link that an arrival becomes, under the group's lock.
-func (q *QP) take(a *arrival) (*link, error) {
+func (q *QP) take(a *arrival) (*connection, error) {
 	if local := a.local; local != nil && q.dev.prefersMemory(a.Peer().Addr(), q.currentOptions()) {
 		a.local = nil
-		return newLocalLink(local), nil
+		return newLocalConnection(local), nil
 	}
 	fd, tls, err := a.Detach()
-	return newLink(fd, tls), err
+	return newConnection(fd, tls), err
 }
 
 // answer sends the answer for a link that take returned, or else returns it, to go ahead of the frames.
-func (a *arrival) answer(l *link, answer framing.Greeting) []byte {
-	if l.Local == nil {
+func (a *arrival) answer(l *connection, answer framing.Greeting) []byte {
+	if l.local == nil {
 		return answer.Append(nil)
 	}
 	answer.Features |= framing.FeatureSharedMemory
@@ -114,15 +117,28 @@ func (a *arrival) answer(l *link, answer framing.Greeting) []byte {
 }
 
 func (a *arrival) close() {
-	if _ = a.Close(); a.local != nil {
+	_ = a.Close()
+	if a.local != nil {
 		a.local.Abort()
+	}
+}
+
+// trimLater has a link in shared memory give its pages back once it is idle. All links do so at the same times.
+func (l *connection) trimLater() {
+	const every = 250 * time.Millisecond
+	l.QP.Group().SetTimer(&l.trim, (progress.Now() + every + every/2).Truncate(every))
+}
+
+func (l *connection) trimNow(*progress.Group) {
+	if !l.Closed() && !l.local.Trim() {
+		l.trimLater()
 	}
 }
 
 // leaveMemory breaks the links that the QP's options now want on TCP. The next connection will be.
 func (q *QP) leaveMemory(g *progress.Group) {
-	for l := range q.links {
-		if l.Local != nil && !q.dev.allowsMemory(q.currentOptions()) {
+	for l := range q.transport.connections {
+		if l.local != nil && !q.dev.allowsMemory(q.currentOptions()) {
 			g.Break(&l.Conn, errWantsTCP)
 		}
 	}

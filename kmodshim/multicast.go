@@ -40,7 +40,8 @@ func (d *Device) groupAddress(gid verbs.GID) netip.AddrPort {
 	return netip.AddrPortFrom(addr, d.host.Settings.Ports.First)
 }
 
-func (q *QP) openGroup(gid verbs.GID, join bool) (*membership, error) {
+func (p *datagrams) openGroup(gid verbs.GID, join bool) (*membership, error) {
+	q := p.q
 	if q.dev.host.Key != nil {
 		return nil, errMulticastKey
 	}
@@ -48,10 +49,7 @@ func (q *QP) openGroup(gid verbs.GID, join bool) (*membership, error) {
 	if err != nil {
 		return nil, err
 	}
-	p, m := &q.paths, &membership{socket, join}
-	if p.groups == nil {
-		p.groups = map[verbs.GID]*membership{}
-	}
+	m := &membership{socket, join}
 	if old := p.groups[gid]; old != nil {
 		old.close()
 	}
@@ -59,45 +57,58 @@ func (q *QP) openGroup(gid verbs.GID, join bool) (*membership, error) {
 	return m, nil
 }
 
+// joiner is a transport that can be in multicast groups. Its methods report whether they have changed anything.
+type joiner interface {
+	join(gid verbs.GID) (bool, error)
+	leave(g *progress.Group, gid verbs.GID) bool
+}
+
 // Attach joins a multicast group, and reports whether the QP was not yet in it.
 func (q *QP) Attach(gid verbs.GID) (bool, error) {
 	defer q.Lock().Unlock()
-	switch m := q.paths.groups[gid]; {
-	case q.Closed:
+	if q.Closed {
 		return false, fault.ErrClosed
-	case q.raw != nil:
-		return q.raw.attach(gid)
-	case q.kind != datagram:
-		return false, fault.Invalid("only a UD or raw packet QP can join a multicast group")
-	case !gid.IsMulticast():
-		return false, fault.Invalid("%v is not a multicast GID", gid)
-	case m != nil && m.joined:
-		return false, nil
+	} else if t, ok := q.transport.(joiner); ok {
+		return t.join(gid)
 	}
-	m, err := q.openGroup(gid, true)
-	if err == nil {
-		go q.listen(gid, m)
-	}
-	return err == nil, err
+	return false, fault.Invalid("only a UD or raw packet QP can join a multicast group")
 }
 
 // Detach leaves a multicast group.
 func (q *QP) Detach(gid verbs.GID) error {
 	g := q.Lock()
 	defer g.Unlock()
-	if q.raw != nil && !q.Closed && q.raw.detach(g, gid) {
-		return nil
-	}
-	m := q.paths.groups[gid]
-	if m == nil || !m.joined {
+	if t, ok := q.transport.(joiner); !ok || q.Closed || !t.leave(g, gid) {
 		return fault.Invalid("the QP is not attached to %v", gid)
 	}
-	m.close()
-	delete(q.paths.groups, gid)
 	return nil
 }
 
-func (q *QP) listen(gid verbs.GID, m *membership) {
+func (p *datagrams) join(gid verbs.GID) (bool, error) {
+	if !gid.IsMulticast() {
+		return false, fault.Invalid("%v is not a multicast GID", gid)
+	} else if m := p.groups[gid]; m != nil && m.joined {
+		return false, nil
+	}
+	m, err := p.openGroup(gid, true)
+	if err == nil {
+		go p.listen(gid, m)
+	}
+	return err == nil, err
+}
+
+func (p *datagrams) leave(_ *progress.Group, gid verbs.GID) bool {
+	m := p.groups[gid]
+	if m == nil || !m.joined {
+		return false
+	}
+	m.close()
+	delete(p.groups, gid)
+	return true
+}
+
+func (p *datagrams) listen(gid verbs.GID, m *membership) {
+	q := p.q
 	packet := make([]byte, maxPacket)
 	for {
 		n, from, err := m.socket.Receive(packet)
@@ -107,8 +118,8 @@ func (q *QP) listen(gid verbs.GID, m *membership) {
 		if h, payload, ok := parsePacket(packet[:n], gid); ok && !q.dev.host.HeldDown() && q.dev.host.Admit(from.Addr()) {
 			noteUse()
 			g := q.LockAsleep()
-			if q.paths.groups[gid] == m {
-				q.Machine.Deliver(verbs.GIDOf(from.Addr()), gid, &h, payload)
+			if p.groups[gid] == m {
+				p.protocol.Deliver(verbs.GIDOf(from.Addr()), gid, &h, payload)
 			}
 			g.Unlock()
 		}
@@ -131,11 +142,11 @@ func parsePacket(packet []byte, gid verbs.GID) (h framing.Header, payload []byte
 }
 
 // sendMulticast sends each datagram that waits for a group in a packet of its own.
-func (q *QP) sendMulticast(g *progress.Group, r *route) {
-	m := q.paths.groups[r.gid]
+func (p *datagrams) sendMulticast(g *progress.Group, r *route) {
+	q, m := p.q, p.groups[r.gid]
 	if m == nil {
 		var err error
-		if m, err = q.openGroup(r.gid, false); err != nil {
+		if m, err = p.openGroup(r.gid, false); err != nil {
 			q.dev.log.Warnf("%v: dropped datagrams for %v: %v", q, r.gid, err)
 			r.path.Drop()
 			return

@@ -5,7 +5,6 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
-	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -13,7 +12,7 @@ import (
 type qpOwner QP
 
 func (q *qpOwner) Raise(t verbs.EventType) {
-	if q.kind == unconnected && q.raw == nil { // a work queue has just one event
+	if q.transport == (idle{}) { // a work queue has just one event
 		t = verbs.EventWQFatal
 	}
 	q.dev.Raise(Event{t, q.owners[0]})
@@ -27,18 +26,25 @@ func (q *qpOwner) Now() time.Duration { return progress.Now() }
 
 func (q *qpOwner) Ended() { q.End() }
 
-func (q *qpOwner) StartTimer(d time.Duration) {
-	progress.Restart(&q.timer, d, func() {
-		g := q.LockAsleep()
-		defer g.Unlock()
-		if q.Machine.Timer(); !q.Closed {
-			(*QP)(q).kick(g)
-		}
-		g.Flush(qp.Frames)
-	})
+func (q *qpOwner) SetTimer(at time.Duration) { q.Group().SetTimer(&q.timer, at) }
+
+func (q *qpOwner) expire(g *progress.Group) {
+	q.Machine.Timer()
+	q.transport.kick(g)
 }
 
-func (q *qpOwner) Route(dest *verbs.Dest) *qp.Path { return q.paths.route((*QP)(q), dest) }
+func (q *qpOwner) Background(work, done func()) {
+	go func() {
+		work()
+		g := q.LockAsleep()
+		defer g.Unlock()
+		done()
+		if !q.Closed {
+			q.transport.kick(g)
+			g.Sync()
+		}
+	}()
+}
 
 // progressOwner has the methods that the group calls, under its lock.
 type progressOwner QP
@@ -47,36 +53,11 @@ func (q *progressOwner) String() string { return (*QP)(q).String() }
 
 func (q *progressOwner) Posted(g *progress.Group) {
 	q.Machine.TracePosts()
-	(*QP)(q).kick(g)
+	q.transport.kick(g)
 }
 
-func (q *progressOwner) Ended(g *progress.Group) { (*QP)(q).endSession(g) }
+func (q *progressOwner) Ended(g *progress.Group) { q.transport.end(g) }
 
 func (q *progressOwner) Check(g *progress.Group, now pace.Instant, late time.Duration) bool {
-	if q.kind == datagram {
-		return q.paths.check((*QP)(q), g, now, late)
-	}
-	waits := q.session.Check(now, late)
-	g.Note(q.Conn)
-	return waits
-}
-
-// kick lists the QP's output, or dials for it.
-func (q *QP) kick(g *progress.Group) {
-	if q.kind == datagram {
-		q.paths.kick(q, g)
-		return
-	} else if q.raw != nil {
-		g.Note(&q.raw.Conn)
-		g.Favour(&q.raw.Conn)
-		return
-	}
-	if g.Note(q.Conn); q.Machine.Outstanding() {
-		if g.Watch(&q.QP) {
-			q.session.Watch(progress.Now())
-		}
-		if q.Conn == nil {
-			q.session.Connect()
-		}
-	}
+	return q.transport.check(g, now, late)
 }

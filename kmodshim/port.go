@@ -51,7 +51,8 @@ func (d *Device) claimSlot() error {
 		}
 		d.slot = slot
 		if err := d.listenAtAll(); err != nil {
-			if d.stopListening(); !errors.Is(err, syscall.EADDRINUSE) {
+			d.stopListening()
+			if !errors.Is(err, syscall.EADDRINUSE) {
 				return err
 			}
 		}

@@ -4,11 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/link"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 	"github.com/tcpverbs/tcpverbs/tcpbind/option"
@@ -34,17 +34,14 @@ type QP struct {
 	SRQ     any    // what an event of its SRQ names; set before RTR
 
 	// The group's lock guards the rest.
-	owners []any // its handles, of which events name the first
-	timer  *time.Timer
+	owners    []any // its handles, of which events name the first
+	timer     progress.Timer
+	transport transport
 
 	options      tcpbind.Options // the device's, with what was set for this QP
 	trafficClass *uint8          // in place of the address vector's
 
 	lastLink verbs.Link
-
-	session connected // of RC and UC
-	paths   datagrams // of UD
-	raw     *rawPort
 }
 
 // NewQP returns a QP in RESET. It fills in the number, the GIDs and the CQs of config.
@@ -60,10 +57,11 @@ func (d *Device) NewQP(config qp.Config, sendCQ, recvCQ *progress.CQ, owner any)
 	if q.Machine, err = qp.New(config, (*qpOwner)(q)); err != nil {
 		return nil, err
 	}
-	if q.ordinal = uint32(d.totals.qps + 1); d.probed() {
+	q.ordinal = uint32(d.totals.qps + 1)
+	if d.probed() {
 		q.probe()
 	}
-	q.initSession()
+	q.transport, q.timer.Func = newTransport(q), (*qpOwner)(q).expire
 	if err := d.Add(&q.QP, (*progressOwner)(q), sendCQ, recvCQ); err != nil {
 		q.Machine.Close()
 		return nil, err
@@ -88,13 +86,13 @@ func (q *QP) With(f func(*qp.QP)) {
 // Modify changes the QP's state and attributes, or on an error nothing.
 func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 	g := q.Lock()
-	defer g.Unlock()
+	defer g.UnlockAndWait()
 	if q.Closed {
 		return fault.ErrClosed
 	}
 	// What was posted before the change goes before it, and may fail the QP.
 	g.Clock()
-	g.Flush(qp.Frames)
+	g.Flush(link.Frames)
 	g.Finish()
 	next, err := q.Machine.Check(attr, mask)
 	if err != nil {
@@ -107,15 +105,16 @@ func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 	}
 	switch from := q.Machine.State(); {
 	case next.State == verbs.StateReset:
-		q.endSession(g)
-	case next.State == verbs.StateRTR && from == verbs.StateInit && q.kind != unconnected:
-		defer q.beginSession()
+		q.transport.end(g)
+	case next.State == verbs.StateRTR && from == verbs.StateInit:
+		defer q.transport.begin()
 	}
-	if q.Machine.Apply(next); mask&verbs.AttrRateLimit != 0 {
+	q.Machine.Apply(next)
+	if mask&verbs.AttrRateLimit != 0 {
 		q.leaveMemory(g)
 	}
-	q.kick(g)
-	g.Flush(qp.Frames)
+	q.transport.kick(g)
+	g.Flush(link.Frames)
 	return nil
 }
 
@@ -136,50 +135,10 @@ func (q *QP) currentOptions() tcpbind.Options { return q.socketOptions(new(q.Mac
 
 func (q *QP) tune(attr *verbs.QPAttr) (err error) {
 	o := q.socketOptions(attr)
-	for l := range q.links {
+	for l := range q.transport.connections {
 		err = errors.Join(err, l.tune(o))
 	}
 	return err
-}
-
-// attach starts driving a link that is ready but for that.
-func (q *QP) attach(g *progress.Group, l *link, greeting []byte) {
-	q.noteLink(l)
-	if q.lastLink = l.kind(); l.Local == nil {
-		q.dev.tcpLinks.Add(1)
-		q.addOption(l, len(greeting))
-		g.Attach(&l.Conn, greeting)
-		return
-	}
-	q.dev.localLinks.Add(1)
-	l.Local.Loans = &q.ZeroCopySends
-	g.Attach(&l.Conn, greeting)
-	q.leaveMemory(g) // its options may have changed during the dial
-}
-
-// addOption has a TCP link's segments carry the TCP option, if the device is set to.
-func (q *QP) addOption(l *link, greeting int) {
-	writer := q.dev.host.Option
-	if writer == nil || l.Looped {
-		return
-	}
-	if with, err := writer.NewLink(l.fd, greeting); err != nil {
-		q.dev.log.Warnf("%v: a connection goes without the TCP option: %v", q, err)
-	} else {
-		l.Link, l.ZeroCopy = with, false
-	}
-}
-
-// links yields the QP's open connections.
-func (q *QP) links(yield func(*link) bool) {
-	if l := q.session.link; l != nil {
-		yield(l)
-	}
-	for l := range q.paths.links {
-		if !yield(l) {
-			return
-		}
-	}
 }
 
 // Tune changes the options of the QP's sockets, present and future.
@@ -211,13 +170,14 @@ func (q *QP) retune(change func()) error {
 func (q *QP) Stats() verbs.QPStats {
 	defer q.Lock().Unlock()
 	s := q.counters()
-	for l := range q.links {
-		if s.Connections++; s.Connections > 1 && s.Link != l.kind() {
+	for l := range q.transport.connections {
+		s.Connections++
+		if s.Connections > 1 && s.Link != l.kind() {
 			s.Link = verbs.LinkBoth
 		} else if s.Connections == 1 {
 			s.Link = l.kind()
 		}
-		if l.Local != nil || s.TCP != (verbs.TCPStats{}) {
+		if l.local != nil || s.TCP != (verbs.TCPStats{}) {
 			continue
 		}
 		if info, err := tcpbind.ReadInfo(l.fd); err == nil {
@@ -234,10 +194,8 @@ func (q *QP) Stats() verbs.QPStats {
 
 func (q *QP) counters() verbs.QPStats {
 	s := q.Machine.Stats()
-	s.Link, s.Reconnects, s.ZeroCopySends = q.lastLink, q.session.Resumes(), q.ZeroCopySends
-	if q.raw != nil {
-		s.Dropped += q.raw.link.Lost()
-	}
+	s.Link, s.ZeroCopySends = q.lastLink, q.ZeroCopySends
+	q.transport.count(&s)
 	return s
 }
 
@@ -265,22 +223,19 @@ func (q *QP) Close(owner any) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	g := q.Lock()
-	defer g.Unlock()
+	defer g.UnlockAndWait()
 	if len(q.owners) > 1 {
 		q.owners = slices.DeleteFunc(q.owners, func(o any) bool { return o == owner })
 		return
 	}
-	g.Flush(qp.Frames)
-	q.endSession(g)
-	q.paths.close(q, g)
-	if d.totals.add(new(q.counters())); q.raw != nil {
-		q.raw.close(g)
-	}
+	g.Flush(link.Frames)
+	q.transport.end(g)
+	d.totals.add(new(q.counters()))
+	q.transport.close(g)
 	q.Machine.Reset()
 	q.Machine.Close()
-	if q.Closed = true; q.timer != nil {
-		q.timer.Stop()
-	}
+	q.Closed = true
+	g.StopTimer(&q.timer)
 	g.Finish()
 	g.Leave(&q.QP)
 	delete(d.qps, q.num)

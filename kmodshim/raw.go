@@ -14,17 +14,18 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/packetbind"
-	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/raw"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// rawPort is a raw packet QP's socket and rules. The kernel gives the socket every frame that one of those
+// rawPort is a raw packet QP's transport: its socket and rules. The kernel gives the socket every frame that one of those
 // could take, and the port's table then says whether another QP's rule comes first.
 type rawPort struct {
-	progress.Conn
-	q      *QP
-	link   *packetbind.Link
-	stream *qp.FrameStream
+	idle
+	conn     progress.Conn
+	q        *QP
+	link     *packetbind.Link
+	protocol *raw.Protocol
 
 	rules    map[*ethernet.Rule]struct{}
 	groups   map[verbs.GID]*ethernet.Rule
@@ -39,7 +40,7 @@ var wholeMAC = [6]byte{0xFF, 0xFF, 0xFF, 0xFF, 0xFF, 0xFF}
 var ruleTables sync.Map
 
 // OpenPort gives a new raw packet QP its socket. One that has none is a work queue, and a hash QP has a spread of those.
-func (q *QP) OpenPort(spread *qp.Spread) error {
+func (q *QP) OpenPort(spread *raw.Spread) error {
 	h := q.dev.host
 	if h.Key != nil {
 		return fault.New(syscall.EOPNOTSUPP, "raw frames cannot be protected, so TCPVERBS_KEY_FILE rules them out")
@@ -52,14 +53,22 @@ func (q *QP) OpenPort(spread *qp.Spread) error {
 	p := &rawPort{q: q, link: link, rules: map[*ethernet.Rule]struct{}{}, groups: map[verbs.GID]*ethernet.Rule{}}
 	g := q.Lock()
 	defer g.Unlock()
-	p.stream = q.Machine.NewFrameStream(p, table.(*ethernet.Table))
-	p.stream.Spread = spread
-	p.Conn = progress.Conn{Link: link, QP: &q.QP, Stream: p.stream, Broken: func(why error) { err = why }}
-	if g.Attach(&p.Conn, nil); err == nil {
-		q.raw, q.lastLink, p.Broken = p, verbs.LinkPacket, q.Machine.Abort
+	p.protocol = raw.New(q.Machine, p, table.(*ethernet.Table))
+	p.protocol.Spread = spread
+	p.conn = progress.Conn{Link: link, QP: &q.QP, Protocol: p.protocol, Broken: func(why error) { err = why }}
+	g.Attach(&p.conn, nil)
+	if err == nil {
+		q.transport, q.lastLink, p.conn.Broken = p, verbs.LinkPacket, q.Machine.Abort
 	}
 	return err
 }
+
+func (p *rawPort) kick(g *progress.Group) {
+	g.Note(&p.conn)
+	g.Favour(&p.conn)
+}
+
+func (p *rawPort) count(s *verbs.QPStats) { s.Dropped += p.link.Lost() }
 
 func (p *rawPort) MTU() int { return p.q.dev.host.MTU() }
 
@@ -70,7 +79,7 @@ func (p *rawPort) Carried() { noteUse() }
 func (p *rawPort) Age(arrived int64) time.Duration { return time.Since(time.Unix(0, arrived)) }
 
 func (p *rawPort) Rate() uint64 {
-	if limit := p.q.Machine.RateLimit(); limit != 0 {
+	if limit := p.q.Machine.Attr().RateLimit; limit != 0 {
 		return 1000 * uint64(limit)
 	}
 	return p.q.options.Rate
@@ -79,17 +88,17 @@ func (p *rawPort) Rate() uint64 {
 // AddRule puts a flow in force.
 func (q *QP) AddRule(r *ethernet.Rule) error {
 	defer q.Lock().Unlock()
-	if q.raw == nil {
-		return fault.Limit(syscall.EOPNOTSUPP, "only a raw packet QP takes flows")
+	if p, ok := q.transport.(*rawPort); ok {
+		return p.add(r)
 	}
-	return q.raw.add(r)
+	return fault.Limit(syscall.EOPNOTSUPP, "only a raw packet QP takes flows")
 }
 
 // RemoveRule undoes AddRule.
 func (q *QP) RemoveRule(r *ethernet.Rule) {
 	g := q.Lock()
 	defer g.Unlock()
-	q.raw.remove(g, r)
+	q.transport.(*rawPort).remove(g, r)
 }
 
 func (p *rawPort) add(r *ethernet.Rule) error {
@@ -103,10 +112,11 @@ func (p *rawPort) add(r *ethernet.Rule) error {
 		_ = p.link.Filter(p.cover, p.sniffers > 0) // a wider one only costs time
 		return err
 	}
-	if p.cover, p.rules[r] = cover, struct{}{}; sniffs {
+	p.cover, p.rules[r] = cover, struct{}{}
+	if sniffs {
 		p.sniffers++
 	}
-	p.stream.Rules.Table.Add(r, &p.stream.Rules)
+	p.protocol.Rules.Table.Add(r, &p.protocol.Rules)
 	return nil
 }
 
@@ -115,11 +125,12 @@ func (p *rawPort) remove(g *progress.Group, r *ethernet.Rule) {
 	for i := 0; i == 0 || i < wholeRing && p.link.Pending(); i++ {
 		g.Sync() // for the frames that it has already taken
 	}
-	p.stream.Rules.Table.Remove(r)
+	p.protocol.Rules.Table.Remove(r)
 	delete(p.rules, r)
 	_ = p.subscribe(r, false) // the interface may have gone
 	sniffed := r.Type == verbs.FlowSniffer
-	if p.stale++; sniffed {
+	p.stale++
+	if sniffed {
 		p.sniffers--
 	}
 	if len(p.rules) > max(ethernet.MaxCover, p.stale) && (!sniffed || p.sniffers > 0) {
@@ -164,8 +175,8 @@ func groupMAC(gid verbs.GID) [6]byte {
 	return [6]byte{0x33, 0x33, gid[12], gid[13], gid[14], gid[15]}
 }
 
-// attach joins a group by a rule of the lowest priority, and reports whether that is news.
-func (p *rawPort) attach(gid verbs.GID) (bool, error) {
+// join does so by a rule of the lowest priority.
+func (p *rawPort) join(gid verbs.GID) (bool, error) {
 	mac := groupMAC(gid)
 	if mac[0]&1 == 0 || !gid.IsMulticast() && gid.Addr().Is4() && gid[12] != 0xFF {
 		return false, fault.Invalid("%v is no multicast GID, and does not end with a multicast MAC address", gid)
@@ -184,7 +195,7 @@ func (p *rawPort) attach(gid verbs.GID) (bool, error) {
 	return err == nil, err
 }
 
-func (p *rawPort) detach(g *progress.Group, gid verbs.GID) bool {
+func (p *rawPort) leave(g *progress.Group, gid verbs.GID) bool {
 	r := p.groups[gid]
 	if r != nil {
 		p.remove(g, r)
@@ -195,16 +206,16 @@ func (p *rawPort) detach(g *progress.Group, gid verbs.GID) bool {
 
 func (p *rawPort) close(g *progress.Group) {
 	for r := range p.rules {
-		p.stream.Rules.Table.Remove(r)
+		p.protocol.Rules.Table.Remove(r)
 	}
-	g.Abort(&p.Conn)
+	g.Abort(&p.conn)
 }
 
 // Flows returns the rules of every QP.
 func (d *Device) Flows() (flows []stat.Flow) {
 	each(d.allQPs(), func(q *QP, _ *progress.Group) {
-		if q.raw != nil {
-			for r := range q.raw.rules {
+		if p, ok := q.transport.(*rawPort); ok {
+			for r := range p.rules {
 				flows = append(flows, stat.Flow{QPN: q.num, Rule: r.Text, Packets: r.Own.Packets.Load(), Bytes: r.Own.Bytes.Load()})
 			}
 		}

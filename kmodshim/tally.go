@@ -28,7 +28,7 @@ var noteUse = sync.OnceFunc(func() {
 })
 
 // noteLink is noteUse, unless a UD queue pair has connected to itself, as UCX does whether or not its program sends anything.
-func (q *QP) noteLink(l *link) {
+func (q *QP) noteLink(l *connection) {
 	if r := l.route; r == nil || r.qpn != q.num || r.gid != q.dev.SourceGID(r.own) {
 		noteUse()
 	}

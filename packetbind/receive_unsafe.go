@@ -37,7 +37,7 @@ func (l *Link) mapRing() (err error) {
 	return unix.Madvise(l.ring, unix.MADV_DONTFORK) // a child's copy would keep the socket open
 }
 
-// Receive implements tcpbind.Link. It makes no system call for frames that fit the ring.
+// Receive implements link.Receiver. It makes no system call for frames that fit the ring.
 func (l *Link) Receive(p []byte) (int, unix.Errno) {
 	out := l.pending
 	if len(out) == 0 {
@@ -61,7 +61,7 @@ func (l *Link) Receive(p []byte) (int, unix.Errno) {
 	return n, 0
 }
 
-// Scatter implements tcpbind.Scatterer. It follows the poller's word, which may have been of an error.
+// Scatter implements link.Receiver. It follows the poller's word, which may have been of an error.
 func (l *Link) Scatter(parts [][]byte) (int, unix.Errno) {
 	n, errno := l.Receive(parts[0])
 	if n == 0 {

@@ -18,7 +18,7 @@ type sender struct {
 	frames [64]unix.Iovec
 }
 
-// Send implements tcpbind.Link. It is given whole records, and takes whole records.
+// Send implements link.Sender. It is given whole records, and takes whole records.
 func (l *Link) Send(p []byte) (done int, _ unix.Errno) {
 	const skip = ethernet.RecordSize - ethernet.OffloadSize
 	for retried := false; done < len(p); {
@@ -57,5 +57,5 @@ func (l *Link) send(count int) (sent uintptr, errno unix.Errno) {
 	return sent, errno
 }
 
-// Gather implements tcpbind.Gatherer.
+// Gather implements link.Sender.
 func (l *Link) Gather(parts [][]byte, _ bool) (int, unix.Errno) { return l.Send(parts[0]) }

@@ -128,13 +128,13 @@ func (l *Link) Lost() uint64 {
 	return l.lost
 }
 
-// FD implements tcpbind.Link.
+// FD implements link.Link.
 func (l *Link) FD() int { return l.fd }
 
-// Abort implements tcpbind.Link.
+// Abort implements link.Link.
 func (l *Link) Abort() { l.Close(nil, 0) }
 
-// Close implements tcpbind.Link. It drops the frames that have not left. The kernel takes milliseconds to close a packet socket.
+// Close implements link.Link. It drops the frames that have not left. The kernel takes milliseconds to close a packet socket.
 func (l *Link) Close([]byte, time.Duration) <-chan struct{} {
 	fd, ring, closed := l.fd, l.ring, make(chan struct{})
 	l.fd, l.ring = -1, nil

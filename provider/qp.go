@@ -10,6 +10,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
 	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/raw"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -87,7 +88,7 @@ func (pd *PD) CreateQP(attr QPInitAttr) (_ *QP, err error) {
 	return q, nil
 }
 
-func (q *QP) build(config qp.Config, sendCQ, recvCQ *CQ, spread *qp.Spread) (err error) {
+func (q *QP) build(config qp.Config, sendCQ, recvCQ *CQ, spread *raw.Spread) (err error) {
 	if q.shim, err = q.dev.shim.NewQP(config, sendCQ.shim, recvCQ.shim, q); err != nil {
 		return err
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
 	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/raw"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -119,7 +120,7 @@ func (pd *PD) CreateHashQP(table *IndirectionTable, hash verbs.RxHash) (*QP, err
 	q := &QP{typ: verbs.RawPacket, hashes: true}
 	q.describe = func() string { return fmt.Sprintf("rx_hash_fields_mask=%#x", uint64(hash.Fields)) }
 	return made(q, pd.dev.create(&q.object, kindQP, []*object{&pd.object, &table.object}, func() (func() error, error) {
-		spread := &qp.Spread{Hasher: ethernet.NewHasher(hash), Queues: table.queues}
+		spread := &raw.Spread{Hasher: ethernet.NewHasher(hash), Queues: table.queues}
 		return func() error { return q.destroy(nil) }, q.build(qp.Config{Type: verbs.RawPacket, Domain: pd.domain, Hashes: true}, table.cq, table.cq, spread)
 	}))
 }

@@ -2,85 +2,85 @@ package qp
 
 import (
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// This file has the requester's handling of what the peer says about its requests.
+// This file has the ways in which requests end: acknowledged, answered, refused or failed.
 
-// acknowledge completes the requests before ack.
-func (q *QP) acknowledge(ack framing.MSN) error {
-	oldest := q.msnAt(q.sq.Head())
+// Oldest returns the MSN of the oldest unfinished request, or of the next to be posted.
+func (r *Requester) Oldest() framing.MSN { return r.msnAt(r.sq.Head()) }
+
+// Acknowledge completes the requests before ack. An error says why the peer cannot be right.
+func (r *Requester) Acknowledge(ack framing.MSN) error {
+	oldest := r.Oldest()
 	if !oldest.Before(ack) {
 		return nil
 	}
-	if q.msnAt(q.req.next)-oldest < ack-oldest {
-		return violation("it acknowledges request %d, which has not been sent", ack-1)
+	if r.msnAt(r.next)-oldest < ack-oldest {
+		return fmt.Errorf("it acknowledges request %d, which has not been sent", ack-1)
 	}
-	for q.sq.Head() != q.req.next {
-		if w := q.sq.Front(); w.MSN == ack {
+	if p := r.q.probe; p != nil {
+		p.acknowledging(ack)
+	}
+	for r.sq.Head() != r.next {
+		if w := r.sq.Front(); w.MSN == ack {
 			break
-		} else if w.Class == fetching {
-			return violation("it acknowledges request %d without answering it", w.MSN)
+		} else if w.Class == Fetching {
+			return fmt.Errorf("it acknowledges request %d without answering it", w.MSN)
 		}
-		q.finishSend(verbs.Success)
+		r.finish(verbs.Success)
 	}
-	if q.req.refusals = 0; q.sq.Len() > 0 || q.attr.NotifySQDrained {
-		q.advance()
+	r.refusals = 0
+	if r.hold == trying {
+		r.hold = free
+	}
+	if r.sq.Len() > 0 || r.q.attr.NotifySQDrained {
+		r.settle()
 	}
 	return nil
 }
 
-// beginResponse checks the header of a frame that answers a read or an atomic.
-func (q *QP) beginResponse(h *framing.Header) error {
-	r, w := &q.req, (*queue.SendWQE)(nil)
-	if r.fetches > 0 {
-		w = q.sq.Front()
+// CompleteSent completes the requests that have wholly gone, for a transport with no acknowledgements.
+func (r *Requester) CompleteSent() {
+	if p := r.q.probe; p != nil {
+		p.checkBuffers(r.next)
 	}
-	if w == nil || w.Class != fetching || w.MSN != h.MSN || (w.Op == verbs.OpRead) == (h.Opcode == framing.OpAtomicAck) {
-		return violation("nothing awaits its %v for request %d", h.Opcode, h.MSN)
+	for r.sq.Head() != r.next {
+		r.finish(verbs.Success)
 	}
-	end := uint64(h.Offset) + uint64(h.Length)
-	if w.Op != verbs.OpRead {
-		binary.NativeEndian.PutUint64(r.word[:], h.Value)
-		end = uint64(len(r.word))
-	}
-	if h.Offset != r.result.done || end > w.Total || h.Opcode.Ends() != (end == w.Total) {
-		return violation("its %v of %d bytes at %d does not fit a read of %d", h.Opcode, h.Length, h.Offset, w.Total)
-	}
-	if h.Offset == 0 {
-		if err := r.result.open(&q.user, w.List(), uint32(w.Total), verbs.AccessLocalWrite); err != nil {
-			q.FailSend(verbs.LocProtErr, err)
-			return nil
-		}
-	}
-	if q.frame = response; w.Op != verbs.OpRead {
-		q.placeResponse(r.word[:])
-	}
-	return nil
+	r.settle()
 }
 
-func (q *QP) placeResponse(p []byte) {
-	if err := q.req.result.put(p); err != nil {
-		q.FailSend(verbs.LocProtErr, err)
+// Awaiting returns the oldest request if it is a read or an atomic that has been sent, and how much of its result has come.
+func (r *Requester) Awaiting() (w *queue.SendWQE, done uint32) {
+	if r.fetches == 0 || r.sq.Front().Class != Fetching {
+		return nil, 0
 	}
+	return r.sq.Front(), r.result.done
 }
 
-func (q *QP) finishResponse() {
-	r := &q.req
-	r.count(q.sq.Front(), -1)
-	r.refusals, r.result.done = 0, 0
-	q.finishSend(verbs.Success)
-	q.advance()
+// Result returns where the rest of that result goes, or nil if the request has failed.
+func (r *Requester) Result() *Sink {
+	if w := r.sq.Front(); r.result.done == 0 && !r.result.begin(&r.q.user, w.List(), uint32(w.Total), verbs.AccessLocalWrite) {
+		return nil
+	}
+	return &r.result
 }
 
-var refusals = map[framing.NakCode]struct {
+// Answered completes the request whose result is whole.
+func (r *Requester) Answered() {
+	r.count(r.sq.Front(), -1)
+	r.refusals, r.result.done, r.result.open = 0, 0, false
+	r.finish(verbs.Success)
+	r.settle()
+}
+
+var naks = map[framing.NakCode]struct {
 	status verbs.Status
 	why    string
 }{
@@ -103,84 +103,40 @@ var causes = map[framing.Cause]string{
 	framing.CauseMTU:       "the peer is in strict mode, and has another path_mtu",
 }
 
-// refused handles a refusal, which the peer sends only of the oldest request.
-func (q *QP) refused(h *framing.Header) error {
-	if !q.InFlight() || q.sq.Front().MSN != h.MSN {
-		return violation("it refuses request %d, which is not the oldest in flight", h.MSN)
+// Refused fails the oldest request, which is in flight, for a NAK other than RNR.
+func (r *Requester) Refused(code framing.NakCode, cause framing.Cause) {
+	nak, w := naks[code], r.sq.Front()
+	why := errors.New(cmp.Or(causes[cause], nak.why))
+	if code == framing.NakOperation { // the cause is in the receive, and not in the request
+		why = errors.New(nak.why)
 	}
-	if h.Nak == framing.NakRNR {
-		q.notReady(h.RNRTimer)
-		return nil
-	}
-	refusal, w := refusals[h.Nak], q.sq.Front()
-	why := errors.New(cmp.Or(causes[h.Cause], refusal.why))
-	if h.Nak == framing.NakOperation { // the cause is in the receive, and not in the request
-		why = errors.New(refusal.why)
-	}
-	if h.Nak == framing.NakAccess && operations[w.Op].completion != verbs.WCSend {
+	if code == framing.NakAccess && operationOf(w).completion != verbs.WCSend {
 		why = fmt.Errorf("%w: %d bytes at %#x, rkey %#x", why, w.Total, w.Addr, w.Key)
 	}
-	q.FailSend(refusal.status, why)
-	return nil
+	r.Fail(nak.status, why)
 }
 
-func (q *QP) notReady(timer uint8) {
-	const (
-		forever = 7
-		// A retry may send the whole window again, and OpReady ends the wait
-		// anyway. So waits are not short, and those with no limit grow.
-		shortest, longest = time.Millisecond, 64 * time.Millisecond
-		// A poll here reads the socket, so a program that empties its CQ before it posts
-		// again can be outrun as it never is on a NIC. It gets one try beyond rnr_retry.
-		grace = 50 * time.Millisecond
-	)
-	r := &q.req
-	q.stats.RNRWaits++
-	q.notePeerStarved()
-	wait := max(rnrWait(timer), shortest)
-	switch retries := int(q.attr.RNRRetry); {
-	case retries == forever:
-		wait = max(wait, min(shortest<<min(r.refusals, 10), longest))
-	case r.refusals >= retries && q.Strict():
-		q.FailSend(verbs.RNRRetryExcErr, fmt.Errorf("strict: the peer had no receive posted in time, and rnr_retry is %d", retries))
-		return
-	case r.refusals == retries:
-		wait = grace
-	case r.refusals > retries:
-		q.FailSend(verbs.RNRRetryExcErr, fmt.Errorf("the peer had no receive posted, and rnr_retry is %d", retries))
+// Fail completes the oldest request, if any, with a status. That ends an RC or raw packet queue
+// pair, and the send queue of any other.
+func (r *Requester) Fail(status verbs.Status, why error) {
+	if r.sq.Len() == 0 {
 		return
 	}
-	r.refusals++
-	r.waiting = true
-	q.rewind(q.sq.Head(), 0)
-	q.owner.StartTimer(wait)
+	q, w := r.q, r.sq.Front()
+	q.cause = q.report(status, fmt.Errorf("%v with wr_id %#x: %w", w.Op, w.ID, why))
+	if status == verbs.RemInvReqErr {
+		r.invalid = framing.CauseOf(why)
+	}
+	r.finish(status)
+	if q.config.Type == verbs.RC || q.typ == verbs.RawPacket {
+		q.enterError()
+		return
+	}
+	q.probe.traceState(verbs.StateSQE)
+	q.attr.State = verbs.StateSQE
+	r.flush()
 }
 
-// rnrWait decodes min_rnr_timer. From code 2, 20 µs, every second code doubles,
-// and 0 stands for 32.
-func rnrWait(code uint8) time.Duration {
-	const unit = 10 * time.Microsecond
-	switch code {
-	case 0:
-		code = 32
-	case 1:
-		return unit
-	}
-	return unit * time.Duration(2+code%2) << (code/2 - 1)
-}
-
-// peerReady retries at once, and does not count the refusal.
-func (q *QP) peerReady(msn framing.MSN) {
-	if r := &q.req; r.waiting && q.sq.Front().MSN == msn {
-		r.waiting = false
-		r.refusals--
-	}
-}
-
-// Timer ends the wait that Owner.StartTimer announced.
-func (q *QP) Timer() {
-	if q.req.waiting = false; q.probe != nil && q.Receiving() {
-		q.TracePosts()
-		q.advance()
-	}
-}
+// Invalid returns the cause, if the QP has ended for a request that it did not send, since a card at
+// the peer would have found it invalid. The peer should hear, and end as that card would.
+func (r *Requester) Invalid() framing.Cause { return r.invalid }

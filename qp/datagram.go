@@ -1,220 +1,108 @@
 package qp
 
 import (
+	"errors"
 	"fmt"
 
-	"github.com/tcpverbs/tcpverbs/framing"
-	"github.com/tcpverbs/tcpverbs/internal/inject"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// Datagrams beyond these many bytes, unsent, are dropped.
-const (
-	MaxQueuedPerPath = 8 << 20
-	MaxQueuedPerQP   = 64 << 20
-	// Every path may queue this much, whatever the slow ones hold.
-	pathReserve = 64 << 10
-)
+// This file has the responder's rules for messages that arrive whole, and for all that are unreliable: error
+// classes D and E of the InfiniBand specification, in which a peer's mistake never ends the QP.
 
-// Path is the Stream between a UD queue pair and one other, or a multicast group.
-type Path struct {
-	q        *QP
-	from, to verbs.GID // of what arrives
-
-	queue   []byte // whole frames
-	count   uint64 // of them
-	decoder framing.Decoder
-	midway  bool
-	partial []byte // the payload so far, where the stream cut it
-}
-
-// NewPath returns a path between one of the port's GIDs and a peer's.
-func (q *QP) NewPath(own, peer verbs.GID) *Path { return &Path{q: q, from: peer, to: own} }
-
-// sendDatagrams copies each posted datagram to its path, and completes it.
-func (q *QP) sendDatagrams() {
-	for q.attr.State == verbs.StateRTS && q.sq.Len() > 0 && !q.req.waiting {
-		w, limit := q.sq.Front(), uint64(framing.MaxDatagram)
-		if q.Strict() {
-			limit = mtuBytes(q.probe.ActiveMTU())
-		}
-		status, err := q.checkLocal(w, limit)
-		switch rule := q.judge(q.sq.Head(), w); {
-		case q.req.waiting:
-			return
-		case err != nil:
-		case rule == nil:
-			err = q.sendDatagram(w)
-		case rule.Effect == inject.Drop:
-			q.stats.Dropped++
-		default:
-			status, err = rule.Status, ErrInjected
-		}
-		if err != nil {
-			q.FailSend(status, err)
-			return
-		}
-		q.finishSend(verbs.Success)
-		q.req.next, q.req.begun = q.sq.Head(), q.sq.Head()
-	}
-}
-
-func (q *QP) sendDatagram(w *queue.SendWQE) error {
-	const ownQKey = 1 << 31
-	dest := w.Dest()
-	p := q.owner.Route(dest)
-	if p == nil || len(p.queue) >= MaxQueuedPerPath || q.queued >= MaxQueuedPerQP && len(p.queue) >= pathReserve {
-		q.stats.Dropped++
-		return nil
-	}
-	h := framing.Header{Opcode: framing.OpDatagram, Length: uint32(w.Total), QKey: dest.QKey, SrcQPN: q.config.Num, Imm: w.Imm}
-	if h.Ack = framing.MSN(dest.TrafficClass); w.Op == verbs.OpSendImm {
-		h.Opcode = framing.OpDatagramImm
-	}
-	if w.Has(verbs.SendSolicited) {
-		h.Flags = framing.FlagSolicited
-	}
-	if dest.QKey&ownQKey != 0 {
-		h.QKey = q.attr.QKey
-	}
-	if q.tracer() != nil { // a receiver ignores it
-		h.MSN = w.MSN
-		q.traceMessages(trace.Sent, dest.QPN, w.MSN, 1)
-	}
-	frames, err := q.gather(h.Append(p.queue), w)
-	if err != nil {
-		return err
-	}
-	q.queued += len(frames) - len(p.queue)
-	p.queue = frames
-	p.count++
-	return nil
-}
-
-// gather appends a request's payload to b.
-func (q *QP) gather(b []byte, w *queue.SendWQE) ([]byte, error) {
-	if w.Count == 0 {
-		return append(b, w.Inline()...), nil
-	}
-	for _, sge := range w.List() {
-		span, ok := q.user.Resolve(sge, 0)
-		if ok {
-			b, ok = load(b, span, sge.Length)
-		}
-		if !ok {
-			return nil, q.user.Explain(sge, 0)
-		}
-	}
-	return b, nil
-}
-
-// Urgency implements Stream.
-func (p *Path) Urgency() Urgency {
-	if len(p.queue) > 0 {
-		return Frames
-	}
-	return Nothing
-}
-
-// Fill implements Stream.
-func (p *Path) Fill(out *Output) {
-	const worthTrading = 16 << 10
-	if len(out.buf) > 0 || len(p.queue) < worthTrading {
-		out.Append(p.queue)
-		p.empty()
-		return
-	}
-	p.q.queued -= len(p.queue)
-	out.buf, p.queue, p.count = p.queue, out.buf, 0
-}
-
-// Drop discards the datagrams that wait, and their buffer.
-func (p *Path) Drop() {
-	p.q.stats.Dropped += p.count
-	p.empty()
-	p.queue = nil
-}
-
-func (p *Path) empty() {
-	const keep = 1 << 20
-	p.q.queued -= len(p.queue)
-	if p.queue, p.count = p.queue[:0], 0; cap(p.queue) > keep {
-		p.queue = nil
-	}
-}
-
-// Sent implements Stream.
-func (p *Path) Sent() {}
-
-// Target implements Stream. Datagrams are too short for it.
-func (p *Path) Target(parts [][]byte) ([][]byte, bool) { return parts, false }
-
-// Placed implements Stream.
-func (p *Path) Placed(int) {}
-
-// Receive implements Stream.
-func (p *Path) Receive(b []byte) (int, error) {
-	h := p.decoder.Header()
-	for done := 0; done < len(b); {
-		if !p.midway && p.q.wouldOutrun() {
-			return done, nil
-		}
-		piece, n, err := p.decoder.Next(b[done:])
-		if piece.Start && h.Opcode != framing.OpDatagram && h.Opcode != framing.OpDatagramImm {
-			err = violation("%v is not for a UD QP", h.Opcode)
-		}
-		if done += n; err != nil {
-			return done, err
-		}
-		payload := piece.Payload
-		if p.midway = !piece.End; p.midway || len(p.partial) > 0 {
-			p.partial = append(p.partial, payload...)
-			payload = p.partial
-		}
-		if piece.End {
-			p.q.Deliver(p.from, p.to, h, payload)
-			p.partial = p.partial[:0]
-		}
-	}
-	return len(b), nil
+// Datagram is a message for a UD queue pair.
+type Datagram struct {
+	From, To     verbs.GID
+	SrcQPN, QKey uint32
+	TrafficClass uint8
+	Payload      []byte
+	Ending
 }
 
 // Deliver gives a datagram to the QP, which drops it if it has no use for it.
-func (q *QP) Deliver(from, to verbs.GID, h *framing.Header, payload []byte) {
-	if q.TracePosts(); !q.admit(h.QKey, verbs.GRHSize+len(payload)) {
+func (r *Responder) Deliver(d *Datagram) {
+	if !r.findReceive(d.QKey, verbs.GRHSize, len(d.Payload)) {
 		return
 	}
-	grh := routeHeader(from, to, h)
-	if q.traceMessages(trace.Arrived, h.SrcQPN, h.MSN, 1); !q.placeWhole(grh[:], payload) {
-		return
+	r.q.probe.traceMessages(trace.Arrived, d.SrcQPN, d.MSN, 1)
+	grh := d.routeHeader()
+	e := queue.CQE{SrcQPN: d.SrcQPN, Flags: uint32(verbs.WCGRH), SLID: d.From.LID(), SL: packetType(&grh)}
+	if d.HasImm {
+		e.SetImm(d.Imm)
 	}
-	e := q.finishReceive(verbs.WCRecv, verbs.GRHSize+uint32(len(payload)), h.SrcQPN)
-	if e.Flags, e.SLID, e.SL = uint32(verbs.WCGRH), from.LID(), packetType(&grh); h.Opcode.HasImm() {
-		e.SetImm(h.Imm)
+	if r.placeWhole(grh[:], d.Payload, &e, d.Solicited) {
+		r.carriedOut(uint32(len(d.Payload)))
 	}
-	q.config.RecvCQ.Commit(e, h.Flags&framing.FlagSolicited != 0)
-	q.carriedOut(h.Flags, uint32(len(payload)))
 }
 
-// placeWhole puts a message of two parts into the receive that it has been admitted to, or else ends the QP.
-func (q *QP) placeWhole(first, second []byte) bool {
-	s := &q.resp
-	err := s.sink.open(&q.rq.user, s.held.list(), uint32(len(first)+len(second)), verbs.AccessLocalWrite)
-	if q.judgeArrival(verbs.OpSend) != nil {
-		err = ErrInjected
+// DeliverFrame is Deliver for a raw packet QP's frame, in two parts. Its completion has the rest of e.
+func (r *Responder) DeliverFrame(first, second []byte, e *queue.CQE) {
+	if length := len(first) + len(second); r.findReceive(r.q.attr.QKey, 0, length) && r.placeWhole(first, second, e, false) {
+		r.carriedOut(uint32(length))
 	}
-	if err == nil && len(first) > 0 {
-		err = s.sink.put(first)
+}
+
+// findReceive reports whether a message has found a receive that it fits, and otherwise drops it.
+func (r *Responder) findReceive(qkey uint32, grh, size int) bool {
+	q, held := r.q, &r.held
+	q.TracePosts()
+	switch {
+	case q.attr.State == verbs.StateErr:
+		q.stats.Dropped++
+	case !q.Receiving():
+		q.drop(tooEarly, func() error { return fmt.Errorf("the QP is in %v, and receives from RTR on", q.attr.State) })
+	case qkey != q.attr.QKey:
+		q.drop(wrongQKey, func() error { return fmt.Errorf("its Q_Key is %#x, and the QP's Q_Key is %#x", qkey, q.attr.QKey) })
+	case !r.takeReceive():
+		q.drop(noReceive, func() error { return errNoReceive })
+	case uint64(grh+size) <= held.room:
+		return true
+	case grh == 0:
+		r.turnAway(verbs.LocLenErr, fmt.Errorf("its %d bytes do not fit the %d of the receive with wr_id %#x", size, held.room, held.id), true)
+	default:
+		r.turnAway(verbs.LocLenErr, fmt.Errorf("its %d bytes and the GRH's %d do not fit the %d of the receive with wr_id %#x", size, grh, held.room, held.id), true)
 	}
-	if err == nil {
-		err = s.sink.put(second)
+	return false
+}
+
+// placeWhole completes the receive that a message of two parts has found. If it cannot, the QP ends.
+func (r *Responder) placeWhole(first, second []byte, e *queue.CQE, solicited bool) bool {
+	r.op, r.takesReceive = verbs.OpSend, true
+	e.Opcode, e.ByteLen = uint32(verbs.WCRecv), uint32(len(first)+len(second))
+	if p := r.q.probe; p != nil && p.judgeArrival(verbs.OpSend) != nil {
+		r.misplaced(ErrInjected)
+		return false
 	}
-	if err != nil {
-		q.cause = q.report(verbs.LocProtErr, fmt.Errorf("the receive with wr_id %#x: %w", s.held.id, err))
-		q.failReceive(verbs.LocProtErr)
-		q.enterError()
+	if !r.sink.begin(&r.rq.user, r.held.list(), e.ByteLen, verbs.AccessLocalWrite) || !r.sink.Put(first) || !r.sink.Put(second) {
+		return false
 	}
-	return err == nil
+	r.complete(e, solicited)
+	return true
+}
+
+var errNoReceive = errors.New("no receive was posted")
+
+// drop counts an arriving message that is discarded. Only the first of each
+// cause is explained, so a flood costs little.
+func (q *QP) drop(cause warning, why func() error) {
+	q.stats.Dropped++
+	if q.first(cause) {
+		q.owner.Warn(fmt.Errorf("dropped a message: %w; more such are only counted", why()))
+	}
+}
+
+// turnAway drops a message that is too long, or lacks a right. A receive that it took serves
+// the next message, unless it is a shared queue's: that one completes with the status.
+func (r *Responder) turnAway(status verbs.Status, why error, tookReceive bool) {
+	cause := wrongAccess
+	if status == verbs.LocLenErr {
+		cause = wrongLength
+	}
+	r.q.drop(cause, func() error { return why })
+	r.q.stats.LastError = why.Error()
+	if tookReceive && r.rq.shared {
+		r.failReceive(status)
+	}
 }

@@ -3,21 +3,21 @@ package qp
 import (
 	"encoding/binary"
 
-	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // routeHeader returns the IP header that RoCE v2 would have put on a datagram. That of
 // IPv4 takes the last 20 bytes (annex A17.4.5.2).
-func routeHeader(from, to verbs.GID, h *framing.Header) (grh [verbs.GRHSize]byte) {
+func (d *Datagram) routeHeader() (grh [verbs.GRHSize]byte) {
 	const (
 		udp, hopLimit = 17, 64
 		overhead      = 32 // UDP's header, the BTH, the DETH and the CRC
 		ipv4Size      = 20
 		dontFragment  = 0x4000
 	)
-	be, class, length := binary.BigEndian, uint8(h.Ack), uint16(h.Length+3)&^3+overhead
-	if h.Opcode.HasImm() {
+	be, from, to, class := binary.BigEndian, &d.From, &d.To, d.TrafficClass
+	length := uint16(len(d.Payload)+3)&^3 + overhead
+	if d.HasImm {
 		length += 4
 	}
 	if !from.Addr().Is4() || !to.Addr().Is4() {

@@ -2,8 +2,6 @@ package qp
 
 import (
 	"cmp"
-	"encoding/binary"
-	"net/netip"
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/framing"
@@ -57,7 +55,7 @@ func Needs(t verbs.QPType, to verbs.QPState) verbs.QPAttrMask {
 // Query returns the QP's attributes.
 func (q *QP) Query() verbs.QPAttr {
 	a := q.attr
-	a.CurState, a.Cap, a.SQDraining = a.State, q.config.Cap, q.draining()
+	a.CurState, a.Cap, a.SQDraining = a.State, q.config.Cap, q.Requester.draining()
 	return a
 }
 
@@ -88,7 +86,8 @@ func (q *QP) Check(a verbs.QPAttr, mask verbs.QPAttrMask) (verbs.QPAttr, error) 
 	}
 	next.NotifySQDrained = next.NotifySQDrained && next.State == from
 	merge(&next, &a, mask)
-	if err := cmp.Or(checkRanges(&next, mask), q.checkStrictly(&next, mask)); err != nil || mask&verbs.AttrAH == 0 {
+	err := cmp.Or(checkRanges(&next, mask), q.probe.checkAttr(&next, mask))
+	if err != nil || mask&verbs.AttrAH == 0 {
 		return next, err
 	}
 	source, peer, err := q.config.Sources.Resolve(&next.AH)
@@ -160,13 +159,13 @@ func (q *QP) Apply(next verbs.QPAttr) {
 	case verbs.StateErr:
 		q.enterError()
 	default:
-		q.noteState(next.State)
+		q.probe.traceState(next.State)
 		q.attr, q.cause = next, nil
 		if q.peer == (verbs.GID{}) && next.State == verbs.StateRTR && q.config.Type != verbs.UD {
 			q.source, q.peer, _ = q.config.Sources.Resolve(&next.AH)
 		}
 		q.openQueues()
-		q.advance()
+		q.Requester.settle()
 	}
 }
 
@@ -176,38 +175,9 @@ func (q *QP) openQueues() {
 		return
 	}
 	if q.attr.State >= verbs.StateRTS {
-		q.sq.Shared.Takes.Store(opcodesOf(q.typ))
+		q.Requester.sq.Shared.Takes.Store(opcodesOf(q.typ))
 	}
-	if q.attr.State != verbs.StateReset && !q.rq.shared && q.typ != verbs.XRCSend {
-		q.rq.ring.Shared.Takes.Store(1)
+	if rq := q.Responder.rq; q.attr.State != verbs.StateReset && !rq.shared && q.typ != verbs.XRCSend {
+		rq.ring.Shared.Takes.Store(1)
 	}
-}
-
-// Resolve returns the GIDs between which an address vector leads.
-func (s Sources) Resolve(ah *verbs.AHAttr) (own, peer verbs.GID, err error) {
-	var none verbs.GID
-	if own = s(0); ah.Global {
-		own = s(ah.SGIDIndex)
-	}
-	switch {
-	case ah.Port > 1:
-		err = fault.Invalid("ah_attr.port_num is %d, and the only port is 1", ah.Port)
-	case own == none:
-		err = fault.Invalid("sgid_index is %d, where the port has no GID; use 0", ah.SGIDIndex)
-	case ah.Global && ah.GID != none:
-		if peer = ah.GID; !peer.IsMulticast() && peer.Addr().Is4() != own.Addr().Is4() {
-			err = fault.New(syscall.ENETUNREACH, "%v cannot be reached from the device's address, %v", peer, own)
-		}
-	case ah.LID == 0:
-		err = fault.Invalid("the address has neither a GID nor a LID")
-	case !own.Addr().Is4():
-		err = fault.Invalid("on IPv6 an address needs a GID, and not only a LID; most programs take a GID index of 0")
-	case ah.LID == own.LID():
-		peer = own
-	default:
-		addr := own.Addr().As4()
-		binary.BigEndian.PutUint16(addr[2:], ah.LID)
-		peer = verbs.GIDOf(netip.AddrFrom4(addr))
-	}
-	return own, peer, err
 }

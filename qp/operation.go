@@ -1,21 +1,20 @@
 package qp
 
 import (
-	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// class is how an operation travels.
-type class = uint8
-
+// The classes of request, which say how each travels.
 const (
-	unknown  class = iota
-	carrying       // it takes a payload to the peer
-	fetching       // it completes by its response
-	bare           // it is all header
-	local          // it never leaves, and has no MSN
+	Carrying = iota + 1 // it takes a payload to the peer
+	Fetching            // it completes by its response
+	Bare                // it is all header
+	local               // it never leaves, and has no MSN
 )
+
+// The Value of a FLUSH has its placement types, and this bit for the whole region.
+const flushPlacements, flushWholeRegion = 3, 1 << 8
 
 const (
 	onRC  = 1<<verbs.RC | 1<<verbs.XRCSend
@@ -25,43 +24,28 @@ const (
 )
 
 type operation struct {
-	class      class
-	transports uint16
+	class      uint8
 	completion verbs.WCOpcode
-	// The opcodes of its frames. Those that have only one form use only.
-	only, first, middle, last framing.Opcode
+	transports uint16
 }
 
 var operations = [16]operation{
-	verbs.OpWrite:       {carrying, onUC, verbs.WCWrite, framing.OpWriteOnly, framing.OpWriteFirst, framing.OpWriteMiddle, framing.OpWriteLast},
-	verbs.OpWriteImm:    {carrying, onUC, verbs.WCWrite, framing.OpWriteOnlyImm, framing.OpWriteFirst, framing.OpWriteMiddle, framing.OpWriteLastImm},
-	verbs.OpSend:        {carrying, onUD | onRaw, verbs.WCSend, framing.OpSendOnly, framing.OpSendFirst, framing.OpSendMiddle, framing.OpSendLast},
-	verbs.OpSendImm:     {carrying, onUD, verbs.WCSend, framing.OpSendOnlyImm, framing.OpSendFirst, framing.OpSendMiddle, framing.OpSendLastImm},
-	verbs.OpSendInv:     {carrying, onUC, verbs.WCSend, framing.OpSendOnlyInv, framing.OpSendFirst, framing.OpSendMiddle, framing.OpSendLastInv},
-	verbs.OpRead:        {class: fetching, transports: onRC, completion: verbs.WCRead, only: framing.OpRead},
-	verbs.OpCompareSwap: {class: fetching, transports: onRC, completion: verbs.WCCompareSwap, only: framing.OpCompareSwap},
-	verbs.OpFetchAdd:    {class: fetching, transports: onRC, completion: verbs.WCFetchAdd, only: framing.OpFetchAdd},
-	verbs.OpAtomicWrite: {class: bare, transports: onRC, completion: verbs.WCAtomicWrite, only: framing.OpAtomicWrite},
-	verbs.OpFlush:       {class: bare, transports: 1 << verbs.RC, completion: verbs.WCFlush, only: framing.OpFlush},
-	verbs.OpTSO:         {class: carrying, transports: onRaw, completion: verbs.WCTSO},
-	verbs.OpLocalInv:    {class: local, transports: onUC, completion: verbs.WCLocalInv},
-	verbs.OpBindMW:      {class: local, transports: onUC, completion: verbs.WCBindMW},
+	verbs.OpWrite:       {Carrying, verbs.WCWrite, onUC},
+	verbs.OpWriteImm:    {Carrying, verbs.WCWrite, onUC},
+	verbs.OpSend:        {Carrying, verbs.WCSend, onUD | onRaw},
+	verbs.OpSendImm:     {Carrying, verbs.WCSend, onUD},
+	verbs.OpSendInv:     {Carrying, verbs.WCSend, onUC},
+	verbs.OpRead:        {Fetching, verbs.WCRead, onRC},
+	verbs.OpCompareSwap: {Fetching, verbs.WCCompareSwap, onRC},
+	verbs.OpFetchAdd:    {Fetching, verbs.WCFetchAdd, onRC},
+	verbs.OpAtomicWrite: {Bare, verbs.WCAtomicWrite, onRC},
+	verbs.OpFlush:       {Bare, verbs.WCFlush, 1 << verbs.RC},
+	verbs.OpTSO:         {Carrying, verbs.WCTSO, onRaw},
+	verbs.OpLocalInv:    {local, verbs.WCLocalInv, onUC},
+	verbs.OpBindMW:      {local, verbs.WCBindMW, onUC},
 }
 
 func operationOf(w *queue.SendWQE) *operation { return &operations[uint(w.Op)%uint(len(operations))] }
-
-// frameOpcode returns the form for n bytes at offset in a message of total.
-func (o *operation) frameOpcode(offset, n, total uint32) framing.Opcode {
-	switch {
-	case n == total:
-		return o.only
-	case offset == 0:
-		return o.first
-	case offset+n == total:
-		return o.last
-	}
-	return o.middle
-}
 
 // opcodesOf returns a bit for each opcode that a transport takes.
 func opcodesOf(t verbs.QPType) (bits uint32) {

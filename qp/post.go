@@ -19,19 +19,20 @@ var (
 // PostSend writes requests to the send queue, up to the first that is refused. It returns how
 // many it wrote, and whether to ring the doorbell: the QP sees them at TakeSends.
 func (q *QP) PostSend(wrs []verbs.SendWR) (n int, doorbell bool, err error) {
-	for tail := q.sq.Posted(); n < len(wrs); n++ {
+	sq := &q.Requester.sq
+	for tail := sq.Posted(); n < len(wrs); n++ {
 		if err = q.checkSend(&wrs[n]); err != nil {
 			break
 		}
-		w := q.sq.Claim(tail + uint64(n))
+		w := sq.Claim(tail + uint64(n))
 		if w == nil {
-			doorbell = n > 0 && q.sq.Post(n)
+			doorbell = n > 0 && sq.Post(n)
 			q.NoteFull()
 			return n, doorbell, errSendQueueFull
 		}
 		q.writeSend(w, &wrs[n])
 	}
-	return n, n > 0 && q.sq.Post(n), err
+	return n, n > 0 && sq.Post(n), err
 }
 
 func (q *QP) checkSend(wr *verbs.SendWR) error {
@@ -48,7 +49,7 @@ func (q *QP) checkSend(wr *verbs.SendWR) error {
 		return fault.Invalid("unknown send flags %#x", uint32(wr.Flags&^knownFlags))
 	case len(wr.SGList) > int(limits.MaxSendSGE):
 		return fault.Invalid("%d elements are more than the QP's max_send_sge of %d", len(wr.SGList), limits.MaxSendSGE)
-	case wr.Inline != nil && operations[wr.Opcode].class != carrying:
+	case wr.Inline != nil && operations[wr.Opcode].class != Carrying:
 		return fault.Invalid("%v takes no inline data", wr.Opcode)
 	case len(wr.Inline) > int(limits.MaxInline):
 		return fault.Invalid("%d bytes of inline data are more than the QP's max_inline_data of %d", len(wr.Inline), limits.MaxInline)
@@ -67,7 +68,7 @@ func (q *QP) writeSend(w *queue.SendWQE, wr *verbs.SendWR) {
 	w.Addr, w.Key, w.Imm, w.Value, w.Compare = wr.RemoteAddr, wr.RKey, wr.Imm, wr.CompareAdd, 0
 	if wr.Inline != nil {
 		copy(w.Inline(), wr.Inline)
-	} else if operations[wr.Opcode].class < bare {
+	} else if operations[wr.Opcode].class < Bare {
 		w.Count = uint8(len(wr.SGList))
 		for i, list := 0, w.List(); i < len(list); i++ {
 			list[i] = wr.SGList[i]
@@ -83,10 +84,11 @@ func (q *QP) writeSend(w *queue.SendWQE, wr *verbs.SendWR) {
 		*w.Bind() = *wr.Bind
 	case verbs.OpTSO:
 		w.Key, w.Imm = uint32(wr.TSO.MSS), uint32(len(wr.TSO.Header))
-		copy(q.sq.Header(w), wr.TSO.Header)
+		copy(q.Requester.sq.Header(w), wr.TSO.Header)
 	case verbs.OpFlush:
-		if w.Value, w.Compare = uint64(wr.Flush.Placement/verbs.AccessFlushGlobal), wr.Flush.Length; wr.Flush.WholeRegion {
-			w.Value |= 1 << 8
+		w.Value, w.Compare = uint64(wr.Flush.Placement/verbs.AccessFlushGlobal), wr.Flush.Length
+		if wr.Flush.WholeRegion {
+			w.Value |= flushWholeRegion
 		}
 	}
 	if w.Has(verbs.SendVLAN) {
@@ -106,15 +108,15 @@ func (q *QP) PostRecv(wrs []verbs.RecvWR) (n int, doorbell bool, err error) {
 	switch {
 	case len(wrs) == 0:
 		return 0, false, nil
-	case q.rq.shared, q.typ == verbs.XRCSend:
+	case q.Responder.rq.shared, q.typ == verbs.XRCSend:
 		return 0, false, fault.Invalid("the QP takes its receives from an SRQ")
 	case q.attr.State == verbs.StateReset:
 		return 0, false, fault.Invalid("the QP is in RESET, and takes receives from INIT on")
 	}
-	return q.rq.Post(wrs)
+	return q.Responder.rq.Post(wrs)
 }
 
-// Post is QP.PostRecv for a shared queue, whose doorbell is Starved.
+// Post is QP.PostRecv for a shared queue, whose doorbell is Waiters.
 func (r *RecvQueue) Post(wrs []verbs.RecvWR) (n int, doorbell bool, err error) {
 	r.lock()
 	for tail := r.ring.Posted(); n < len(wrs) && err == nil; {

@@ -12,7 +12,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// Probes are the aids to testing. A QP with none pays nothing for them on the predicted paths.
+// Probes are the aids to testing. A QP with none pays nothing for them on the shortcuts.
 type Probes struct {
 	Strict    bool
 	ActiveMTU func() verbs.MTU
@@ -26,8 +26,9 @@ type Probes struct {
 // probe is their state, which lasts until RESET.
 type probe struct {
 	Probes
+	q *QP
 	strictState
-	traceState
+	traceCursor
 
 	judged  uint64 // the first request that no rule has seen
 	delayed uint64 // the first that was posted after the last delay began
@@ -40,39 +41,39 @@ var ErrInjected = errors.New("the fault was injected")
 // Probe gives the QP its probes, or tells it that Faults has become armed.
 func (q *QP) Probe(p Probes) {
 	if q.probe == nil {
-		q.probe = &probe{Probes: p, judged: q.req.begun, traceState: traceState{posted: q.sq.Posted(), sent: q.sq.Posted()}}
-		q.probe.summed = q.sq.Posted()
+		posted := q.Requester.sq.Posted()
+		q.probe = &probe{Probes: p, q: q, judged: q.Requester.begun, strictState: strictState{summed: posted}, traceCursor: traceCursor{posted: posted, sent: posted}}
 	}
-	q.general = q.general || p.Strict || p.Faults.Armed()
+	q.plain = q.plain && !p.Strict && !p.Faults.Armed()
 }
 
 // Subject describes the QP to the rules.
 func (q *QP) Subject(op verbs.Opcode) inject.Subject {
 	own := q.config.XRCD == nil
-	s := inject.Subject{QPN: q.config.Num, Ordinal: q.probe.Ordinal, Transport: inject.Unreliable, SRQ: q.rq.shared && own, NoCQ: !own, Op: op}
+	s := inject.Subject{QPN: q.config.Num, Ordinal: q.probe.Ordinal, Transport: inject.Unreliable, SRQ: q.Responder.rq.shared && own, NoCQ: !own, Op: op}
 	if q.config.Type == verbs.RC {
 		s.Transport = inject.Reliable
 	}
 	return s
 }
 
-// judge puts the request at pos, which is about to start, to the rules once. It returns the one
-// that fails or drops it, if any. After a delay the requester is waiting.
-func (q *QP) judge(pos uint64, w *queue.SendWQE) *inject.Active {
-	p := q.probe
-	if p == nil || !p.Faults.Armed() || pos+1 < p.judged {
+// judge puts the next request, which is about to start, to the rules once. It returns the one
+// that fails or drops it, if any. After a delay the requester is held.
+func (p *probe) judge(w *queue.SendWQE) *inject.Active {
+	r := &p.q.Requester
+	if !p.Faults.Armed() || r.next+1 < p.judged {
 		return nil
 	}
-	if pos+1 == p.judged {
+	if r.next+1 == p.judged {
 		return p.verdict
 	}
-	subject := q.Subject(w.Op)
-	p.judged, p.verdict, subject.Delayed = pos+1, nil, pos < p.delayed
+	subject := p.q.Subject(w.Op)
+	p.judged, p.verdict, subject.Delayed = r.next+1, nil, r.next < p.delayed
 	for _, rule := range p.Faults.Strikes(inject.Request, subject) {
 		switch rule.Effect {
 		case inject.Delay:
-			q.req.waiting, p.delayed = true, q.sq.Tail()
-			q.owner.StartTimer(rule.Delay)
+			p.delayed = r.sq.Tail()
+			r.pause(delayed, rule.Delay)
 		case inject.Complete, inject.Drop:
 			p.verdict = cmp.Or(p.verdict, rule)
 		default:
@@ -82,56 +83,52 @@ func (q *QP) judge(pos uint64, w *queue.SendWQE) *inject.Active {
 	return p.verdict
 }
 
-// injectIntoRequest reports whether a rule keeps a connected QP's next request from starting.
-func (q *QP) injectIntoRequest(w *queue.SendWQE) bool {
-	r := &q.req
-	switch rule := q.judge(r.next, w); {
-	case r.waiting:
+// strikesRequest reports whether a rule keeps the next request from starting.
+func (p *probe) strikesRequest(w *queue.SendWQE) bool {
+	r := &p.q.Requester
+	switch rule := p.judge(w); {
+	case r.hold == delayed:
 	case rule == nil, rule.Effect == inject.Drop && w.Class == local:
 		return false
 	case rule.Effect == inject.Complete:
 		r.status, r.why = rule.Status, ErrInjected
 	default:
-		q.stats.Dropped++
+		p.q.stats.Dropped++
 		r.next, r.begun = r.next+1, r.next+1
-		if q.sq.Head()+1 == r.next { // or else it completes with those before it
-			q.finishSend(verbs.Success)
+		if r.sq.Head()+1 == r.next { // or else it completes with those before it
+			r.finish(verbs.Success)
 		}
 	}
 	return true
 }
 
 // judgeArrival returns the rule that strikes a message which takes a receive, if any.
-func (q *QP) judgeArrival(op verbs.Opcode) (verdict *inject.Active) {
-	if p := q.probe; p != nil && p.Faults.Armed() {
-		for _, rule := range p.Faults.Strikes(inject.Arrival, q.Subject(op)) {
-			if rule.Timed() {
-				p.Strike(rule)
-			} else {
-				verdict = cmp.Or(verdict, rule)
-			}
+func (p *probe) judgeArrival(op verbs.Opcode) (verdict *inject.Active) {
+	if !p.Faults.Armed() {
+		return nil
+	}
+	for _, rule := range p.Faults.Strikes(inject.Arrival, p.q.Subject(op)) {
+		if rule.Timed() {
+			p.Strike(rule)
+		} else {
+			verdict = cmp.Or(verdict, rule)
 		}
 	}
 	return verdict
 }
 
-// injectIntoArrival reports whether a rule has turned a connected QP's message away.
-func (q *QP) injectIntoArrival() bool {
-	s, op := &q.resp, verbs.OpSend
-	if s.message.write {
-		op = verbs.OpWriteImm
-	}
-	switch rule := q.judgeArrival(op); {
+// strikesArrival returns what the rules make of a connected QP's message, which has found a receive.
+func (p *probe) strikesArrival(op verbs.Opcode) Verdict {
+	r, rule := &p.q.Responder, p.judgeArrival(op)
+	switch {
 	case rule == nil:
-		return false
+		return Accepted
 	case rule.Effect == inject.NotReady:
-		q.stats.RNRRefusals++
-		s.skipping, s.nak, s.nakCode = true, true, framing.NakRNR
-	default:
-		code := map[verbs.Status]framing.NakCode{
-			verbs.LocLenErr: framing.NakInvalidRequest, verbs.LocProtErr: framing.NakOperation, verbs.LocAccessErr: framing.NakAccess,
-		}[rule.Status]
-		q.refuse(code, rule.Status, fmt.Errorf("the receive with wr_id %#x: %w", s.held.id, ErrInjected))
+		p.q.stats.RNRRefusals++
+		return NotReady
 	}
-	return true
+	code := map[verbs.Status]framing.NakCode{
+		verbs.LocLenErr: framing.NakInvalidRequest, verbs.LocProtErr: framing.NakOperation, verbs.LocAccessErr: framing.NakAccess,
+	}[rule.Status]
+	return r.refuse(code, rule.Status, fmt.Errorf("the receive with wr_id %#x: %w", r.held.id, ErrInjected))
 }

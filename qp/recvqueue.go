@@ -1,8 +1,7 @@
 package qp
 
 import (
-	"maps"
-	"slices"
+	"container/list"
 	"sync"
 	"syscall"
 
@@ -11,39 +10,6 @@ import (
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
-
-// receive is a copy of a receive that a message has taken. The usual list, of one
-// element, needs no memory of its own.
-type receive struct {
-	id   uint64
-	room uint64
-	one  [1]verbs.SGE
-	many []verbs.SGE
-}
-
-func (h *receive) set(w *queue.RecvWQE) {
-	if h.id = w.ID; w.Count == 1 {
-		h.one[0] = *w.First()
-		h.room = uint64(h.one[0].Length)
-		h.many = h.many[:0]
-	} else {
-		h.setList(w.List())
-	}
-}
-
-func (h *receive) setList(list []verbs.SGE) {
-	h.one[0], h.room, h.many = verbs.SGE{}, 0, append(h.many[:0], list...)
-	for _, sge := range list {
-		h.room += uint64(sge.Length)
-	}
-}
-
-func (h *receive) list() []verbs.SGE {
-	if len(h.many) > 0 {
-		return h.many
-	}
-	return h.one[:]
-}
 
 // RecvQueue holds posted receives. A shared one is safe for concurrent use,
 // since its QPs may be under different locks.
@@ -55,9 +21,15 @@ type RecvQueue struct {
 	mu       sync.Mutex // taken only if shared, and after any lock of a QP
 	ring     queue.Recv
 	limit    uint32
-	traced   uint64        // the first receive that is not in the trace
-	returned []receive     // by QPs that were reset in the middle of a message
-	starved  map[*QP]Owner // found it empty since the last post
+	traced   uint64    // the first receive that is not in the trace
+	returned []receive // by QPs that did not finish their messages
+
+	// The QPs that have found a shared queue empty. Those whose peers wait to hear of a receive are in line.
+	waiting    map[*QP]*list.Element
+	line       list.List
+	dropping   map[*QP]struct{}
+	offered    uint64 // the first receive of which no peer has been told
+	rechecking bool
 }
 
 // NewShared returns a shared receive queue. It calls onLimit, with its lock
@@ -66,7 +38,7 @@ func NewShared(d *mem.Domain, attr verbs.SRQAttr, onLimit func()) (*RecvQueue, e
 	if attr.MaxSGE > MaxSGE {
 		return nil, fault.Limit(syscall.EINVAL, "a receive takes at most %d elements, not %d", MaxSGE, attr.MaxSGE)
 	}
-	r := &RecvQueue{shared: true, user: mem.User{Domain: d}, onLimit: onLimit, starved: map[*QP]Owner{}}
+	r := &RecvQueue{shared: true, user: mem.User{Domain: d}, onLimit: onLimit, waiting: map[*QP]*list.Element{}, dropping: map[*QP]struct{}{}}
 	if err := r.ring.Init(0, max(attr.MaxSGE, 1)); err != nil {
 		return nil, err
 	}
@@ -146,15 +118,36 @@ func (r *RecvQueue) Modify(maxWR, limit *uint32) error {
 	return nil
 }
 
-// Starved answers the doorbell of a shared queue. It returns the owners of the
-// QPs that have gone without, each of which is due a call of Replenished.
-func (r *RecvQueue) Starved() []Owner {
+// Waiters answers the doorbell of a shared queue. It returns the owners of QPs that have gone without,
+// each of which is due a call of Replenished.
+//
+// A peer that hears of a receive sends its message again, so no more are told than there are new receives.
+// One may never come for its own. So if later is set, call again after a moment, with again set.
+func (r *RecvQueue) Waiters(again bool) (owners []Owner, later bool) {
 	r.lock()
 	defer r.unlock()
-	starved := slices.Collect(maps.Values(r.starved))
-	clear(r.starved)
-	r.ring.Ignore()
-	return starved
+	for q := range r.dropping {
+		owners = append(owners, q.owner)
+	}
+	clear(r.dropping)
+	posted, n := r.ring.Posted(), r.count()
+	if again {
+		r.rechecking = false
+	} else {
+		n = min(n, int(posted-r.offered))
+	}
+	r.offered = posted
+	for ; n > 0 && r.line.Len() > 0; n-- {
+		q := r.line.Front().Value.(*QP)
+		r.forget(q)
+		owners = append(owners, q.owner)
+	}
+	if r.line.Len() == 0 {
+		r.ring.Ignore()
+	} else if !r.rechecking && r.count() > 0 {
+		r.rechecking, later = true, true
+	}
+	return owners, later
 }
 
 // available reports whether there is a receive for q. If not, the next post
@@ -167,108 +160,56 @@ func (r *RecvQueue) available(q *QP) bool {
 }
 
 func (r *RecvQueue) await(q *QP) {
-	if r.ring.Listen(); r.shared {
-		r.starved[q] = q.owner
+	r.offered = max(r.offered, r.ring.Head())
+	r.ring.Listen()
+	switch {
+	case !r.shared:
+	case q.config.Type != verbs.RC:
+		r.dropping[q] = struct{}{}
+	case r.waiting[q] == nil:
+		r.waiting[q] = r.line.PushBack(q)
 	}
 }
 
-// leave forgets a QP that is being reset.
+// forget takes q out of the line. The caller has locked r.
+func (r *RecvQueue) forget(q *QP) {
+	if place := r.waiting[q]; place != nil {
+		r.line.Remove(place)
+		delete(r.waiting, q)
+	}
+}
+
+// take moves the oldest receive, if there is one, to held.
+func (r *RecvQueue) take(q *QP, held *receive) bool {
+	r.lock()
+	defer r.unlock()
+	if r.ring.Len() == 0 && !r.available(q) {
+		return false
+	}
+	if len(r.returned) == 0 {
+		held.set(r.ring.Front())
+		r.ring.Pop()
+	} else {
+		*held, r.returned = r.returned[0], r.returned[1:]
+	}
+	if r.line.Len() > 0 {
+		r.forget(q)
+	}
+	if r.limit > 0 && r.count() < int(r.limit) {
+		r.limit = 0
+		r.onLimit()
+	}
+	return true
+}
+
+// leave forgets a QP that has no more use for a shared queue, and takes back any receive that it holds.
 func (r *RecvQueue) leave(q *QP) {
 	r.lock()
 	defer r.unlock()
-	if !r.shared {
-		r.ring.Shared.Takes.Store(0)
-		r.ring.Clear()
-		return
+	r.forget(q)
+	delete(r.dropping, q)
+	if s := &q.Responder; s.holding {
+		// Its list goes with it, or the next QP to take it would share that with this one.
+		r.returned, s.held, s.holding = append(r.returned, s.held), receive{}, false
 	}
-	delete(r.starved, q)
-	if q.resp.holding {
-		r.returned = append(r.returned, q.resp.held)
-	}
-}
-
-// takeReceive makes sure that the responder holds a receive, if there is one.
-// One that an unfinished message took is used again.
-func (q *QP) takeReceive() bool {
-	r, s := q.rq, &q.resp
-	switch {
-	case s.holding:
-	case r.shared || r.ring.Len() == 0:
-		q.takeReceiveSlowly()
-	default:
-		s.held.set(r.ring.Front())
-		r.ring.Pop()
-		s.holding = true
-	}
-	return s.holding
-}
-
-func (q *QP) takeReceiveSlowly() {
-	r, s := q.rq, &q.resp
-	r.lock()
-	if s.holding = r.ring.Len() > 0 || r.available(q); s.holding {
-		if len(r.returned) == 0 {
-			s.held.set(r.ring.Front())
-			r.ring.Pop()
-		} else {
-			s.held, r.returned = r.returned[0], r.returned[1:]
-		}
-		if r.limit > 0 && r.count() < int(r.limit) {
-			r.limit = 0
-			r.onLimit()
-		}
-	}
-	r.unlock()
-}
-
-// finishReceive starts the completion of the receive that the responder holds. The caller commits it.
-func (q *QP) finishReceive(opcode verbs.WCOpcode, length, from uint32) *queue.CQE {
-	e := q.config.RecvCQ.Reserve()
-	e.ID, e.Opcode, e.ByteLen, e.QPN, e.SrcQPN = q.resp.held.id, uint32(opcode), length, q.config.Num, from
-	q.resp.holding = false
-	return e
-}
-
-func (q *QP) failReceive(status verbs.Status) {
-	e := q.finishReceive(verbs.WCRecv, 0, 0)
-	e.Status = uint32(status)
-	q.config.RecvCQ.Commit(e, false)
-}
-
-// Replenished tells the QP that a receive has been posted for it.
-func (q *QP) Replenished() {
-	if !q.rq.shared {
-		q.rq.ring.Ignore()
-	}
-	if q.impatient = false; q.tracer() != nil {
-		q.probe.bells++
-		q.TracePosts()
-	}
-	switch s := &q.resp; {
-	case q.attr.State == verbs.StateErr:
-		q.flushReceives()
-	case s.starved:
-		s.starved, s.ready = false, true
-	}
-}
-
-// wouldOutrun reports whether an unreliable message should wait for a receive
-// rather than be dropped. One read brings hundreds of messages at once, which a
-// NIC would have spread over the time that the program takes to post again. So
-// they wait while it has completions still to see.
-func (q *QP) wouldOutrun() bool {
-	if q.impatient || q.resp.holding || q.config.RecvCQ.Len() == 0 || !q.Receiving() {
-		return false
-	}
-	q.rq.lock()
-	defer q.rq.unlock()
-	return !q.rq.available(q)
-}
-
-// StopWaiting makes messages that find no receive drop at once, until one is posted.
-func (q *QP) StopWaiting() {
-	q.rq.lock()
-	defer q.rq.unlock()
-	q.rq.await(q)
-	q.impatient = true
 }

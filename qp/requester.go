@@ -1,54 +1,64 @@
 package qp
 
 import (
-	"errors"
 	"fmt"
+	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/trace"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// requester is the sending side of a connected QP. Its places in the send queue
-// keep the order head <= next <= begun <= tail.
-type requester struct {
+// Requester is the sending half of a QP. A protocol calls Next for a request, takes its payload from
+// Source, and says how much has gone with Advance. Later it tells of the peer's answer.
+type Requester struct {
+	q      *QP
+	sq     queue.Send
+	result Sink // of the read or atomic that is being answered
+	cursor
+}
+
+// cursor has the requester's places in the send queue, which keep the order head <= next <= begun <= tail.
+type cursor struct {
 	next    uint64 // the request to send now,
 	offset  uint32 // and how much of it has gone
 	begun   uint64 // the first request of which nothing has ever gone
 	nextMSN framing.MSN
-	fetches int  // reads and atomics between head and next
-	long    int  // those of them that the peer does not carry out as they arrive
-	started bool // this connection has carried OpStart
+	fetches int // reads and atomics between head and next
+	long    int // those of them that the peer does not carry out as they arrive
 
 	// A local fault in the request at next waits here until that is the oldest.
 	status verbs.Status
 	why    error
 
-	waiting  bool // for the peer to post a receive
+	hold     hold
+	until    time.Duration // when that ends, or 0
 	stall    stall
-	refusals int     // of the oldest request, less those that OpReady forgave
-	result   sink    // of the read or atomic that is being answered
-	word     [8]byte // an atomic's, on its way there
+	refusals int // of the oldest request, less those that Ready forgave
+	invalid  framing.Cause
 }
 
 // Outstanding reports whether some request waits on the peer.
-func (q *QP) Outstanding() bool {
-	return q.sq.Len() > 0 && (q.attr.State == verbs.StateRTS || q.draining())
+func (r *Requester) Outstanding() bool {
+	return r.sq.Len() > 0 && (r.q.attr.State == verbs.StateRTS || r.draining())
 }
 
 // InFlight reports whether the peer may have seen part of an unfinished request.
-func (q *QP) InFlight() bool { return q.sq.Head() != q.req.begun }
+func (r *Requester) InFlight() bool { return r.sq.Head() != r.begun }
 
-func (q *QP) draining() bool { return q.attr.State == verbs.StateSQD && q.InFlight() }
+func (r *Requester) draining() bool { return r.q.attr.State == verbs.StateSQD && r.InFlight() }
+
+// Pending reports whether Next is worth calling.
+func (r *Requester) Pending() bool { return r.next != r.sq.Tail() && r.sendable() != nil }
 
 // sendable returns the request at next, if its turn has come.
-func (q *QP) sendable() *queue.SendWQE {
-	r := &q.req
-	if r.next == q.sq.Tail() || r.waiting || r.why != nil || q.attr.State != verbs.StateRTS && r.next == r.begun {
+func (r *Requester) sendable() *queue.SendWQE {
+	if r.next == r.sq.Tail() || r.hold > toTry || r.why != nil || r.q.attr.State != verbs.StateRTS && r.next == r.begun {
 		return nil
 	}
-	w := q.sq.At(r.next)
-	if r.fetches > 0 && (w.Has(verbs.SendFence) || w.Class == fetching && !q.mayFetch(w)) {
+	w := r.sq.At(r.next)
+	if r.fetches > 0 && (w.Has(verbs.SendFence) || w.Class == Fetching && !r.mayFetch(w)) {
 		return nil
 	}
 	return w
@@ -56,173 +66,217 @@ func (q *QP) sendable() *queue.SendWQE {
 
 // mayFetch reports whether a read or an atomic may join those in flight. Short ones are carried out
 // as they arrive, so a program that has asked for the most cannot tell if more are on their way.
-func (q *QP) mayFetch(w *queue.SendWQE) bool {
-	r := &q.req
-	return r.fetches < int(q.attr.MaxRdAtomic) ||
-		q.agreed(framing.FeatureDeepReads) && q.attr.MaxRdAtomic == framing.MaxReads && r.fetches < framing.MaxDeepReads && r.long == 0 && w.Total <= copyLimit
+func (r *Requester) mayFetch(w *queue.SendWQE) bool {
+	asked := r.q.attr.MaxRdAtomic
+	return r.fetches < int(asked) || asked == framing.MaxReads && r.fetches < r.q.ReadDepth() && r.long == 0 && w.Total <= CopyLimit
 }
 
 // count adds a read or an atomic to those in flight, or with -1 takes it away.
-func (r *requester) count(w *queue.SendWQE, change int) {
-	if r.fetches += change; w.Total > copyLimit {
+func (r *Requester) count(w *queue.SendWQE, change int) {
+	r.fetches += change
+	if w.Total > CopyLimit {
 		r.long += change
 	}
 }
 
-// advance does whatever needs no connection: datagrams, local requests, and the
-// faults of requests that have become the oldest.
-func (q *QP) advance() {
-	if q.config.Type == verbs.UD {
-		q.sendDatagrams()
+// Next returns the request whose turn has come, or nil. It may go on from offset, for up to left bytes of
+// payload. If that is CopyLimit or less from the start, they go in one piece, and Source checks their keys.
+func (r *Requester) Next() (w *queue.SendWQE, offset, left uint32) {
+	for w = r.sendable(); w != nil && !r.mayStart(w); w = r.sendable() {
+		r.settle()
 	}
-	r := &q.req
-	for w := q.sendable(); w != nil && w.Class == local; w = q.sendable() {
+	if w != nil && w.Class == Carrying {
+		left = uint32(w.Total) - r.offset
+	}
+	if r.hold == toTry {
+		left = min(left, CopyLimit)
+	}
+	return w, r.offset, left
+}
+
+// mayStart reports whether the request at next is the protocol's to send.
+func (r *Requester) mayStart(w *queue.SendWQE) bool {
+	switch p := r.q.probe; {
+	case r.offset > 0:
+		return true
+	case w.Class == local, p != nil && r.next == r.begun && p.strikesRequest(w):
+		return false
+	}
+	r.status, r.why = r.check(w)
+	return r.why == nil
+}
+
+// check finds the faults that keep a request from starting.
+func (r *Requester) check(w *queue.SendWQE) (verbs.Status, error) {
+	q, want, limit := r.q, verbs.Access(0), uint64(framing.MaxMessage)
+	if w.Class == Fetching {
+		want = verbs.AccessLocalWrite
+	}
+	if q.config.Type == verbs.UD {
+		limit = framing.MaxDatagram
+		if q.Strict() {
+			limit = mtuBytes(q.probe.ActiveMTU())
+		}
+		if !q.probe.tracing() { // nothing else needs a datagram's number
+			w.MSN = 0
+		}
+	}
+	switch {
+	case w.Total > limit:
+		return verbs.LocLenErr, fmt.Errorf("%d bytes are more than the %d that a message can have", w.Total, limit)
+	case w.Class == Fetching && w.Op != verbs.OpRead && w.Total != wordSize:
+		return verbs.LocLenErr, fmt.Errorf("the result takes 8 bytes, not %d", w.Total)
+	}
+	if q.Strict() {
+		if err := q.probe.checkRequest(w); err != nil {
+			return verbs.RemInvReqErr, err
+		}
+	}
+	if w.Class == Carrying && w.Total <= CopyLimit {
+		return verbs.Success, nil
+	}
+	return verbs.LocProtErr, checkList(&q.user, w.List(), uint32(w.Total), want)
+}
+
+// Source returns the payload of the request that Next returned.
+func (r *Requester) Source(w *queue.SendWQE) Source {
+	if w.Count == 0 {
+		return Source{q: r.q, inline: w.Inline()}
+	}
+	return Source{q: r.q, user: &r.q.user, list: w.List()}
+}
+
+// TSOHeader returns the header of such a request, if it is verbs.OpTSO.
+func (r *Requester) TSOHeader(w *queue.SendWQE) []byte { return r.sq.Header(w) }
+
+// Advance says that the request that Next returned has started, and n more bytes of its payload have gone.
+func (r *Requester) Advance(w *queue.SendWQE, n uint32) {
+	if r.hold == toTry {
+		// A peer that takes it says so with Ready, but an older release says nothing.
+		r.pause(trying, 64*time.Millisecond)
+	}
+	if q := r.q; q.probe != nil && q.config.Type == verbs.UD { // no batch takes it from the queue
+		q.probe.traceMessages(trace.Sent, w.Dest().QPN, w.MSN, 1)
+	}
+	r.begun, r.offset = max(r.begun, r.next+1), r.offset+n
+	if w.Class != Carrying || uint64(r.offset) == w.Total {
+		r.pass(w)
+	}
+}
+
+// pass moves on from the request at next.
+func (r *Requester) pass(w *queue.SendWQE) {
+	r.next, r.offset = r.next+1, 0
+	r.begun = max(r.begun, r.next)
+	if w.Class == Fetching {
+		r.count(w, 1)
+	}
+	if r.next != r.sq.Tail() && r.sq.At(r.next).Class == local {
+		r.settle()
+	}
+}
+
+// Discard says that the unreliable request that Next returned will not be sent. It counts as if it had been.
+func (r *Requester) Discard(w *queue.SendWQE) {
+	if err := checkList(&r.q.user, w.List(), uint32(w.Total), 0); err != nil {
+		r.Fault(verbs.LocProtErr, err)
+		return
+	}
+	r.q.stats.Dropped++
+	r.pass(w)
+}
+
+// Fault fails the request that Next returned, once those before it have completed.
+func (r *Requester) Fault(status verbs.Status, why error) {
+	r.status, r.why = status, why
+	r.settle()
+}
+
+// settle does whatever needs no protocol: local requests, and the faults of requests that have become the oldest.
+func (r *Requester) settle() {
+	q := r.q
+	for w := r.sendable(); w != nil && w.Class == local; w = r.sendable() {
 		if r.next == r.begun { // and not passed again after a refusal
-			if q.injectIntoRequest(w) {
+			if q.probe != nil && q.probe.strikesRequest(w) {
 				break
 			}
-			if r.status, r.why = verbs.MWBindErr, q.carryOutLocal(w); r.why != nil {
+			if r.status, r.why = verbs.MWBindErr, r.carryOutLocal(w); r.why != nil {
 				break
 			}
 			r.begun++
 		}
 		r.next++
 	}
-	for q.sq.Head() != r.next && q.sq.Front().Class == local {
-		q.finishSend(verbs.Success)
+	for r.sq.Head() != r.next && r.sq.Front().Class == local {
+		r.finish(verbs.Success)
 	}
-	if why := r.why; why != nil && q.sq.Head() == r.next {
+	if why := r.why; why != nil && r.sq.Head() == r.next {
 		r.why = nil
-		q.FailSend(r.status, why)
+		r.Fail(r.status, why)
 	}
-	if q.attr.NotifySQDrained && q.attr.State == verbs.StateSQD && !q.InFlight() {
+	if q.attr.NotifySQDrained && q.attr.State == verbs.StateSQD && !r.InFlight() {
 		q.attr.NotifySQDrained = false
 		q.owner.Raise(verbs.EventSQDrained)
 	}
 }
 
-func (q *QP) carryOutLocal(w *queue.SendWQE) error {
+func (r *Requester) carryOutLocal(w *queue.SendWQE) error {
 	if w.Op == verbs.OpBindMW {
-		return q.user.Bind(w.Bind())
+		return r.q.user.Bind(w.Bind())
 	}
-	return q.user.Invalidate(w.Key, false)
+	return r.q.user.Invalidate(w.Key, false)
 }
 
-// checkLocal finds the faults that keep a request from starting.
-func (q *QP) checkLocal(w *queue.SendWQE, limit uint64) (verbs.Status, error) {
-	var want verbs.Access
-	if w.Class == fetching {
-		want = verbs.AccessLocalWrite
+// Rewind makes the requester go on, at once, from a byte of a request in flight, or from the first that is
+// not. It reports whether there is such a place, and otherwise changes nothing.
+func (r *Requester) Rewind(msn framing.MSN, offset uint32) bool {
+	pos := r.sq.Head()
+	for pos != r.begun && (r.sq.At(pos).Class == local || r.sq.At(pos).MSN != msn) {
+		pos++
 	}
-	switch {
-	case w.Total > limit:
-		return verbs.LocLenErr, fmt.Errorf("%d bytes are more than the %d that a message can have", w.Total, limit)
-	case w.Op == verbs.OpFlush && !q.agreed(framing.FeatureFlush):
-		return verbs.RemInvReqErr, errors.New("the peer's release has no FLUSH")
-	case w.Class == fetching && w.Op != verbs.OpRead && w.Total != 8:
-		return verbs.LocLenErr, fmt.Errorf("the result takes 8 bytes, not %d", w.Total)
-	}
-	if q.Strict() {
-		if err := q.checkAgainstPeer(w); err != nil {
-			return verbs.RemInvReqErr, err
-		}
-	}
-	if w.Class == carrying && w.Total <= copyLimit { // it is one frame, and making that checks the keys
-		return verbs.LocProtErr, nil
-	}
-	return verbs.LocProtErr, checkList(&q.user, w.List(), uint32(w.Total), want)
-}
-
-// sendRequest adds the next frame of a request, and reports whether there was one.
-func (q *QP) sendRequest(out *Output) bool {
-	r := &q.req
-	w := q.sendable()
-	if w == nil {
+	if w := r.sq.At(pos); r.msnAt(pos) != msn || offset != 0 && (pos == r.begun || w.Class != Carrying || uint64(offset) >= w.Total) {
 		return false
 	}
-	if r.next == r.begun && q.probe != nil && q.injectIntoRequest(w) {
-		q.advance()
-		return true
-	}
-	if r.offset == 0 {
-		r.status, r.why = q.checkLocal(w, framing.MaxMessage)
-	}
-	if r.why == nil {
-		r.why = q.frameRequest(out, w)
-	}
-	if r.why != nil || r.next != q.sq.Tail() && q.sq.At(r.next).Class == local {
-		q.advance()
-	}
+	r.rewind(pos, offset)
+	r.hold = free
+	r.settle()
 	return true
 }
 
-func (q *QP) frameRequest(out *Output, w *queue.SendWQE) error {
-	r, op := &q.req, &operations[w.Op]
-	if !r.started && q.config.Type == verbs.RC {
-		r.started = true
-		q.control(out, &framing.Header{Opcode: framing.OpStart, PSN: q.attr.SQPSN})
-	}
-	if q.typ == verbs.XRCSend && r.offset == 0 {
-		q.control(out, &framing.Header{Opcode: framing.OpSelect, PSN: *w.SRQN() & psnMask})
-	}
-	var h framing.Header // a literal would be built elsewhere and copied
-	h.Opcode, h.MSN, h.Offset, h.Ack = op.only, w.MSN, r.offset, q.resp.ack()
-	h.Addr, h.Key, h.Total, h.Value, h.Compare, h.Imm = w.Addr, w.Key, uint32(w.Total), w.Value, w.Compare, w.Imm
-	if w.Class == carrying {
-		h.Length = out.payload(h.Total - r.offset)
-		h.Opcode = op.frameOpcode(r.offset, h.Length, h.Total)
-		if h.Length >= DirectFrom && q.config.Type == verbs.UC && slow(out.distance(&h, w.List())) {
-			h.Length, h.Opcode = copyWidth, op.frameOpcode(r.offset, copyWidth, h.Total)
-		}
-	}
-	ends := h.Opcode.Ends()
-	if ends && w.Has(verbs.SendSignaled) && q.config.Type == verbs.RC {
-		h.Flags |= framing.FlagAckWanted
-	}
-	if ends && w.Has(verbs.SendSolicited) {
-		h.Flags |= framing.FlagSolicited
-	}
-	if h.Opcode == framing.OpWriteFirst && w.Op == verbs.OpWriteImm {
-		h.Flags |= framing.FlagTakesReceive
-	}
-	if w.Count == 0 {
-		out.buf = append(h.Append(out.buf), w.Inline()[r.offset:][:h.Length]...)
-	} else if err := out.frame(&h, q, w.List(), 0); err != nil {
-		r.status = verbs.LocProtErr
-		return err
-	}
-	q.resp.told(h.Ack)
-
-	if r.next == r.begun {
-		r.begun++
-	}
-	if r.offset += h.Length; ends {
-		r.next, r.offset = r.next+1, 0
-		if w.Class == fetching {
-			r.count(w, 1)
-		}
-	}
-	return nil
-}
-
-// rewind makes the requester go on from a byte of an earlier request.
-func (q *QP) rewind(pos uint64, offset uint32) {
-	r := &q.req
+func (r *Requester) rewind(pos uint64, offset uint32) {
 	if pos != r.next {
 		r.why = nil // it will be found again
 	}
 	r.next, r.offset, r.fetches, r.long = pos, offset, 0, 0
-	for at := q.sq.Head(); at != pos; at++ {
-		if w := q.sq.At(at); w.Class == fetching {
+	for at := r.sq.Head(); at != pos; at++ {
+		if w := r.sq.At(at); w.Class == Fetching {
 			r.count(w, 1)
+		}
+	}
+}
+
+// Lost says that an unreliable link has failed. What has wholly gone is complete, and the rest starts again.
+func (r *Requester) Lost() {
+	r.offset = 0
+	r.CompleteSent()
+}
+
+// Renumber gives the oldest request an MSN, and the others those after it. None may be InFlight.
+func (r *Requester) Renumber(first framing.MSN) {
+	r.nextMSN = first
+	for pos := r.sq.Head(); pos != r.sq.Tail(); pos++ {
+		w := r.sq.At(pos)
+		w.MSN = r.nextMSN
+		if w.Class != local {
+			r.nextMSN++
 		}
 	}
 }
 
 // msnAt returns the MSN of the first request, from pos on, that has one.
-func (q *QP) msnAt(pos uint64) framing.MSN {
-	if pos == q.sq.Tail() {
-		return q.req.nextMSN
+func (r *Requester) msnAt(pos uint64) framing.MSN {
+	if pos == r.sq.Tail() {
+		return r.nextMSN
 	}
-	return q.sq.At(pos).MSN
+	return r.sq.At(pos).MSN
 }

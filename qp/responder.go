@@ -6,340 +6,218 @@ import (
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
+	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// responder is the receiving side of a QP.
-type responder struct {
-	expect      uint64 // requests carried out; its low bits are the next MSN
-	started     bool   // OpStart has shown the right PSN
-	chosen      uint32 // the SRQ that the last OpSelect named
-	established bool   // a request has come since RESET
-
-	message  message
-	sink     sink
-	target   [1]verbs.SGE // of a write
-	held     receive
-	holding  bool
-	stall    stall
-	skipping bool // frames are discarded until the refused request starts again
-
-	replies
+// Responder is the receiving half of a QP. A protocol puts the peer's requests in order, and gives each to
+// Begin. The payload of a send or a write then goes to Sink, and Finish follows.
+type Responder struct {
+	q    *QP
+	rq   *RecvQueue
+	user *mem.User // whose keys the peer may use: on XRC, those of the SRQ that it named
+	sink Sink      // open while a send or a write is arriving
+	arrivals
 }
 
-// message is what is known of the request that is arriving.
-type message struct {
-	open, write, takesReceive bool
+// arrivals is what a responder forgets at RESET.
+type arrivals struct {
+	count       uint64 // requests carried out
+	established bool   // a request has come
+
+	op           verbs.Opcode // of the last to begin,
+	takesReceive bool         // and whether it has one
+	target       [1]verbs.SGE // of a write
+	held         receive
+	holding      bool
+	job          *job // or nil
+
+	refusal   *Refusal
+	starved   bool // a request was NotReady, and no receive has been posted since
+	stall     stall
+	impatient bool // no message may wait for a receive until one is posted
 }
 
-// A refusal ends the QP once the responses before it have gone.
-type refusal struct {
-	code   framing.NakCode
-	status verbs.Status // of the receive, if the request took one
-	why    error
+// Request is the start of a request of the peer's.
+type Request struct {
+	Op             verbs.Opcode // OpSend for any send, whose Ending says more
+	Addr           uint64
+	Key, Length    uint32
+	Value, Compare uint64 // as in queue.SendWQE
+	SRQN           uint32 // on XRC
 }
 
-func isWrite(op framing.Opcode) bool {
-	return op >= framing.OpWriteFirst && op <= framing.OpWriteOnlyImm
+// Verdict is what has become of a Request.
+type Verdict uint8
+
+// The verdicts.
+const (
+	Accepted Verdict = iota // its payload goes to Sink
+	Done                    // it has been carried out
+	Busy                    // it is being carried out, and nothing may Begin until Resolve says so
+	NotReady                // RC only: there is no receive, so the peer must send it again
+	Refused                 // it has been dropped, or else there is a Refusal
+)
+
+// Ending is what the end of a send or a write brings.
+type Ending struct {
+	Imm, Key                       uint32
+	HasImm, Invalidates, Solicited bool
+	MSN                            framing.MSN // the sender's
 }
 
-func isSend(op framing.Opcode) bool {
-	return op <= framing.OpSendOnlyImm || op == framing.OpSendLastInv || op == framing.OpSendOnlyInv
-}
-
-// start checks the PSN that precedes a connection's first request.
-func (q *QP) start(psn uint32) {
-	s := &q.resp
-	if s.started = psn == q.attr.RQPSN; !s.started {
-		s.skipping, s.nak, s.nakCode = true, true, framing.NakSequence
+func (r *Responder) clear() {
+	if r.rq.shared {
+		r.rq.leave(r.q)
+	} else {
+		r.rq.ring.Shared.Takes.Store(0)
+		r.rq.ring.Clear()
+	}
+	r.arrivals, r.sink.open = arrivals{}, false
+	if d := r.q.config.XRCD; d != nil {
+		r.turnTo(d.nowhere)
 	}
 }
 
-// beginRequest checks the header of a request's frame, and decides where its payload goes.
-func (q *QP) beginRequest(h *framing.Header) error {
-	s, begins := &q.resp, h.Opcode.Begins()
-	inTurn := h.MSN == framing.MSN(s.expect)
-	if q.config.Type == verbs.UC { // which may lose any part of a message
-		inTurn, s.started = true, true
-		s.message.open = s.message.open && !begins
-	}
-	startsAgain := begins && inTurn && s.started
-	switch {
-	case s.refusal != nil, s.skipping && !startsAgain:
-		return nil
-	case !s.started:
-		return violation("its first request has no START before it")
-	case !inTurn:
-		return violation("it sent request %d in place of %d", h.MSN, framing.MSN(s.expect))
-	case begins == s.message.open:
-		return violation("its %v is out of order", h.Opcode)
-	case !begins:
-		return q.continueRequest(h)
-	}
-	s.message, s.skipping, s.starved, s.ready = message{}, false, false, false
-	if !s.established && q.attr.State == verbs.StateRTR {
+// Count returns how many requests have been carried out.
+func (r *Responder) Count() uint64 { return r.count }
+
+// Abandon forgets the request that has begun. A receive that it took serves the next.
+func (r *Responder) Abandon() {
+	r.sink.open, r.takesReceive, r.starved, r.job = false, false, false, nil
+}
+
+// Seek is Abandon that also sets Count.
+func (r *Responder) Seek(count uint64) {
+	r.Abandon()
+	r.count = count
+}
+
+// Begin checks a request, and carries it out unless it has a payload. The answer to a read or an atomic goes to response.
+func (r *Responder) Begin(req *Request, response *Response) Verdict {
+	q := r.q
+	r.Abandon()
+	if !r.established && q.attr.State == verbs.StateRTR {
 		q.owner.Raise(verbs.EventCommEst)
 	}
-	s.established = true
+	r.op, r.established = req.Op, true
+	if err := r.admit(req); err != nil {
+		return r.refuse(framing.NakInvalidRequest, 0, err)
+	}
+	switch req.Op {
+	case verbs.OpSend, verbs.OpWrite, verbs.OpWriteImm:
+		return r.beginPayload(req)
+	case verbs.OpRead:
+		return r.read(req, response)
+	case verbs.OpFlush:
+		return r.persist(req)
+	}
+	return r.atomic(req, response)
+}
+
+// admit finds what makes a request invalid, whatever it asks for.
+func (r *Responder) admit(req *Request) error {
+	q := r.q
+	if q.config.XRCD != nil {
+		if err := r.choose(req.SRQN); err != nil {
+			return err
+		}
+	}
+	if q.Strict() {
+		if err := q.probe.checkArrival(req); err != nil {
+			return err
+		}
+	}
+	if operations[req.Op].class == Fetching && q.protocol.Answering() >= q.ReadDepth() {
+		return framing.CauseDepth.Errorf("the peer has more than %d reads and atomics in flight", q.ReadDepth())
+	}
+	return nil
+}
+
+func (r *Responder) beginPayload(req *Request) Verdict {
+	if req.Op != verbs.OpWrite {
+		if verdict := r.needReceive(); verdict != Accepted {
+			return verdict
+		}
+	}
 	switch {
-	case q.typ == verbs.XRCSend:
-		return violation("%v is not for an %v QP", h.Opcode, q.typ)
-	case q.lacksSRQ(), q.Strict() && q.refusedStrictly(h):
-	case isSend(h.Opcode):
-		q.beginSend(h)
-	case isWrite(h.Opcode):
-		q.beginWrite(h)
-	case q.config.Type != verbs.RC:
-		return violation("%v is not for a UC QP", h.Opcode)
-	case h.Opcode == framing.OpRead:
-		q.read(h)
-	case h.Opcode == framing.OpFlush:
-		q.flush(h)
+	case req.Op != verbs.OpSend && req.Length > 0 && r.q.attr.Access&verbs.AccessRemoteWrite == 0:
+		return r.forbid(verbs.AccessRemoteWrite)
+	case req.Op != verbs.OpSend:
+		r.target[0] = verbs.SGE{Addr: req.Addr, Length: req.Length, LKey: req.Key}
+		r.sink.begin(r.user, r.target[:], req.Length, verbs.AccessRemoteWrite)
+	case uint64(req.Length) > r.held.room:
+		return r.refuse(framing.NakInvalidRequest, verbs.LocLenErr,
+			framing.CauseLength.Errorf("a message of %d bytes does not fit the %d of the receive with wr_id %#x", req.Length, r.held.room, r.held.id))
 	default:
-		q.atomic(h)
+		r.sink.begin(&r.rq.user, r.held.list(), req.Length, verbs.AccessLocalWrite)
 	}
-	return nil
-}
-
-func (q *QP) continueRequest(h *framing.Header) error {
-	s := &q.resp
-	end, ends := h.Offset+h.Length, h.Opcode.Ends()
-	if isWrite(h.Opcode) != s.message.write || h.Offset != s.sink.done || end > s.sink.total || ends != (end == s.sink.total) ||
-		ends && s.message.write && h.Opcode.HasImm() != s.message.takesReceive {
-		return violation("its %v of %d bytes at %d does not continue the message", h.Opcode, h.Length, h.Offset)
+	if !r.sink.open {
+		return Refused
 	}
-	q.frame = request
-	return nil
-}
-
-func (q *QP) beginSend(h *framing.Header) {
-	s := &q.resp
-	if s.message = (message{takesReceive: true}); !q.needReceive() {
-		return
-	}
-	if uint64(h.Total) > s.held.room {
-		q.refuse(framing.NakInvalidRequest, verbs.LocLenErr, tooLong(h.Total, &s.held))
-		return
-	}
-	q.accept(s.sink.open(&q.rq.user, s.held.list(), h.Total, verbs.AccessLocalWrite))
-}
-
-func tooLong(total uint32, w *receive) error {
-	return framing.CauseLength.Errorf("a message of %d bytes does not fit the %d of the receive with wr_id %#x", total, w.room, w.id)
-}
-
-func (q *QP) beginWrite(h *framing.Header) {
-	s := &q.resp
-	s.message = message{write: true, takesReceive: h.Opcode.HasImm() || !h.Opcode.Ends() && h.Flags&framing.FlagTakesReceive != 0}
-	if s.message.takesReceive && !q.needReceive() || h.Total > 0 && !q.allows(verbs.AccessRemoteWrite) {
-		return
-	}
-	s.target[0] = verbs.SGE{Addr: h.Addr, Length: h.Total, LKey: h.Key}
-	q.accept(s.sink.open(&q.user, s.target[:], h.Total, verbs.AccessRemoteWrite))
-}
-
-// accept lets a message's payload in, unless opening its sink failed.
-func (q *QP) accept(err error) {
-	if err != nil {
-		q.misplaced(err)
-		return
-	}
-	q.resp.message.open, q.frame = true, request
-}
-
-// misplaced refuses the message whose memory could not be written.
-func (q *QP) misplaced(err error) {
-	if q.resp.message.write {
-		q.refuse(framing.NakAccess, verbs.LocAccessErr, fmt.Errorf("refused the peer's write: %w", err))
-	} else {
-		q.refuse(framing.NakOperation, verbs.LocProtErr, fmt.Errorf("the receive with wr_id %#x: %w", q.resp.held.id, err))
-	}
+	return Accepted
 }
 
 // needReceive takes a receive, or else turns the request away for now.
-func (q *QP) needReceive() bool {
-	if q.takeReceive() {
-		return q.probe == nil || !q.injectIntoArrival()
-	}
-	s := &q.resp
-	if s.skipping = true; q.config.Type == verbs.UC {
+func (r *Responder) needReceive() Verdict {
+	q := r.q
+	r.takesReceive = r.takeReceive()
+	switch {
+	case r.takesReceive && q.probe != nil:
+		return q.probe.strikesArrival(r.op)
+	case r.takesReceive:
+		return Accepted
+	case q.config.Type == verbs.UC:
 		q.drop(noReceive, func() error { return errNoReceive })
-		return false
+		return Refused
 	}
 	q.stats.RNRRefusals++
-	q.noteStarved()
-	s.starved, s.nak, s.nakCode = true, true, framing.NakRNR
-	return false
+	r.warnIfStalled()
+	r.starved = true
+	return NotReady
 }
 
-func (q *QP) allows(right verbs.Access) bool {
-	if q.attr.Access&right == 0 {
-		q.refuse(framing.NakInvalidRequest, verbs.LocAccessErr,
-			framing.CauseQPAccess.Errorf("refused the peer's request: qp_access_flags lacks %s", mem.RightName(right)))
+// Arriving reports whether a send or a write has been Accepted and is not yet finished or refused. If so it
+// returns its opcode, how many bytes have come, and its length.
+func (r *Responder) Arriving() (op verbs.Opcode, done, length uint32, ok bool) {
+	if !r.sink.open {
+		return 0, 0, 0, false
 	}
-	return q.attr.Access&right != 0
+	return r.op, r.sink.done, r.sink.total, true
 }
 
-func (q *QP) placeRequest(p []byte) {
-	if err := q.resp.sink.put(p); err != nil {
-		q.misplaced(err)
-	}
-}
+// Sink returns where that message's payload goes.
+func (r *Responder) Sink() *Sink { return &r.sink }
 
-// finishRequest delivers a send or write whose last frame, h, has been placed.
-func (q *QP) finishRequest(h *framing.Header) {
-	s := &q.resp
-	invalidates := h.Opcode == framing.OpSendLastInv || h.Opcode == framing.OpSendOnlyInv
-	if invalidates {
-		if err := q.user.Invalidate(h.Key, true); err != nil {
-			q.refuse(framing.NakAccess, verbs.LocAccessErr, fmt.Errorf("refused the peer's invalidation: %w", err))
-			return
+// Finish delivers that message, once all of it has been placed.
+func (r *Responder) Finish(end *Ending) Verdict {
+	q := r.q
+	r.sink.open = false
+	e := queue.CQE{Opcode: uint32(verbs.WCRecv), ByteLen: r.sink.total, SrcQPN: q.attr.DestQPN}
+	if end.Invalidates {
+		if err := r.user.Invalidate(end.Key, true); err != nil {
+			return r.refuse(framing.NakAccess, verbs.LocAccessErr, fmt.Errorf("refused the peer's invalidation: %w", err))
 		}
+		e.SetInvalidated(end.Key)
+	} else if end.HasImm {
+		e.SetImm(end.Imm)
 	}
-	if s.message.takesReceive {
-		opcode := verbs.WCRecv
-		if s.message.write {
-			opcode = verbs.WCRecvWriteImm
-		}
-		e := q.finishReceive(opcode, s.sink.total, q.attr.DestQPN)
-		if invalidates {
-			e.SetInvalidated(h.Key)
-		} else if h.Opcode.HasImm() {
-			e.SetImm(h.Imm)
-		}
-		q.config.RecvCQ.Commit(e, h.Flags&framing.FlagSolicited != 0)
+	if r.op == verbs.OpWriteImm {
+		e.Opcode = uint32(verbs.WCRecvWriteImm)
 	}
-	if q.config.Type == verbs.UC {
-		q.traceMessages(trace.Arrived, q.attr.DestQPN, h.MSN, 1)
+	if r.takesReceive {
+		r.complete(&e, end.Solicited)
 	}
-	q.carriedOut(h.Flags, s.sink.total)
+	if q.config.Type == verbs.UC { // its sender's MSNs are not ours
+		q.probe.traceMessages(trace.Arrived, q.attr.DestQPN, end.MSN, 1)
+	}
+	r.takesReceive = false
+	return r.carriedOut(r.sink.total)
 }
 
-func (q *QP) carriedOut(flags framing.Flags, bytes uint32) {
-	s := &q.resp
-	s.expect++
-	s.message = message{}
-	s.ackWanted = s.ackWanted || flags&framing.FlagAckWanted != 0
-	q.stats.ReceivedMessages++
-	q.stats.ReceivedBytes += uint64(bytes)
-}
-
-// Delivered returns a count that grows with each message that arrives.
-func (q *QP) Delivered() uint64 { return q.resp.expect }
-
-// flushWord reads as zero, under a key that no region can have. mlx5 devices keep such a word for
-// finding out that earlier writes have landed, and UCX's strong fence reads this one on any other.
-var flushWord = verbs.SGE{Length: 8, LKey: 0xFF}
-
-func (q *QP) read(h *framing.Header) {
-	source := verbs.SGE{Addr: h.Addr, Length: h.Total, LKey: h.Key}
-	if h.Total > 0 && !q.allows(verbs.AccessRemoteRead) || !q.hasRoomToReply() {
-		return
-	}
-	span, ok := q.user.Resolve(source, verbs.AccessRemoteRead)
-	if source == flushWord {
-		clear(q.resp.nextCopy(h.Total))
-		ok = true
-	} else if ok && h.Total <= copyLimit {
-		ok = span.Load(q.resp.nextCopy(h.Total))
-	}
-	if !ok {
-		q.denied("read", q.user.Explain(source, verbs.AccessRemoteRead))
-		return
-	}
-	q.queueRead(source)
-	q.carriedOut(h.Flags, 0)
-}
-
-func (q *QP) atomic(h *framing.Header) {
-	word, right := verbs.SGE{Addr: h.Addr, Length: 8, LKey: h.Key}, verbs.AccessRemoteAtomic
-	if h.Opcode == framing.OpAtomicWrite {
-		right = verbs.AccessRemoteWrite
-	} else if !q.hasRoomToReply() {
-		return
-	}
-	if !q.allows(right) {
-		return
-	}
-	span, ok := q.user.Resolve(word, right)
-	if h.Addr%8 != 0 || ok && span.Misalignment() != 0 {
-		q.refuse(framing.NakInvalidRequest, 0, framing.CauseAlignment.Errorf("refused the peer's atomic: %#x is not aligned to 8 bytes", h.Addr))
-		return
-	}
-	var old uint64
-	if ok {
-		old, ok = span.Update(atomicChange(h.Opcode, h.Value, h.Compare))
-	}
-	if !ok {
-		q.denied("atomic", q.user.Explain(word, right))
-		return
-	}
-	if h.Opcode != framing.OpAtomicWrite {
-		q.queueAtomic(old)
-	}
-	q.carriedOut(h.Flags, 0)
-}
-
-// atomicChange returns what an atomic does to its word.
-func atomicChange(op framing.Opcode, value, compare uint64) func(uint64) uint64 {
-	return func(old uint64) uint64 {
-		switch {
-		case op == framing.OpFetchAdd:
-			return old + value
-		case op == framing.OpCompareSwap && old != compare:
-			return old
-		}
-		return value
-	}
-}
-
-// flush has nothing to do for visibility, since requests are carried out in order.
-func (q *QP) flush(h *framing.Header) {
-	const placements, wholeRegion = 3, 1 << 8
-	want := verbs.Access(h.Value&placements) * verbs.AccessFlushGlobal
-	if want == 0 || h.Value&^(placements|wholeRegion) != 0 {
-		q.refuse(framing.NakInvalidRequest, 0, fmt.Errorf("refused the peer's flush: its type and level are %#x", h.Value))
-	} else if err := q.user.Flush(h.Addr, h.Compare, h.Key, want, h.Value&wholeRegion != 0); err != nil {
-		q.denied("flush", err)
-	} else {
-		q.carriedOut(h.Flags, 0)
-	}
-}
-
-func (q *QP) denied(what string, why error) {
-	q.refuse(framing.NakAccess, 0, fmt.Errorf("refused the peer's %s: %w", what, why))
-}
-
-// refuse turns the arriving request away for good.
-func (q *QP) refuse(code framing.NakCode, status verbs.Status, why error) {
-	s := &q.resp
-	q.frame, s.message.open, s.skipping = discarded, false, true
-	if q.config.Type == verbs.UC && code != framing.NakOperation {
-		q.turnAway(status, why, s.message.takesReceive)
-		return
-	}
-	s.refusal = &refusal{code, status, why}
-	if !s.replying() {
-		q.failResponder()
-	}
-}
-
-// failResponder ends the QP for its refusal, which Farewell then sends.
-func (q *QP) failResponder() {
-	s := &q.resp
-	f, event := s.refusal, verbs.EventQPReqErr
-	s.nak, s.nakCode = true, f.code
-	if f.code == framing.NakAccess {
-		event = verbs.EventQPAccessErr
-	}
-	if s.message.takesReceive {
-		q.cause = q.report(f.status, f.why)
-		q.failReceive(f.status)
-	} else {
-		q.cause = q.report(refusals[f.code].status, f.why)
-	}
-	if !s.message.takesReceive || s.message.write {
-		q.owner.Raise(event)
-	}
-	q.enterError()
+func (r *Responder) carriedOut(bytes uint32) Verdict {
+	r.count++
+	r.q.stats.ReceivedMessages++
+	r.q.stats.ReceivedBytes += uint64(bytes)
+	return Done
 }

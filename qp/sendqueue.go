@@ -8,35 +8,34 @@ import (
 
 // Fresh returns how many requests have been posted and not yet taken, and the length of the first.
 func (q *QP) Fresh() (n int, length uint64) {
-	if n = int(q.sq.Posted() - q.sq.Tail()); n > 0 {
-		length = q.sq.At(q.sq.Tail()).Total
+	sq := &q.Requester.sq
+	if n = int(sq.Posted() - sq.Tail()); n > 0 {
+		length = sq.At(sq.Tail()).Total
 	}
 	return n, length
 }
 
-// Type returns the QP's transport service, which for XRC is RC.
-func (q *QP) Type() verbs.QPType { return q.config.Type }
-
 // Defer lets n more requests be posted with no doorbell. The owner then owes a call of TakeSends.
 func (q *QP) Defer(n uint64) {
 	if q.Strict() { // each buffer must be seen as it was posted
-		q.scrutinize()
+		q.probe.scrutinize()
 	} else {
-		q.sq.Defer(n)
+		q.Requester.sq.Defer(n)
 	}
 }
 
 // TakeSends starts on the requests that have been posted, and returns how many they are.
 func (q *QP) TakeSends() int {
-	q.sq.Listen()
-	first, msn := q.sq.Take(), q.req.nextMSN
+	r := &q.Requester
+	r.sq.Listen()
+	first, msn := r.sq.Take(), r.nextMSN
 	var always uint8
 	if q.config.SignalAll {
 		always = uint8(verbs.SendSignaled)
 	}
 	locals := false
-	for pos, tail := first, q.sq.Tail(); pos != tail; pos++ {
-		w := q.sq.At(pos)
+	for pos, tail := first, r.sq.Tail(); pos != tail; pos++ {
+		w := r.sq.At(pos)
 		w.Class, w.Flags, w.MSN = operationOf(w).class, w.Flags|always, msn
 		if w.Class != local {
 			msn++
@@ -44,39 +43,49 @@ func (q *QP) TakeSends() int {
 			locals = true
 		}
 	}
-	q.req.nextMSN = msn
-	if q.general || locals || q.attr.State != verbs.StateRTS {
+	r.nextMSN = msn
+	if !q.plain || locals || q.attr.State != verbs.StateRTS {
 		q.tookUnusual(locals)
 	}
-	return int(q.sq.Tail() - first)
+	return int(r.sq.Tail() - first)
 }
 
 func (q *QP) tookUnusual(locals bool) {
-	if q.TracePosts(); q.Strict() {
-		q.scrutinize()
+	q.TracePosts()
+	if q.Strict() {
+		q.probe.scrutinize()
 	}
 	switch state := q.attr.State; {
 	case state == verbs.StateErr, state == verbs.StateSQE:
-		q.flushSends()
+		q.Requester.flush()
 	case state < verbs.StateRTS: // they raced with a reset
-		q.dropSends()
-	case locals, q.config.Type == verbs.UD:
-		q.advance()
+		q.Requester.clear()
+	case locals:
+		q.Requester.settle()
 	}
 }
 
-func (q *QP) dropSends() {
-	q.sq.Reset()
-	q.req = requester{next: q.sq.Head(), begun: q.sq.Head()}
+// clear drops every request.
+func (r *Requester) clear() {
+	r.sq.Reset()
+	r.cursor, r.result.done, r.result.open = cursor{next: r.sq.Head(), begun: r.sq.Head()}, 0, false
 }
 
-// finishSend takes the oldest request off the queue.
-func (q *QP) finishSend(status verbs.Status) {
-	w := q.sq.Pop()
+// flush fails every request.
+func (r *Requester) flush() {
+	for r.sq.Len() > 0 {
+		r.finish(verbs.WRFlushErr)
+	}
+	r.next, r.begun, r.offset, r.fetches, r.result.open = r.sq.Head(), r.sq.Head(), 0, 0, false
+}
+
+// finish takes the oldest request off the queue.
+func (r *Requester) finish(status verbs.Status) {
+	q, w := r.q, r.sq.Pop()
 	if status == verbs.Success {
 		switch w.Class {
 		case local:
-		case fetching:
+		case Fetching:
 			q.stats.SentMessages++
 			q.stats.ReceivedMessages++
 			q.stats.ReceivedBytes += w.Total
@@ -92,6 +101,6 @@ func (q *QP) finishSend(status verbs.Status) {
 	e := cq.Reserve()
 	e.ID, e.Status, e.ByteLen = w.ID, uint32(status), uint32(w.Total)
 	e.Opcode, e.QPN = uint32(operationOf(w).completion), q.config.Num
-	q.sq.Report()
+	r.sq.Report()
 	cq.Commit(e, false)
 }

@@ -1,8 +1,6 @@
 package qp
 
 import (
-	"iter"
-
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -10,62 +8,51 @@ import (
 const (
 	// wordSize is how much of a message's end is stored last, and the longest word that is never torn.
 	wordSize = 8
-	// maxHeld bounds the bytes that wait for more: the end, from the start of its first word.
-	maxHeld = 2 * wordSize
+	// MaxHeld bounds the bytes that a Sink keeps until more have come: the end, from the start of its first word.
+	MaxHeld = 2 * wordSize
 )
 
-// slice yields the parts of a list that hold its n bytes from offset on.
-func slice(list []verbs.SGE, offset, n uint32) iter.Seq[verbs.SGE] {
-	return func(yield func(verbs.SGE) bool) {
-		for i := 0; i < len(list) && n > 0; i++ {
-			sge := list[i]
-			if offset >= sge.Length {
-				offset -= sge.Length
-				continue
-			}
-			sge.Addr, sge.Length = sge.Addr+uint64(offset), min(sge.Length-offset, n)
-			if offset, n = 0, n-sge.Length; !yield(sge) {
-				return
-			}
-		}
-	}
-}
-
-// checkList checks the keys of a list's first n bytes.
-func checkList(user *mem.User, list []verbs.SGE, n uint32, want verbs.Access) error {
-	for sge := range slice(list, 0, n) {
-		if _, ok := user.Resolve(sge, want); !ok {
-			return user.Explain(sge, want)
-		}
-	}
-	return nil
-}
-
-// sink places one arriving message. It checks the keys again for every piece,
+// Sink places one arriving message. It checks the keys again for every piece,
 // since a region can be closed between two of them.
 //
 // The stream may be cut anywhere, so bytes are held back until their word is whole,
 // and the message's end until all of it is here.
-type sink struct {
+type Sink struct {
+	q      *QP
+	failed func(error)
+	open   bool // it takes bytes
+
 	user        *mem.User
 	list        []verbs.SGE
 	want        verbs.Access
 	total, done uint32
 
 	held  uint32 // of the bytes before done, those that are in carry
-	carry [2 * maxHeld]byte
+	carry [2 * MaxHeld]byte
 	lead  []byte // the start of the last target, if it is the rest of a held word
 	spare [wordSize]byte
 }
 
-// open starts a message, and checks that all of it can be placed.
-func (s *sink) open(user *mem.User, list []verbs.SGE, total uint32, want verbs.Access) error {
-	s.user, s.list, s.want, s.total, s.done, s.held = user, list, want, total, 0, 0
-	return checkList(user, list, total, want)
+// begin starts a message, and reports whether all of it can be placed.
+func (s *Sink) begin(user *mem.User, list []verbs.SGE, total uint32, want verbs.Access) bool {
+	s.user, s.list, s.want, s.total, s.done, s.held, s.open = user, list, want, total, 0, 0, true
+	return s.check(checkList(user, list, total, want))
 }
 
+func (s *Sink) check(err error) bool {
+	if err != nil {
+		s.open = false
+		s.failed(err)
+	}
+	return s.open
+}
+
+// Put places the next bytes, which do not pass the message's end. It reports whether the message
+// goes on: if not, it has been refused or its request has failed.
+func (s *Sink) Put(p []byte) bool { return s.open && (len(p) == 0 || s.check(s.put(p))) }
+
 // boundary returns how far the message may be stored while only n of its bytes are here.
-func (s *sink) boundary(n uint32) uint32 {
+func (s *Sink) boundary(n uint32) uint32 {
 	n = min(n, s.total-min(s.total, wordSize))
 	into := n
 	for _, sge := range s.list {
@@ -81,12 +68,12 @@ func (s *sink) boundary(n uint32) uint32 {
 	return n
 }
 
-// put places the next bytes, which do not pass the message's end.
-func (s *sink) put(p []byte) error {
+func (s *Sink) put(p []byte) error {
 	if s.held > 0 {
 		at, n := s.done-s.held, uint32(copy(s.carry[s.held:], p))
 		joined := s.carry[:s.held+n]
-		if s.held = 0; int(n) == len(p) {
+		s.held = 0
+		if int(n) == len(p) {
 			s.done, p = at, joined
 		} else {
 			cut := s.boundary(s.done + n)
@@ -97,7 +84,8 @@ func (s *sink) put(p []byte) error {
 		}
 	}
 	at := s.done
-	if s.done += uint32(len(p)); s.done == s.total {
+	s.done += uint32(len(p))
+	if s.done == s.total {
 		return s.store(at, p)
 	}
 	whole := max(s.boundary(s.done), at) - at
@@ -106,7 +94,7 @@ func (s *sink) put(p []byte) error {
 	return err
 }
 
-func (s *sink) store(at uint32, p []byte) error {
+func (s *Sink) store(at uint32, p []byte) error {
 	for sge := range slice(s.list, at, uint32(len(p))) {
 		if span, ok := s.user.Resolve(sge, s.want); !ok || !span.Store(p[:sge.Length]) {
 			return s.user.Explain(sge, s.want)
@@ -116,11 +104,15 @@ func (s *sink) store(at uint32, p []byte) error {
 	return nil
 }
 
-// target appends the memory that can take up to n next bytes straight from a socket. If
-// that starts with s.lead, those bytes are for put.
-func (s *sink) target(parts [][]byte, n uint32) [][]byte {
+// Target appends the memory, if any, that can take up to n next bytes straight from a link. That never
+// includes the message's end.
+func (s *Sink) Target(parts [][]byte, n uint32) [][]byte {
+	s.lead = nil
+	if !s.open || s.q.copies {
+		return parts
+	}
 	at, end := s.done, s.boundary(s.done+n)
-	if s.lead = nil; s.held > 0 {
+	if s.held > 0 {
 		for at++; at < min(end, s.done+wordSize) && s.boundary(at) != at; at++ {
 		}
 	}
@@ -135,7 +127,7 @@ func (s *sink) target(parts [][]byte, n uint32) [][]byte {
 	for sge := range slice(s.list, at, end-at) {
 		span, _ := s.user.Resolve(sge, s.want)
 		direct := span.Direct()
-		if direct == nil { // put deals with it
+		if direct == nil { // Put deals with it
 			break
 		}
 		parts = append(parts, direct)
@@ -144,4 +136,13 @@ func (s *sink) target(parts [][]byte, n uint32) [][]byte {
 		return parts[:first]
 	}
 	return parts
+}
+
+// Placed accounts for n bytes that were read into a Target. It reports what Put does.
+func (s *Sink) Placed(n int) bool {
+	lead := s.lead[:min(n, len(s.lead))]
+	if s.Put(lead) {
+		s.done += uint32(n - len(lead))
+	}
+	return s.open
 }

@@ -14,14 +14,17 @@ import (
 // However the stream is cut, no word is left half written, and the end waits for the rest.
 func TestSinkStoresWholeWords(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		memory, n := make([]byte, 256), newNode(t, verbs.RC, nil)
+		memory, domain := make([]byte, 256), new(mem.Table).NewDomain(nil)
 		start, total := rapid.IntRange(0, 15).Draw(t, "start"), rapid.IntRange(1, 200).Draw(t, "total")
-		sge := n.registerAt(memory[start:][:total], rapid.Uint64Range(0, 9).Draw(t, "iova"))
-		var s sink
-		require.NoError(t, s.open(&mem.User{Domain: n.domain}, []verbs.SGE{sge}, sge.Length, verbs.AccessLocalWrite))
+		span := mem.RangeOf(memory[start:][:total])
+		span.IOVA = rapid.Uint64Range(0, 9).Draw(t, "iova")
+		region, err := domain.Register(span, verbs.AccessLocalWrite)
+		require.NoError(t, err)
+		var s Sink
+		require.True(t, s.begin(&mem.User{Domain: domain}, []verbs.SGE{{Addr: span.IOVA, Length: uint32(total), LKey: region.Key()}}, uint32(total), verbs.AccessLocalWrite))
 		for done := 0; done < total; {
 			size := rapid.IntRange(1, min(total-done, 50)).Draw(t, "piece")
-			require.NoError(t, s.put(bytes.Repeat([]byte{1}, size)))
+			require.True(t, s.Put(bytes.Repeat([]byte{1}, size)))
 			done += size
 			stored := bytes.Count(memory, []byte{1})
 			require.Equal(t, bytes.Repeat([]byte{1}, stored), memory[start:][:stored])

@@ -5,15 +5,16 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
+	"github.com/tcpverbs/tcpverbs/link"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// A trace is made by looking at the queues before and after each batch, so that the predicted
-// paths need not know of it. Completions are recorded by their CQ.
+// A trace is made by looking at the queues before and after each batch, so that neither protocols
+// nor the shortcuts need know of it. Completions are recorded by their CQ.
 
-// traceState has the first requests of which there is no such record yet.
-type traceState struct {
+// traceCursor has the first requests of which there is no such record yet.
+type traceCursor struct {
 	posted, sent uint64
 	// A receive is timed by its doorbell. A stream could not afford one each, so they are rationed.
 	bells      int
@@ -22,48 +23,49 @@ type traceState struct {
 
 const bellsPerMillisecond = 64
 
-func (q *QP) tracer() *trace.Writer {
-	if q.probe == nil {
-		return nil
+func (p *probe) tracing() bool { return p != nil && p.Trace != nil }
+
+// Observed returns what drives a protocol of the QP on a link: itself, unless there is a trace.
+func (q *QP) Observed(protocol link.Protocol) link.Protocol {
+	if q.probe.tracing() {
+		return observed{protocol, q}
 	}
-	return q.probe.Trace
+	return protocol
 }
 
-// Stream returns the stream for a connection of an RC or UC queue pair.
-func (q *QP) Stream() Stream {
-	if q.tracer() != nil {
-		return tracedStream{q}
-	}
-	return q
+type observed struct {
+	link.Protocol
+	q *QP
 }
 
-type tracedStream struct{ *QP }
+func (o observed) Fill(out *link.Output) {
+	o.q.TracePosts()
+	o.Protocol.Fill(out)
+	q, p, r := o.q, o.q.probe, &o.q.Requester
+	if first := max(p.sent, r.sq.Head()); first < r.next {
+		msn := r.sq.At(first).MSN
+		p.traceMessages(trace.Sent, q.attr.DestQPN, msn, uint32(r.msnAt(r.next)-msn))
+	}
+	p.sent = r.next
+}
 
-func (q tracedStream) Fill(out *Output) {
+func (o observed) Receive(b []byte) (int, error) {
+	q := o.q
 	q.TracePosts()
-	q.QP.Fill(out)
-	if p := q.probe; p.sent < q.req.next {
-		first := q.sq.At(max(p.sent, q.sq.Head())).MSN
-		q.traceMessages(trace.Sent, q.attr.DestQPN, first, uint32(q.msnAt(q.req.next)-first))
-	}
-	q.probe.sent = q.req.next
-}
-
-func (q tracedStream) Receive(p []byte) (int, error) {
-	q.TracePosts()
-	before := q.resp.expect
-	n, err := q.QP.Receive(p)
-	if q.probe.sent = min(q.probe.sent, q.req.next); q.config.Type == verbs.RC && q.resp.expect > before {
-		q.traceMessages(trace.Arrived, q.attr.DestQPN, framing.MSN(before), uint32(q.resp.expect-before))
+	before := q.Responder.count
+	n, err := o.Protocol.Receive(b)
+	q.probe.sent = min(q.probe.sent, q.Requester.next)
+	if after := q.Responder.count; q.config.Type == verbs.RC && after > before {
+		q.probe.traceMessages(trace.Arrived, q.attr.DestQPN, framing.MSN(before), uint32(after-before))
 	}
 	return n, err
 }
 
-func (q *QP) traceMessages(kind trace.Kind, peer uint32, first framing.MSN, count uint32) {
-	if t := q.tracer(); t != nil && count > 0 {
-		serial := t.Reserve(1)
-		t.Guard(func() {
-			r := t.Begin(serial, kind, q.config.Num, peer)
+func (p *probe) traceMessages(kind trace.Kind, peer uint32, first framing.MSN, count uint32) {
+	if p.tracing() && count > 0 {
+		serial := p.Trace.Reserve(1)
+		p.Trace.Guard(func() {
+			r := p.Trace.Begin(serial, kind, p.q.config.Num, peer)
 			r.MSN, r.Count, r.Serial = uint16(first), count, serial
 		})
 	}
@@ -71,18 +73,22 @@ func (q *QP) traceMessages(kind trace.Kind, peer uint32, first framing.MSN, coun
 
 // TracePosts reads the clock, and records the requests and receives that have been posted, if there is a trace.
 func (q *QP) TracePosts() {
-	t, p := q.tracer(), q.probe
-	if t == nil {
-		return
+	if p := q.probe; p.tracing() {
+		p.Trace.Tick()
+		p.traceReceives()
+		p.traceSends()
 	}
-	t.Tick()
-	q.traceReceives(t)
-	if p.posted = max(p.posted, q.sq.Head()); p.posted == q.sq.Tail() {
+}
+
+func (p *probe) traceSends() {
+	t, q, sq := p.Trace, p.q, &p.q.Requester.sq
+	p.posted = max(p.posted, sq.Head())
+	if p.posted == sq.Tail() {
 		return
 	}
 	t.Guard(func() {
-		for serial := t.Reserve(q.sq.Tail() - p.posted); p.posted != q.sq.Tail(); p.posted, serial = p.posted+1, serial+1 {
-			w := q.sq.At(p.posted)
+		for serial := t.Reserve(sq.Tail() - p.posted); p.posted != sq.Tail(); p.posted, serial = p.posted+1, serial+1 {
+			w := sq.At(p.posted)
 			r := t.Begin(serial, trace.PostSend, q.config.Num, q.attr.DestQPN)
 			r.ID, r.Op, r.Flags, r.Length, r.MSN = w.ID, uint8(w.Op), w.Flags, uint32(w.Total), uint16(w.MSN)
 			if q.config.Type == verbs.UD {
@@ -90,7 +96,7 @@ func (q *QP) TracePosts() {
 			} else if operationOf(w).completion != verbs.WCSend && w.Op != verbs.OpTSO && w.Class != local {
 				r.Addr, r.Key = w.Addr, uint16(w.Key)
 			}
-			if w.Class == carrying && w.Count == 0 && w.Total > 0 {
+			if w.Class == Carrying && w.Count == 0 && w.Total > 0 {
 				r.Flags |= 1 << 3 // IBV_SEND_INLINE
 			}
 			r.Serial = serial
@@ -98,18 +104,19 @@ func (q *QP) TracePosts() {
 	})
 }
 
-func (q *QP) traceReceives(t *trace.Writer) {
-	rq, qpn := q.rq, q.config.Num
-	if p, now := q.probe, t.Now(); now-p.bellsSince > int64(time.Millisecond) {
+func (p *probe) traceReceives() {
+	t, rq, qpn := p.Trace, p.q.Responder.rq, p.q.config.Num
+	if now := t.Now(); now-p.bellsSince > int64(time.Millisecond) {
 		p.bells, p.bellsSince = 0, now
 	}
-	if rq.lock(); rq.shared {
+	rq.lock()
+	if rq.shared {
 		qpn = 0
-	} else if q.probe.bells < bellsPerMillisecond {
+	} else if p.bells < bellsPerMillisecond {
 		rq.ring.Listen()
 	}
 	end := rq.ring.Posted()
-	if rq.traced = max(rq.traced, end-uint64(rq.ring.Len())); rq.traced < end {
+	if rq.traced = max(rq.traced, rq.ring.Head()); rq.traced < end {
 		t.Guard(func() {
 			for serial := t.Reserve(end - rq.traced); rq.traced != end; rq.traced, serial = rq.traced+1, serial+1 {
 				w, r := rq.ring.At(rq.traced), t.Begin(serial, trace.PostRecv, qpn, 0)
@@ -121,6 +128,13 @@ func (q *QP) traceReceives(t *trace.Writer) {
 		})
 	}
 	rq.unlock()
+}
+
+func (p *probe) traceDoorbell() {
+	if p.tracing() {
+		p.bells++
+		p.q.TracePosts()
+	}
 }
 
 // TraceCompletions returns what records those of one CQ.
@@ -138,9 +152,9 @@ func TraceCompletions(t *trace.Writer) func(*queue.CQE) {
 	}
 }
 
-func (q *QP) noteState(next verbs.QPState) {
-	if t := q.tracer(); t != nil && next != q.attr.State {
-		q.TracePosts()
-		t.Notef("QP %#x state %v -> %v", q.config.Num, q.attr.State, next)
+func (p *probe) traceState(next verbs.QPState) {
+	if p.tracing() && next != p.q.attr.State {
+		p.q.TracePosts()
+		p.Trace.Notef("QP %#x state %v -> %v", p.q.config.Num, p.q.attr.State, next)
 	}
 }

@@ -25,10 +25,13 @@ const (
 	overtookRead
 )
 
+func (q *QP) warned(w warning) bool { return q.reported&(1<<w) != 0 }
+
+// first notes a warning, and reports whether it is new.
 func (q *QP) first(w warning) bool {
-	before := q.reported
+	news := !q.warned(w)
 	q.reported |= 1 << w
-	return q.reported != before
+	return news
 }
 
 // A stall is a run of refusals of one request.
@@ -45,17 +48,17 @@ func (s *stall) lasts(request uint64, now time.Duration) bool {
 	return now-s.since >= time.Second
 }
 
-func (q *QP) notePeerStarved() {
-	if w := q.sq.Front(); q.req.stall.lasts(q.sq.Head(), q.owner.Now()) && q.first(peerStarved) {
+func (r *Requester) warnIfStalled() {
+	if q, w := r.q, r.sq.Front(); r.stall.lasts(r.sq.Head(), q.owner.Now()) && q.first(peerStarved) {
 		q.owner.Warn(fmt.Errorf("%v with wr_id %#x has waited a second for the peer to post a receive; rnr_retry is %d, and 7 means for ever",
 			w.Op, w.ID, q.attr.RNRRetry))
 	}
 }
 
-func (q *QP) noteStarved() {
-	if q.resp.stall.lasts(q.resp.expect, q.owner.Now()) && q.first(starvedHere) {
+func (r *Responder) warnIfStalled() {
+	if q := r.q; r.stall.lasts(r.count, q.owner.Now()) && q.first(starvedHere) {
 		queue := "this QP"
-		if q.rq.shared {
+		if r.rq.shared {
 			queue = "its SRQ"
 		}
 		q.owner.Warn(fmt.Errorf("the peer's message has waited a second for a receive, and none is posted to %s", queue))
@@ -64,12 +67,13 @@ func (q *QP) noteStarved() {
 
 // NoteFull hears that the send queue has refused a post for want of room.
 func (q *QP) NoteFull() {
-	taken := q.sq.Taken()
-	if q.config.SignalAll || taken == 0 || taken < int(q.config.Cap.MaxSendWR) || q.attr.State != verbs.StateRTS || q.reported&(1<<neverSignaled) != 0 {
+	sq := &q.Requester.sq
+	taken := sq.Taken()
+	if q.config.SignalAll || taken == 0 || taken < int(q.config.Cap.MaxSendWR) || q.attr.State != verbs.StateRTS || q.warned(neverSignaled) {
 		return
 	}
 	for i := range uint64(taken) {
-		if q.sq.At(q.sq.Posted() - 1 - i).Has(verbs.SendSignaled) {
+		if sq.At(sq.Posted() - 1 - i).Has(verbs.SendSignaled) {
 			return
 		}
 	}

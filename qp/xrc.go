@@ -39,52 +39,40 @@ func (d *XRCDomain) Remove(number uint32) {
 	gone := d.queues[number]
 	delete(d.queues, number)
 	for q := range d.targets {
-		if s := &q.resp; q.rq == gone.SRQ {
-			if s.holding = false; s.message.takesReceive {
-				if s.message.takesReceive = false; s.message.open {
-					q.refuse(framing.NakInvalidRequest, 0, fmt.Errorf("SRQ %#x was destroyed while a message was arriving", number))
-				}
-			}
-			q.turnTo(d.nowhere)
+		r := &q.Responder
+		if r.rq != gone.SRQ {
+			continue
 		}
-	}
-}
-
-func (q *QP) turnTo(to XRCQueue) {
-	if q.resp.holding && q.rq != to.SRQ {
-		q.rq.leave(q)
-		q.resp.holding = false
-	}
-	q.rq, q.config.RecvCQ, q.user = to.SRQ, to.CQ, to.SRQ.user
-}
-
-// choose acts on the frame that names the next request's SRQ.
-func (q *QP) choose(number uint32) error {
-	d := q.config.XRCD
-	switch {
-	case d == nil || q.resp.message.open:
-		return violation("its %v is out of place", framing.OpSelect)
-	case q.resp.refusal == nil:
-		to, ok := d.queues[number]
-		if q.resp.chosen = number; !ok || to.CQ.Overrun() {
-			to = d.nowhere
+		cut := r.takesReceive && r.sink.open
+		r.holding, r.takesReceive = false, false
+		if cut {
+			r.refuse(framing.NakInvalidRequest, 0, fmt.Errorf("SRQ %#x was destroyed while a message was arriving", number))
 		}
-		q.turnTo(to)
+		r.turnTo(d.nowhere)
 	}
-	return nil
 }
 
-// lacksSRQ refuses a request that has named no SRQ of the domain, and reports whether it did.
-func (q *QP) lacksSRQ() bool {
-	if q.config.XRCD == nil || q.rq != q.config.XRCD.nowhere.SRQ {
-		return false
+func (r *Responder) turnTo(to XRCQueue) {
+	if r.rq != to.SRQ {
+		r.rq.leave(r.q)
 	}
+	r.rq, r.user, r.q.config.RecvCQ = to.SRQ, &to.SRQ.user, to.CQ
+}
+
+// choose turns to the SRQ that a request names, or says why that cannot serve it.
+func (r *Responder) choose(number uint32) error {
+	d := r.q.config.XRCD
+	to, known := d.queues[number]
 	why := "is not in its XRC domain"
-	if _, known := q.config.XRCD.queues[q.resp.chosen]; known {
+	switch {
+	case known && !to.CQ.Overrun():
+		r.turnTo(to)
+		return nil
+	case known:
 		why = "has a CQ that overran"
-	} else if framing.Slot(q.resp.chosen) != framing.Slot(q.config.Num) {
+	case framing.Slot(number) != framing.Slot(r.q.config.Num):
 		why = "is none of this context's, and an XRC domain does not reach into other processes or contexts"
 	}
-	q.refuse(framing.NakInvalidRequest, 0, fmt.Errorf("refused the peer's request: SRQ %#x %s", q.resp.chosen, why))
-	return true
+	r.turnTo(d.nowhere)
+	return fmt.Errorf("refused the peer's request: SRQ %#x %s", number, why)
 }

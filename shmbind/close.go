@@ -8,7 +8,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/fds"
 )
 
-// Abort implements tcpbind.Link. The other end can still read what is in the ring.
+// Abort implements link.Link. The other end can still read what is in the ring.
 func (l *Link) Abort() {
 	l.Recall()
 	_ = unix.Shutdown(l.socket, unix.SHUT_RDWR) // a child may have a copy
@@ -16,7 +16,7 @@ func (l *Link) Abort() {
 	unmapMemory(l.memory)
 }
 
-// Close implements tcpbind.Link. Bytes are delivered once they are in the ring.
+// Close implements link.Link. Bytes are delivered once they are in the ring.
 func (l *Link) Close(rest []byte, limit time.Duration) <-chan struct{} {
 	done := make(chan struct{})
 	l.Recall()

@@ -46,8 +46,7 @@ type control struct {
 	_    [120]byte
 }
 
-// Link is one end, and a tcpbind.Link. Its descriptor is readable only after Listen, or once the
-// other end has gone. One caller at a time may use it.
+// Link is one end, a link.Peeker and a link.Lender. One caller at a time may use it.
 type Link struct {
 	ours, theirs *control
 	in, out      unsafe.Pointer // the rings

@@ -21,7 +21,7 @@ type reader struct {
 // Pending reports whether there is input.
 func (l *Link) Pending() bool { return l.next.Load() != 0 }
 
-// Receive implements tcpbind.Link.
+// Receive implements link.Receiver.
 func (l *Link) Receive(p []byte) (n int, errno unix.Errno) {
 	for l.length == 0 {
 		length := l.next.Load()
@@ -53,7 +53,7 @@ func (l *Link) finish(payload uint64) {
 	}
 }
 
-// Scatter implements tcpbind.Scatterer.
+// Scatter implements link.Receiver.
 func (l *Link) Scatter(parts [][]byte) (n int, errno unix.Errno) {
 	c := cursor{parts: parts}
 	if !mem.Guard(func() { errno = l.scatter(&c, &n) }) {

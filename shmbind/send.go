@@ -23,7 +23,7 @@ type writer struct {
 	lender
 }
 
-// Send implements tcpbind.Link.
+// Send implements link.Sender.
 func (l *Link) Send(p []byte) (int, unix.Errno) {
 	if l.tail+recordSize(uint64(len(p))) >= l.easy {
 		return l.Gather([][]byte{p}, false)
@@ -42,7 +42,7 @@ func (l *Link) commit(payload, kind uint64) {
 	l.wake(wakeForInput)
 }
 
-// Gather implements tcpbind.Gatherer. With lend, the other end may read long parts where they lie.
+// Gather implements link.Sender. With lend, the other end may read long parts where they lie.
 // Those count as sent once it has, and until then or Recall, each call must offer the same parts.
 func (l *Link) Gather(parts [][]byte, lend bool) (n int, errno unix.Errno) {
 	c := cursor{parts: parts}

@@ -1,6 +1,5 @@
-// Package tcpbind is the engine's use of sockets: opening and tuning them, asking
-// the kernel about them, and batched I/O on io_uring or epoll. It knows nothing
-// of verbs.
+// Package tcpbind is the engine's use of TCP sockets: opening and tuning them, asking
+// the kernel about them, and closing them. It knows nothing of verbs.
 //
 // Every socket is non-blocking and adopted by package fds. TCP sockets have
 // TCP_NODELAY set.

@@ -4,126 +4,141 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tcpverbs/tcpverbs/qp"
-	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/link/sockio"
 )
-
-// This file has the links that are read unasked while a caller or the worker spins on the group.
 
 const (
 	// The kernel tells epoll of each packet before a reader may have it. So a socket that has
 	// brought busyPollAfter reads in a row leaves the poller.
 	busyPollAfter = 64
-	// maxRecent bounds the links in shared memory that every pass looks at. The others ring.
+	// maxRecent bounds the link.Peekers that every pass looks at. The others ring.
 	maxRecent = 64
 )
 
-// startSpinning says that passes will follow one another closely, until stopSpinning.
-func (g *Group) startSpinning() {
-	g.spinning = true
-	for _, l := range g.recent {
-		g.listen(l)
+// spinner has the links that are read unasked while a caller or the worker spins on a group.
+type spinner struct {
+	g      *Group
+	on     bool
+	hot    *Conn   // the last socket to bring input
+	streak int     // its reads in a row
+	polled *Conn   // the socket that is not in the poller
+	recent []*Conn // Peekers that have brought input
+	hand   int     // the last of them that was offered to another
+}
+
+// start says that passes will follow one another closely, until stop.
+func (s *spinner) start() {
+	s.on = true
+	for _, l := range s.recent {
+		s.listen(l)
 	}
 }
 
-// stopSpinning makes every link wake the poller again.
-func (g *Group) stopSpinning() {
-	if g.spinning {
-		g.spinning, g.unfinished = false, true
-		g.reviewBusyPoll()
-		for _, l := range g.recent {
-			g.listen(l)
+// stop makes every link wake the poller again.
+func (s *spinner) stop() {
+	if s.on {
+		s.on, s.g.unfinished = false, true
+		s.review()
+		for _, l := range s.recent {
+			s.listen(l)
 		}
 	}
 }
 
 // heardFrom notes that l has brought input.
-func (g *Group) heardFrom(l *Conn) {
-	switch l.heard = g.now; {
-	case l == g.hot:
-		g.streak = min(g.streak+1, busyPollAfter)
-	case l.Local == nil:
-		g.hot, g.streak = l, 1
+func (s *spinner) heardFrom(l *Conn) {
+	l.heard = s.g.now
+	switch {
+	case l == s.hot:
+		s.streak = min(s.streak+1, busyPollAfter)
+	case l.peeker == nil:
+		s.hot, s.streak = l, 1
 	case !l.recent:
-		g.remember(l)
+		s.remember(l)
 	}
 }
 
 // Favour treats l as if it had brought much input, unless another link has brought some. The kernel
 // also tells epoll of each frame that a packet socket has sent.
 func (g *Group) Favour(l *Conn) {
-	if !l.closed && (g.hot == nil || g.hot == l) {
-		g.hot, g.streak = l, busyPollAfter
+	if s := &g.spin; !l.closed && (s.hot == nil || s.hot == l) {
+		s.hot, s.streak = l, busyPollAfter
 	}
 }
 
-// reviewBusyPoll takes the hot socket out of the poller, or puts one back. It must
+// review takes the hot socket out of the poller, or puts one back. It must
 // run before the poller is asked.
-func (g *Group) reviewBusyPoll() {
+func (s *spinner) review() {
 	var want *Conn
-	if l := g.hot; l != nil && g.streak == busyPollAfter && g.spinning && l.interest() == tcpbind.Readable && !l.zeroCopy.Busy() {
+	if l := s.hot; l != nil && s.streak == busyPollAfter && s.on && l.interest() == sockio.Readable && !l.pinned {
 		want = l
 	}
-	switch was := g.polled; was {
+	switch was := s.polled; was {
 	case want:
 	case nil:
-		g.polled = want
-		g.poller.Remove(want.fd)
+		s.polled = want
+		s.g.poller.Remove(want.fd)
 	default:
-		g.polled, g.streak = nil, 0
-		if err := g.poller.Add(was.fd, was.interest()); err != nil {
-			g.Break(was, err)
+		s.polled, s.streak = nil, 0
+		if err := s.g.poller.Add(was.fd, was.interest()); err != nil {
+			s.g.Break(was, err)
 		}
 	}
 }
 
-// remember makes a link in shared memory one of the recent, if there is room or one has been quiet.
-func (g *Group) remember(l *Conn) {
+// remember makes a Peeker one of the recent, if there is room or one has been quiet.
+func (s *spinner) remember(l *Conn) {
 	const quiet = time.Millisecond
-	if len(g.recent) < maxRecent {
-		l.recent, g.recent = true, append(g.recent, l)
+	if len(s.recent) < maxRecent {
+		l.recent, s.recent = true, append(s.recent, l)
 		return
 	}
-	g.hand = (g.hand + 1) % maxRecent
-	if old := g.recent[g.hand]; l.heard-old.heard > quiet {
-		old.recent, l.recent, g.recent[g.hand] = false, true, l
-		g.listen(old)
+	s.hand = (s.hand + 1) % maxRecent
+	if old := s.recent[s.hand]; l.heard-old.heard > quiet {
+		old.recent, l.recent, s.recent[s.hand] = false, true, l
+		s.listen(old)
 	}
 }
 
-func (g *Group) forget(l *Conn) {
+func (s *spinner) forget(l *Conn) {
+	if s.hot == l {
+		s.hot = nil
+	}
+	if s.polled == l {
+		s.polled = nil
+	}
 	if l.recent {
-		l.recent, g.recent = false, slices.DeleteFunc(g.recent, func(other *Conn) bool { return other == l })
+		l.recent, s.recent = false, slices.DeleteFunc(s.recent, func(other *Conn) bool { return other == l })
 	}
 }
 
-// listen makes sure that a link in shared memory gets a pass when it has work.
-func (g *Group) listen(l *Conn) {
+// listen makes sure that a Peeker gets a pass when it has work.
+func (s *spinner) listen(l *Conn) {
 	if l.closed {
 		return
 	}
 	ready := false
-	if l.recent && g.spinning {
-		l.Local.Ignore()
+	if l.recent && s.on {
+		l.peeker.Ignore()
 	} else {
-		ready = l.Local.Listen(l.stash == nil, l.watchingRoom)
+		ready = l.peeker.Listen(l.stash == nil, l.watchingRoom)
 	}
-	if ready != l.roused {
-		l.roused = ready
-		g.poller.Change(l.fd, l.interest())
+	if ready != l.unannounced {
+		l.unannounced = ready
+		s.g.poller.Change(l.fd, l.interest())
 	}
 }
 
 // scan serves the recent links, and reports whether any had work.
-func (g *Group) scan(c *CQ) (worked bool) {
-	for i := 0; i < len(g.recent); i++ { // a link that breaks leaves the list
-		l := g.recent[i]
-		if l.blocked && l.Local.Room() {
-			l.blocked, worked = false, true
-			g.list(l, qp.Frames)
+func (s *spinner) scan(c *CQ) (worked bool) {
+	for i := 0; i < len(s.recent); i++ { // a link that breaks leaves the list
+		l := s.recent[i]
+		if l.blocked && l.peeker.Room() {
+			worked = true
+			s.g.out.unblock(l)
 		}
-		if l.Local.Pending() && l.stash == nil {
-			worked = g.read(c, l) || worked
+		if l.peeker.Pending() && l.stash == nil {
+			worked = s.g.in.read(c, l) || worked
 		}
 	}
 	return worked

@@ -33,11 +33,14 @@ func (ch *Channel) setMember(c *CQ, member bool) {
 	if ch.cqs == nil {
 		ch.cqs, ch.leased = map[*CQ]struct{}{}, map[*CQ]struct{}{}
 	}
-	if ch.cqs[c] = struct{}{}; !member {
+	if member {
+		ch.cqs[c] = struct{}{}
+	} else {
 		delete(ch.cqs, c)
 		delete(ch.leased, c)
 	}
-	if ch.few.Store(nil); len(ch.cqs) <= maxSpinCQs {
+	ch.few.Store(nil)
+	if len(ch.cqs) <= maxSpinCQs {
 		ch.few.Store(new(slices.Collect(maps.Keys(ch.cqs))))
 	}
 }
@@ -79,14 +82,15 @@ func (ch *Channel) Spin() bool {
 		}
 		spun = true
 		eachGroup(cqs, func(g *Group, c *CQ) {
-			g.progress(c)
+			g.lease.polled(c)
 		})
 		return true
 	})
 	if spun || !got {
 		eachGroup(cqs, func(g *Group, _ *CQ) {
-			if g.rules.Waited(got); !got {
-				g.release()
+			g.lease.Waited(got)
+			if !got {
+				g.lease.giveBack()
 				for _, c := range cqs {
 					if c.group.Load() == g && !c.queue.Armed() && c.arming.announced == 0 { // and it never was
 						c.watchArming()

@@ -6,24 +6,20 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
-	"github.com/tcpverbs/tcpverbs/qp"
-	"github.com/tcpverbs/tcpverbs/shmbind"
-	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/link"
+	"github.com/tcpverbs/tcpverbs/link/sockio"
+	"github.com/tcpverbs/tcpverbs/qp/mem"
 )
-
-// releaseTime is how long the kernel gets to let go of zero-copy sends. It takes a round trip.
-const releaseTime = 100 * time.Millisecond
 
 // lingerTime bounds how long a closed connection goes on sending its last bytes.
 const lingerTime = 10 * time.Second
 
-// Conn is a greeted link, and the stream that is bound to it. Its owner sets the exported fields before Attach.
+// Conn is a link, and the protocol that is bound to it. Its owner sets the exported fields before Attach.
 type Conn struct {
-	Link   tcpbind.Link
-	Local  *shmbind.Link  // the same, if it is in shared memory
-	TLS    *secure.Stream // or nil
-	QP     *QP
-	Stream qp.Stream
+	Link     link.Link
+	TLS      *secure.Stream // or nil
+	QP       *QP
+	Protocol link.Protocol
 	// Broken hears that the connection has failed, and has been closed.
 	Broken   func(why error)
 	Looped   bool // it leads back to its own QP, which needs no goodbye
@@ -32,37 +28,48 @@ type Conn struct {
 	fd     int
 	closed bool
 
-	out          *qp.Output // the batch that has not all left
-	blocked      bool       // only the poller's word will send more
-	watchingRoom bool       // the poller is asked for that word
-	listed       [qp.Frames + 1]bool
-	below        [qp.Frames + 1]*Conn
+	// What else those are, or nil.
+	sender   link.Sender
+	receiver link.Receiver
+	peeker   link.Peeker
+	lender   link.Lender
+	pinner   link.Pinner
+	placer   link.Placer
 
-	recent bool // it is in Group.recent
-	roused bool // it is in shared memory, and has work for which no bell may ring
+	out          *link.Output // the batch that has not all left
+	blocked      bool         // it waits for room,
+	watchingRoom bool         // of which the poller is to tell,
+	retry        Timer        // or else this,
+	backoff      time.Duration
+	listed       [link.Frames + 1]bool
+	below        [link.Frames + 1]*Conn
+
+	recent      bool // it is in spinner.recent
+	unannounced bool // it is a Peeker, and has work for which no bell may ring
 
 	heard pace.Instant // when input last came, or 0
 
-	// Input that waits for a receive, and since when.
+	// Input that its protocol cannot take yet, and since when.
 	stash   []byte
 	stashAt pace.Instant
 
-	zeroCopy tcpbind.ZeroCopy
-	lent     []*qp.Output // sent, but the kernel may still read them
+	pinned   bool           // the kernel may hold memory of its zero-copy sends,
+	held     []*link.Output // such as these batches, which have all left
+	recalled bool           // it makes no more until those are released
 }
 
-func (l *Conn) interest() (i tcpbind.Interest) {
+func (l *Conn) interest() (i sockio.Interest) {
 	switch {
-	case l.roused: // its socket always has room
-		return tcpbind.Readable | tcpbind.Writable
-	case l.Local != nil:
-		return tcpbind.Readable
+	case l.unannounced: // its descriptor always has room
+		return sockio.Readable | sockio.Writable
+	case l.peeker != nil:
+		return sockio.Readable
 	}
 	if l.stash == nil {
-		i = tcpbind.Readable
+		i = sockio.Readable
 	}
 	if l.watchingRoom {
-		i |= tcpbind.Writable
+		i |= sockio.Writable
 	}
 	return i
 }
@@ -73,103 +80,107 @@ func (l *Conn) Heard() pace.Instant { return l.heard }
 // Blocked reports whether output waits for room.
 func (l *Conn) Blocked() bool { return l.blocked }
 
+// Closed reports whether the group has stopped driving l.
+func (l *Conn) Closed() bool { return l.closed }
+
 // Attach starts driving l, and sends greeting ahead of its frames.
 func (g *Group) Attach(l *Conn, greeting []byte) {
 	l.fd = l.Link.FD()
-	if err := g.poller.Add(l.fd, tcpbind.Readable); err != nil {
+	if err := g.poller.Add(l.fd, sockio.Readable); err != nil {
 		l.closed = true
 		l.Link.Abort()
 		l.Broken(err)
 		return
 	}
 	g.conns[l.fd] = l
-	if l.TLS != nil || l.Local != nil || !l.ZeroCopy {
-		l.zeroCopy.Stop()
+	l.sender, _ = l.Link.(link.Sender)
+	l.receiver, _ = l.Link.(link.Receiver)
+	l.peeker, _ = l.Link.(link.Peeker)
+	if l.TLS == nil {
+		l.placer, _ = l.Protocol.(link.Placer)
 	}
-	if l.Local != nil {
-		l.Local.Grew = func() { l.QP.Group().grew(l) }
-		g.remember(l)
-		g.listen(l)
+	if l.TLS == nil && l.ZeroCopy {
+		l.lender, _ = l.Link.(link.Lender)
+		l.pinner, _ = l.Link.(link.Pinner)
+	}
+	l.Protocol = l.QP.Machine.Observed(l.Protocol)
+	if l.peeker != nil {
+		g.spin.remember(l)
+		g.spin.listen(l)
 	}
 	if len(greeting) > 0 {
 		l.out = g.work().output(batchSize)
-		l.out.Append(greeting)
-		g.seal(l)
+		l.out.Buf = append(l.out.Buf, greeting...)
+		g.out.seal(l)
 	}
-	g.list(l, qp.Frames)
+	g.out.list(l, link.Frames)
 	g.Clock()
 	if l.TLS != nil && !l.closed {
-		g.open(l) // the handshake may have read past the greeting
+		g.in.open(l) // the handshake may have read past the greeting
 	}
-	g.Flush(qp.LazyAck)
+	g.Flush(link.LazyAck)
 }
 
-// detach takes l out of the group. The caller closes its socket.
+// rewatch follows a change in what l waits for.
+func (g *Group) rewatch(l *Conn) {
+	if l.peeker != nil {
+		g.spin.listen(l)
+	} else {
+		g.poller.Change(l.fd, l.interest())
+	}
+}
+
+// detach takes l out of the group. The caller closes its link.
 func (g *Group) detach(l *Conn) {
 	g.poller.Remove(l.fd)
 	delete(g.conns, l.fd)
-	delete(g.holders, l)
-	delete(g.grown, l)
-	if g.forget(l); l.watchingRoom && l.Local == nil {
-		g.blocked--
+	delete(g.memory.holders, l)
+	g.StopTimer(&l.retry)
+	g.spin.forget(l)
+	if l.watchingRoom && l.peeker == nil {
+		g.out.blocked--
 	}
-	if g.hot == l {
-		g.hot = nil
-	}
-	if g.polled == l {
-		g.polled = nil
-	}
-	l.closed, l.out, l.stash, l.lent = true, nil, nil, nil
+	l.closed, l.out, l.stash, l.held = true, nil, nil, nil
 }
 
 // Abort closes l with a reset, unless it is closed.
 func (g *Group) Abort(l *Conn) {
 	if !l.closed {
-		l.zeroCopy.Revoke(l.fd, releaseTime)
-		g.detach(l)
-		l.Link.Abort()
+		g.memory.close(l, nil)
 	}
 }
 
 // Break ends a connection that has failed, and lets its owner decide what follows.
 func (g *Group) Break(l *Conn, why error) {
-	if l.closed {
-		return
+	if !l.closed {
+		g.Abort(l)
+		l.Broken(why)
 	}
-	g.Abort(l)
-	l.Broken(why)
 }
 
-// HangUp closes l in good order, once the rest of its batch and then what last adds have
-// left. Nothing refers to registered memory afterwards.
-func (g *Group) HangUp(l *Conn, last func(*qp.Output)) {
+// HangUp closes l in good order, once the rest of its batch and then what last adds have left.
+func (g *Group) HangUp(l *Conn, last func(*link.Output)) {
+	var rest []byte
 	final := g.Collect(last)
-	// Only a reset takes back memory that the program may now change.
-	if l.Looped || !l.awaitRelease(Now()+releaseTime/10) || !l.detachOutput() {
+	if l.Looped || l.out != nil && (!l.recall() || !mem.Guard(func() { rest = slices.Concat(l.out.Parts()...) })) {
 		g.Abort(l)
 		return
 	}
-	var rest []byte
-	if l.out != nil {
-		rest = slices.Concat(l.out.Parts()...)
-	}
-	g.detach(l)
-	g.engine.linger(l, rest, final)
+	g.memory.close(l, func() { g.engine.linger(l, rest, final) })
 }
 
-// detachOutput copies what is unsent of l's batch, and reports whether it could.
-func (l *Conn) detachOutput() bool {
-	if l.out != nil && l.Local != nil {
-		sent := l.Local.Recall()
-		if l.out.Advance(max(sent, 0)); sent < 0 {
-			return false
-		}
+// recall ends any loan of l's batch, and reports whether the link is still sound.
+func (l *Conn) recall() bool {
+	if l.lender == nil {
+		return true
 	}
-	return l.out == nil || l.out.Detach()
+	sent := l.lender.Recall()
+	l.out.Advance(max(sent, 0))
+	return sent >= 0
 }
 
 // Collect returns the bytes that fill adds to a batch.
-func (g *Group) Collect(fill func(*qp.Output)) []byte {
+func (g *Group) Collect(fill func(*link.Output)) []byte {
 	out := g.work().output(batchSize)
 	defer g.workspace.recycle(out)
 	fill(out)
@@ -177,7 +188,7 @@ func (g *Group) Collect(fill func(*qp.Output)) []byte {
 }
 
 // Linger is HangUp for a connection that was never attached.
-func (g *Group) Linger(l *Conn, last func(*qp.Output)) { g.engine.linger(l, nil, g.Collect(last)) }
+func (g *Group) Linger(l *Conn, last func(*link.Output)) { g.engine.linger(l, nil, g.Collect(last)) }
 
 // linger closes a link in the background, after rest and then last, which is plain text.
 func (e *Engine) linger(l *Conn, rest, last []byte) {
@@ -192,12 +203,4 @@ func (e *Engine) linger(l *Conn, rest, last []byte) {
 		<-delivered
 		e.closing.Add(-1)
 	}()
-}
-
-// awaitRelease reports whether the kernel has let go of every zero-copy send by the deadline.
-func (l *Conn) awaitRelease(deadline pace.Instant) bool {
-	for l.zeroCopy.Reap(l.fd); l.zeroCopy.Busy() && Now() < deadline; l.zeroCopy.Reap(l.fd) {
-		time.Sleep(50 * time.Microsecond)
-	}
-	return !l.zeroCopy.Busy()
 }

@@ -40,7 +40,7 @@ func (e *Engine) NewCQ(config queue.CQConfig, channel *Channel, owner any) (*CQ,
 	if c.queue, err = queue.NewCQ(config, (*cqOwner)(c)); err != nil {
 		return nil, err
 	}
-	g := &Group{engine: e, cqs: map[*CQ]struct{}{c: {}}, qps: map[*QP]struct{}{}, conns: map[int]*Conn{}}
+	g := newGroup(e, c)
 	c.group.Store(g)
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -64,15 +64,17 @@ func (c *CQ) Poll(dst []verbs.WC) int {
 // Progress serves the sockets for a poller that has found the CQ empty.
 func (c *CQ) Progress() {
 	// A stale "empty" would let the program see a later event, such as a disconnect, first.
-	if idle, at := c.progress(); idle && offerCore(at) {
+	if idle, at := c.progress(); idle > 0 && offerCore(at, idle) {
 		c.progress()
 	}
 }
 
-func (c *CQ) progress() (idle bool, at pace.Instant) {
+func (c *CQ) progress() (idle time.Duration, at pace.Instant) {
 	g := c.Lock()
-	g.progress(c)
-	idle, at = g.passes%4 == 0 && g.rules.Idle(g.now) && c.queue.Len() == 0, g.now
+	g.lease.polled(c)
+	if g.in.passes%4 == 0 && c.queue.Len() == 0 {
+		idle, at = g.lease.Idle(g.now), g.now
+	}
 	g.Unlock()
 	return idle, at
 }
@@ -130,7 +132,7 @@ func (c *CQ) sleep(ctx context.Context) error {
 	}
 	wake := c.wake
 	g.armed++
-	g.release()
+	g.lease.giveBack()
 	g.Unlock()
 
 	var err error
@@ -157,8 +159,9 @@ func (c *CQ) Arm(solicitedOnly bool) error {
 	case !c.queue.Armed():
 		g.armed++
 	}
-	if c.queue.Arm(solicitedOnly); g.rules.Arm() {
-		g.release()
+	c.queue.Arm(solicitedOnly)
+	if g.lease.Arm() {
+		g.lease.giveBack()
 	}
 	return nil
 }
@@ -181,7 +184,8 @@ func (c *CQ) Close() {
 	}
 	c.closed = true
 	(*cqOwner)(c).Arrived()
-	if delete(g.cqs, c); len(g.cqs) == 0 {
+	delete(g.cqs, c)
+	if len(g.cqs) == 0 {
 		g.end()
 	}
 	g.Unlock()
@@ -250,13 +254,4 @@ func (c *cqOwner) StartTimer(d time.Duration) {
 			return nil
 		})
 	})
-}
-
-// Restart sets a timer, which it makes with f if there is none.
-func Restart(timer **time.Timer, d time.Duration, f func()) {
-	if *timer == nil {
-		*timer = time.AfterFunc(d, f)
-	} else {
-		(*timer).Reset(d)
-	}
 }

@@ -1,5 +1,5 @@
 // Package progress decides who does a device's I/O and when, and does it: it answers the doorbells,
-// moves each QP's bytes over its tcpbind.Link, and wakes those who wait for completions.
+// moves each QP's bytes between a link.Protocol and a link.Link, and wakes those who wait for completions.
 //
 // Completion queues that share a QP form a Group, with those QPs and their connections. A group
 // has one lock, and groups share none on the data path. The lock order is Engine.mu, then one
@@ -40,7 +40,8 @@ type Engine struct {
 // New returns an engine with no CQs.
 func New(c Config) *Engine {
 	e := &Engine{config: c, log: c.Log, groups: map[*Group]struct{}{}}
-	if e.workspaces.Store(plainWorkspaces); c.Uring {
+	e.workspaces.Store(plainWorkspaces)
+	if c.Uring {
 		e.workspaces.Store(uringWorkspaces)
 	}
 	return e
@@ -62,7 +63,7 @@ func (e *Engine) Drain(done func(*Conn) bool) bool {
 	all := true
 	for g := range e.groups {
 		g.Lock()
-		g.release()
+		g.lease.giveBack()
 		for _, l := range g.conns {
 			all = all && done(l)
 		}

@@ -1,60 +1,39 @@
 package progress
 
 import (
+	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
-	"github.com/tcpverbs/tcpverbs/qp"
-	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/link/sockio"
 )
 
 // Group is the CQs that share QPs, with those QPs and their connections. It has one lock, which
-// its methods need unless they take it.
+// its methods, and those of its parts, need unless they take it. Nothing sleeps under that lock.
 type Group struct {
 	engine *Engine
 	mu     sync.Mutex
 
-	cqs   map[*CQ]struct{}
-	qps   map[*QP]struct{}
-	conns map[int]*Conn // by descriptor
-	armed int           // CQs, and goroutines asleep in CQ.Wait
+	cqs    map[*CQ]struct{}
+	qps    map[*QP]struct{}
+	conns  map[int]*Conn  // by descriptor
+	poller *sockio.Poller // of those, while there is a QP
+	armed  int            // CQs, and goroutines asleep in CQ.Wait
 
-	// These exist while there is a QP.
-	poller *tcpbind.Poller
-	worker *worker
-
-	rules         pace.Rules
 	now           pace.Instant // as of the latest reading under the lock
 	untimed       int          // the I/O since then: its bytes, and callCost for each call
-	ticking       bool         // the worker has this group on its list
 	workspace     *workspace   // borrowed until unlock
 	lastWorkspace int
 
-	spinning bool    // a caller or the worker is; see busypoll.go
-	hot      *Conn   // the last socket to bring input
-	streak   int     // its reads in a row
-	polled   *Conn   // the socket that is not in the poller
-	recent   []*Conn // links in shared memory that have brought input
-	hand     int     // the last of them that was offered to another
-	crowded  int     // passes left in which to ask the poller each time
-	passes   uint
-	backlog  bool                  // the last pass left input unread
-	blocked  int                   // sockets that wait for room
-	due      [qp.Frames + 1]duties // links with output, by urgency
-	stalled  []*Conn
-	deferred []*QP // their posts ring no doorbell, and wait for the next flush
-
-	inUse   bool               // it is in Engine.inUse, or has ended
-	holders map[*Conn]struct{} // links that may wait for room, or have a zero-copy send out
-
-	watched  map[*QP]struct{} // those that may have work outstanding
-	watchdog *time.Timer
-	checkDue pace.Instant
-
-	grown   map[*Conn]struct{} // links in shared memory with pages to give back
-	trimmer *time.Timer
+	// Each part has a file.
+	lease    lease
+	out      sender
+	in       receiver
+	spin     spinner
+	timers   timers
+	watchdog watchdog
+	memory   memory
 
 	// What Unlock has still to do, besides seeing whether the workspace must go back.
 	unfinished bool
@@ -64,10 +43,11 @@ type Group struct {
 	signals    []*Channel
 }
 
-// duties is a stack of links, through their Conn.below.
-type duties struct {
-	top   *Conn
-	since pace.Instant
+func newGroup(e *Engine, c *CQ) *Group {
+	g := &Group{engine: e, cqs: map[*CQ]struct{}{c: {}}, qps: map[*QP]struct{}{}, conns: map[int]*Conn{}}
+	g.lease.g, g.out.g, g.in.g, g.spin.g, g.watchdog.g, g.memory.g = g, g, g, g, g, g
+	g.timers = timers{g: g, next: never, backstopAt: never}
+	return g
 }
 
 // member is a CQ or a QP: its group changes when groups merge.
@@ -76,7 +56,7 @@ type member struct{ group atomic.Pointer[Group] }
 // Lock locks the member's group, and returns it.
 func (m *member) Lock() *Group {
 	if g := m.group.Load(); g.mu.TryLock() {
-		if g.inUse && m.group.Load() == g {
+		if g.memory.inUse && m.group.Load() == g {
 			return g
 		}
 		g.mu.Unlock()
@@ -90,19 +70,21 @@ func (m *member) Group() *Group { return m.group.Load() }
 func (m *member) lockSlowly() *Group {
 	for {
 		g := m.group.Load()
-		if g.Lock(); m.group.Load() == g {
+		g.Lock()
+		if m.group.Load() == g {
 			return g
 		}
 		g.Unlock()
 	}
 }
 
-// LockAsleep is lock for goroutines and timers. There may be thousands, and if
+// LockAsleep is Lock for goroutines and timers. There may be thousands, and if
 // they spun they would keep the holder from its core.
 func (m *member) LockAsleep() *Group {
 	for {
 		g := m.group.Load()
-		if g.LockAsleep(); m.group.Load() == g {
+		g.LockAsleep()
+		if m.group.Load() == g {
 			return g
 		}
 		g.Unlock()
@@ -116,7 +98,8 @@ func (g *Group) Lock() {
 		return
 	}
 	for until := Now() + 2*pace.T; Now() < until; { // on a busy machine, one yield can outlast that
-		if yield(); g.tryLock() {
+		yield()
+		if g.tryLock() {
 			return
 		}
 	}
@@ -126,7 +109,7 @@ func (g *Group) Lock() {
 func (g *Group) tryLock() bool {
 	got := g.mu.TryLock()
 	if got {
-		g.locked()
+		g.memory.enter()
 	}
 	return got
 }
@@ -134,7 +117,7 @@ func (g *Group) tryLock() bool {
 // LockAsleep is Lock with no spinning.
 func (g *Group) LockAsleep() {
 	g.mu.Lock()
-	g.locked()
+	g.memory.enter()
 }
 
 // Unlock finishes what callbacks have left, and signals events once the woken
@@ -162,6 +145,16 @@ func (g *Group) unlockSlowly() {
 	}
 }
 
+// UnlockAndWait is Unlock that then waits until the links which have ended have left registered memory alone.
+func (g *Group) UnlockAndWait() {
+	g.Finish()
+	closing := slices.Clone(g.memory.closing)
+	g.Unlock()
+	for _, c := range closing {
+		<-c.done
+	}
+}
+
 // Finish deals with the CQs that have overrun and the QPs that have ended.
 func (g *Group) Finish() {
 	for len(g.overrun)+len(g.ended) > 0 {
@@ -173,6 +166,9 @@ func (g *Group) Finish() {
 		for _, q := range ended {
 			q.owner.Ended(g)
 		}
+	}
+	if len(g.memory.closing) > 0 {
+		return
 	}
 	for _, c := range g.withheld {
 		c.queue.Release()
@@ -189,7 +185,7 @@ func (g *Group) Clock() pace.Instant {
 // A send or receive takes about as long as copying callCost bytes.
 const callCost = 8 << 10
 
-// roughClock is clock, except that the last reading will do after a few small sends
+// roughClock is Clock, except that the last reading will do after a few small sends
 // and receives. A reading would add most of a hundredth to a message's latency.
 func (g *Group) roughClock() pace.Instant {
 	if g.untimed >= 8*callCost {

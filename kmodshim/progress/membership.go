@@ -6,23 +6,24 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
+	"github.com/tcpverbs/tcpverbs/link"
+	"github.com/tcpverbs/tcpverbs/link/sockio"
 	"github.com/tcpverbs/tcpverbs/qp"
-	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
 // QP is a queue pair, as its group drives it.
 type QP struct {
 	member
 	Machine *qp.QP
-	Conn    *Conn // of an RC or UC queue pair, while it has one
+	Conn    *Conn // while all its requests go by one link, and Posted need not hear of each
 	Closed  bool  // it takes no more posts
 
 	ZeroCopySends uint64
 
 	owner          Owner
 	sendCQ, recvCQ *CQ
-	deferred       bool // it is in Group.deferred
-	watched        bool // it is in Group.watched
+	deferred       bool // it is in sender.deferred
+	watched        bool // it is in watchdog.watched
 }
 
 // Owner finds a QP its connections, and judges its peers. It is called under the group's lock.
@@ -30,7 +31,7 @@ type Owner interface {
 	fmt.Stringer
 	// Posted says that the QP has new requests, which may need a connection.
 	Posted(g *Group)
-	// Ended says that the QP is in ERR. Its connections must let go of its memory.
+	// Ended says that the QP is in ERR. Its connections must end.
 	Ended(g *Group)
 	// Check follows Group.Watch, until it returns false. Late is how long this process was itself held up.
 	Check(g *Group, now pace.Instant, late time.Duration) bool
@@ -65,10 +66,10 @@ func (q *QP) End() {
 // join adds a QP, and gives the group a poller and a worker if it has none.
 func (g *Group) join(q *QP) (err error) {
 	if g.poller == nil {
-		if g.poller, err = tcpbind.NewPoller(); err != nil {
+		if g.poller, err = sockio.NewPoller(); err != nil {
 			return err
 		}
-		if g.worker, err = assignWorker(g); err != nil {
+		if g.lease.worker, err = assignWorker(g); err != nil {
 			g.poller.Close()
 			g.poller = nil
 			return err
@@ -81,20 +82,21 @@ func (g *Group) join(q *QP) (err error) {
 
 // Leave removes a QP that has no connections left.
 func (g *Group) Leave(q *QP) {
-	delete(g.watched, q)
-	if delete(g.qps, q); len(g.qps) == 0 {
+	delete(g.watchdog.watched, q)
+	delete(g.qps, q)
+	if len(g.qps) == 0 {
 		g.retire()
 	}
 }
 
 // retire gives up the poller and the worker.
 func (g *Group) retire() {
-	g.stopSpinning()
+	g.spin.stop()
 	if g.poller != nil {
-		g.worker.drop(g)
+		g.lease.worker.drop(g)
 		g.poller.Close()
 	}
-	g.poller, g.worker, g.ticking, g.rules, g.due = nil, nil, false, pace.Rules{}, [len(g.due)]duties{}
+	g.poller, g.lease, g.out.due = nil, lease{g: g}, [len(g.out.due)]duties{}
 }
 
 // merge makes one group of two CQs' groups, and returns it locked. The caller
@@ -105,15 +107,26 @@ func merge(a, b *CQ) *Group {
 	if other == g {
 		return g
 	}
-	if other.Lock(); len(other.qps) > len(g.qps) {
+	other.Lock()
+	if len(other.qps) > len(g.qps) {
 		g, other = other, g
 	}
 	defer other.Unlock()
 	for _, each := range []*Group{g, other} {
-		each.release()
-		each.stopSpinning()
+		each.lease.giveBack()
+		each.spin.stop()
 		each.Finish()
 	}
+	g.adoptMembers(other)
+	g.adoptLinks(other)
+	other.retire()
+	other.cqs, other.qps, other.conns, other.withheld, other.watchdog.watched = nil, nil, nil, nil, nil
+	other.in.stalled, other.spin, other.memory.closing = nil, spinner{g: other}, nil
+	other.end()
+	return g
+}
+
+func (g *Group) adoptMembers(other *Group) {
 	for c := range other.cqs {
 		c.group.Store(g)
 		g.cqs[c] = struct{}{}
@@ -122,13 +135,29 @@ func merge(a, b *CQ) *Group {
 		q.group.Store(g)
 		g.qps[q] = struct{}{}
 	}
-	for q := range other.watched {
-		g.enrol(q)
+	for _, c := range other.memory.closing {
+		c.group.Store(g)
+		g.memory.closing = append(g.memory.closing, c)
+	}
+	for q := range other.watchdog.watched {
+		g.watchdog.add(q)
+	}
+	for len(other.timers.heap) > 0 {
+		t := other.timers.heap[0]
+		other.StopTimer(t)
+		g.SetTimer(t, t.at)
+	}
+	g.armed, g.withheld = g.armed+other.armed, append(g.withheld, other.withheld...)
+}
+
+func (g *Group) adoptLinks(other *Group) {
+	for l := range other.memory.holders {
+		g.memory.hold(l)
 	}
 	for _, l := range other.conns {
 		other.poller.Remove(l.fd)
-		if l.watchingRoom && l.Local == nil {
-			g.blocked++
+		if l.watchingRoom && l.peeker == nil {
+			g.out.blocked++
 		}
 		g.conns[l.fd], l.listed, l.recent = l, [len(l.listed)]bool{}, false
 		if err := g.poller.Add(l.fd, l.interest()); err != nil {
@@ -136,29 +165,16 @@ func merge(a, b *CQ) *Group {
 		}
 		g.Note(l)
 	}
-	for l := range other.holders {
-		g.hold(l)
+	g.in.stalled = append(g.in.stalled, other.in.stalled...)
+	g.Flush(link.LazyAck)
+	if len(g.in.stalled) > 0 {
+		g.lease.wantTick()
 	}
-	for l := range other.grown {
-		if !l.closed {
-			g.grew(l)
-		}
-	}
-	g.armed += other.armed
-	g.stalled = append(g.stalled, other.stalled...)
-	if g.Flush(qp.LazyAck); len(g.stalled) > 0 {
-		g.wantTick()
-	}
-	other.retire()
-	other.cqs, other.qps, other.conns, other.watched, other.stalled, other.hot = nil, nil, nil, nil, nil, nil
-	other.recent, other.grown = nil, nil
-	other.end()
-	return g
 }
 
 // end forgets a group that has no CQ left. The caller holds Engine.mu.
 func (g *Group) end() {
-	g.holders = nil
+	g.memory.holders = nil
 	delete(g.engine.groups, g)
 	g.engine.inUse.set(g, false)
 }

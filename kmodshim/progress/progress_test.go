@@ -13,9 +13,12 @@ import (
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/link"
+	"github.com/tcpverbs/tcpverbs/link/sockio"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
+	"github.com/tcpverbs/tcpverbs/qp/stream"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -27,7 +30,7 @@ const (
 
 // choppy is a second kind of link, which often moves fewer bytes than it could.
 type choppy struct {
-	tcpbind.Socket
+	*tcpbind.Link
 	random *rand.Rand
 }
 
@@ -38,8 +41,8 @@ func (c choppy) some(p []byte) []byte {
 	return p[:1+c.random.IntN(len(p))]
 }
 
-func (c choppy) Send(p []byte) (int, unix.Errno)    { return c.Socket.Send(c.some(p)) }
-func (c choppy) Receive(p []byte) (int, unix.Errno) { return c.Socket.Receive(c.some(p)) }
+func (c choppy) Send(p []byte) (int, unix.Errno)    { return sockio.Send(c.FD(), c.some(p)) }
+func (c choppy) Receive(p []byte) (int, unix.Errno) { return sockio.Receive(c.FD(), c.some(p)) }
 
 func (c choppy) Gather(parts [][]byte, _ bool) (int, unix.Errno) { return c.Send(parts[0]) }
 func (c choppy) Scatter(parts [][]byte) (int, unix.Errno)        { return c.Receive(parts[0]) }
@@ -49,6 +52,7 @@ type end struct {
 	progress.QP
 	t      *testing.T
 	cq     *progress.CQ
+	stream *stream.Connected
 	conn   progress.Conn
 	memory []byte
 	region verbs.SGE
@@ -63,15 +67,15 @@ func (e *end) Check(*progress.Group, time.Duration, time.Duration) bool { return
 // strict fails the test on anything that its QP reports.
 type strict struct{ t *testing.T }
 
-func (s strict) Raise(e verbs.EventType)    { s.t.Errorf("event %v", e) }
-func (s strict) Failed(err error)           { s.t.Error(err) }
-func (s strict) Now() time.Duration         { return progress.Now() }
-func (s strict) Warn(why error)             { s.t.Error(why) }
-func (s strict) Ended()                     { s.t.Error("the QP ended") }
-func (s strict) StartTimer(time.Duration)   { s.t.Error("a request was refused") }
-func (s strict) Route(*verbs.Dest) *qp.Path { return nil }
+func (s strict) Raise(e verbs.EventType) { s.t.Errorf("event %v", e) }
+func (s strict) Failed(err error)        { s.t.Error(err) }
+func (s strict) Now() time.Duration      { return progress.Now() }
+func (s strict) Warn(why error)          { s.t.Error(why) }
+func (s strict) Ended()                  { s.t.Error("the QP ended") }
+func (s strict) SetTimer(time.Duration)  { s.t.Error("a request was refused") }
+func (s strict) Background(_, _ func())  { s.t.Error("a request blocked") }
 
-func newEnd(t *testing.T, link tcpbind.Link) *end {
+func newEnd(t *testing.T, carrier link.Link) *end {
 	e := &end{t: t, memory: make([]byte, depth*slot), broken: make(chan error, 2)}
 	domain, span := new(mem.Table).NewDomain(nil), mem.RangeOf(e.memory)
 	region, err := domain.Register(span, verbs.AccessRemote)
@@ -86,6 +90,7 @@ func newEnd(t *testing.T, link tcpbind.Link) *end {
 		Cap: verbs.QPCap{MaxSendWR: depth, MaxRecvWR: depth},
 	}, strict{t})
 	require.NoError(t, err)
+	e.stream = stream.NewConnected(e.Machine)
 	for _, state := range []verbs.QPState{verbs.StateInit, verbs.StateRTR, verbs.StateRTS} {
 		next, err := e.Machine.Check(verbs.QPAttr{
 			State: state, Port: 1, Access: verbs.AccessRemote, PathMTU: verbs.MTU1024, MaxRdAtomic: framing.MaxReads,
@@ -95,7 +100,7 @@ func newEnd(t *testing.T, link tcpbind.Link) *end {
 		e.Machine.Apply(next)
 	}
 	require.NoError(t, engine.Add(&e.QP, e, e.cq, e.cq))
-	e.conn = progress.Conn{Link: link, QP: &e.QP, Stream: e.Machine, Broken: func(why error) { e.broken <- why }}
+	e.conn = progress.Conn{Link: carrier, QP: &e.QP, Protocol: e.stream, Broken: func(why error) { e.broken <- why }}
 	g := e.Lock()
 	defer g.Unlock()
 	e.Conn = &e.conn
@@ -113,10 +118,10 @@ func newEnd(t *testing.T, link tcpbind.Link) *end {
 func connect(t *testing.T, seed uint64) (a, b *end) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	require.NoError(t, err)
-	link := func(i int) tcpbind.Link {
-		return choppy{tcpbind.Socket(fds[i]), rand.New(rand.NewPCG(seed, uint64(i)))}
+	side := func(i int) link.Link {
+		return choppy{tcpbind.NewLink(fds[i]), rand.New(rand.NewPCG(seed, uint64(i)))}
 	}
-	return newEnd(t, link(0)), newEnd(t, link(1))
+	return newEnd(t, side(0)), newEnd(t, side(1))
 }
 
 func (e *end) list(i, size int) []verbs.SGE {
@@ -202,7 +207,8 @@ func TestDeferredPostsLeaveWhenThePollerDoes(t *testing.T) {
 		burst()
 		g := a.Lock()
 		deferred, _ := a.Machine.Fresh()
-		if g.Unlock(); deferred > 0 {
+		g.Unlock()
+		if deferred > 0 {
 			drain(b) // with no call on a
 			return
 		}
@@ -220,11 +226,11 @@ func TestDeferredPostsLeaveWhenThePollerDoes(t *testing.T) {
 func TestOwnerHearsOnceThatItsLinkHasEnded(t *testing.T) {
 	a, b := connect(t, 0)
 	g := b.Lock()
-	g.HangUp(b.Conn, b.Machine.Farewell)
+	g.HangUp(b.Conn, b.stream.Farewell)
 	g.Unlock()
 	select {
 	case why := <-a.broken:
-		require.ErrorIs(t, why, qp.ErrGoodbye)
+		require.ErrorIs(t, why, stream.ErrGoodbye)
 	case <-time.After(patience):
 		t.Fatal("the goodbye did not arrive")
 	}

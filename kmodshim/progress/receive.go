@@ -1,15 +1,14 @@
 package progress
 
 import (
-	"errors"
 	"io"
 	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tcpverbs/tcpverbs/qp"
-	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/link"
+	"github.com/tcpverbs/tcpverbs/link/sockio"
 )
 
 const (
@@ -24,12 +23,16 @@ const (
 	maxStall = 20 * time.Millisecond
 )
 
-var (
-	errUnmapped   = errors.New("registered memory was unmapped or protected while it was being sent")
-	errHeldMemory = errors.New("the kernel held on to memory that is being deregistered")
-)
+// receiver moves a group's input.
+type receiver struct {
+	g       *Group
+	passes  uint
+	crowded int     // passes left in which to ask the poller each time
+	backlog bool    // the last pass left input unread
+	stalled []*Conn // links with a stash
+}
 
-// read is a receive that a batch has queued.
+// read is one of several that are made together.
 type read struct {
 	link            *Conn
 	direct, size, n int
@@ -37,31 +40,45 @@ type read struct {
 	full            bool
 }
 
-// pass reads what has arrived, and lists the output that is due. It stops early
+// Sync reads what has arrived, and sends all that waits.
+func (g *Group) Sync() {
+	g.Clock()
+	if g.poller != nil {
+		g.in.pass(nil, true)
+	}
+	g.Flush(link.LazyAck)
+}
+
+// pass runs the timers, reads what has arrived, and lists the output that is due. It stops early
 // once c, if not nil, has a completion: reading ahead of a program only finds it
 // out of receives. It reports whether there was anything to do.
-func (g *Group) pass(c *CQ, askPoller bool) (worked bool) {
-	if len(g.stalled) > 0 {
-		worked = g.unstall()
+func (r *receiver) pass(c *CQ, askPoller bool) (worked bool) {
+	g, spin := r.g, &r.g.spin
+	if g.now >= g.timers.next {
+		worked = g.timers.run()
 	}
-	if g.polled != g.hot || g.blocked > 0 || len(g.stalled) > 0 || g.polled != nil && (g.streak < busyPollAfter || g.polled.zeroCopy.Busy()) {
-		g.reviewBusyPoll()
+	if len(r.stalled) > 0 {
+		worked = r.unstall() || worked
 	}
-	g.passes++
-	if len(g.recent) > 0 {
-		worked = g.scan(c) || worked
-		if g.spinning && !askPoller && g.blocked+g.crowded == 0 && (len(g.recent) == len(g.conns) || g.hot == nil && g.passes%askEvery != 0) {
+	if spin.polled != spin.hot || g.out.blocked > 0 || len(r.stalled) > 0 || spin.polled != nil && (spin.streak < busyPollAfter || spin.polled.pinned) {
+		spin.review()
+	}
+	r.passes++
+	guess := !askPoller && g.out.blocked+r.crowded == 0
+	if len(spin.recent) > 0 {
+		worked = spin.scan(c) || worked
+		if guess && spin.on && (len(spin.recent) == len(g.conns) || spin.hot == nil && r.passes%askEvery != 0) {
 			return worked
 		}
 	}
-	if l := g.hot; l != nil && !askPoller && g.blocked+g.crowded == 0 && (g.passes%askEvery != 0 || len(g.conns) == 1) && !l.zeroCopy.Busy() {
-		return g.read(c, l) || worked // the last busy socket is tried unasked
+	if l := spin.hot; guess && l != nil && (r.passes%askEvery != 0 || len(g.conns) == 1) && !l.pinned {
+		return r.read(c, l) || worked // the last busy socket is tried unasked
 	}
 	k := g.work()
-	ready, heard := g.ask(k)
-	worked = g.readRounds(c, ready) || heard || worked
+	ready, heard := r.ask(k)
+	worked = r.readRounds(c, ready) || heard || worked
 	for _, l := range k.rung {
-		g.listen(l)
+		spin.listen(l)
 	}
 	clear(k.rung)
 	k.rung = k.rung[:0]
@@ -69,234 +86,238 @@ func (g *Group) pass(c *CQ, askPoller bool) (worked bool) {
 }
 
 // read reads one link, by a plain call unless large payloads are arriving. It reports whether any bytes came.
-func (g *Group) read(c *CQ, l *Conn) bool {
-	k := g.work()
-	if l.QP.Machine.Bulk() || l.stash != nil {
+func (r *receiver) read(c *CQ, l *Conn) bool {
+	k := r.g.work()
+	if l.stash != nil || l.placer != nil && l.placer.Bulk() {
 		k.ready = append(k.ready[:0], l)
-		return g.readRounds(c, k.ready)
+		return r.readRounds(c, k.ready)
 	}
 	var n int
 	var errno unix.Errno
 	buffer := k.first[:]
-	if s, ok := l.Link.(tcpbind.Socket); ok {
-		n, errno = s.Receive(buffer)
+	if l.receiver == nil {
+		n, errno = sockio.Receive(l.fd, buffer)
 	} else {
-		n, errno = l.Link.Receive(buffer)
+		n, errno = l.receiver.Receive(buffer)
 	}
-	if g.backlog = n == len(buffer); n > 0 {
-		g.arrived(l, 0, buffer[:n])
+	r.backlog = n == len(buffer)
+	if n > 0 {
+		r.arrived(l, 0, buffer[:n])
 	} else if errno != unix.EAGAIN {
-		g.received(l, errno, 0, nil)
+		r.received(l, errno, 0, nil)
 	}
 	return n > 0
 }
 
 // ask returns the links that the poller finds readable, and whether it had anything to say.
-func (g *Group) ask(k *workspace) (ready []*Conn, heard bool) {
+func (r *receiver) ask(k *workspace) (ready []*Conn, heard bool) {
+	g := r.g
 	if len(g.conns) == 0 {
 		return nil, false
 	}
-	ready, g.crowded = k.ready[:0], max(0, g.crowded-1)
+	ready, r.crowded = k.ready[:0], max(0, r.crowded-1)
 	for _, event := range g.poller.Ready(k.events[:]) {
 		if l := g.conns[event.FD()]; l != nil {
 			heard = true
-			ready = g.sort(l, &event, ready)
+			if r.hear(l, &event) {
+				ready = append(ready, l)
+			}
 		}
 	}
-	if g.polled != nil {
-		ready = append(ready, g.polled)
+	if g.spin.polled != nil {
+		ready = append(ready, g.spin.polled)
 	}
 	k.ready = ready
 	return ready, heard
 }
 
+// hear acts on the poller's word about l, and reports whether l may have input.
+func (r *receiver) hear(l *Conn, event *sockio.Event) bool {
+	g, input := r.g, event.Has(sockio.Readable|sockio.Trouble)
+	if l.peeker != nil {
+		if input {
+			l.peeker.Answer()
+		}
+		if l.blocked && l.peeker.Room() {
+			g.out.unblock(l)
+		}
+		g.workspace.rung = append(g.workspace.rung, l)
+		return true
+	}
+	if event.Has(sockio.Trouble) {
+		g.memory.reap(l)
+	}
+	if event.Has(sockio.Writable) {
+		g.out.unblock(l)
+	}
+	if input && g.spin.hot != nil && g.spin.hot != l {
+		r.crowded = crowdedFor
+	}
+	return input
+}
+
 // readRounds reads the links, and again those that filled their reads. It reports whether any bytes came.
-func (g *Group) readRounds(c *CQ, ready []*Conn) (worked bool) {
-	k := g.work()
+func (r *receiver) readRounds(c *CQ, ready []*Conn) (worked bool) {
+	k := r.g.work()
 	for round := 0; len(ready) > 0 && round < maxRounds && (round == 0 || c == nil || c.queue.Len() == 0); round++ {
 		again := ready[:0]
-		for start := 0; start < len(ready); start += tcpbind.BatchSize {
-			links := ready[start:min(len(ready), start+tcpbind.BatchSize)]
-			worked = g.readLinks(links) > 0 || worked
+		for start := 0; start < len(ready); start += sockio.BatchSize {
+			links := ready[start:min(len(ready), start+sockio.BatchSize)]
+			worked = r.readLinks(links) > 0 || worked
 			for i := range links {
-				if r := &k.reads[i]; r.full {
-					again = append(again, r.link)
+				if k.reads[i].full {
+					again = append(again, k.reads[i].link)
 				}
 			}
 		}
 		ready = again
 	}
-	g.backlog = len(ready) > 0
+	r.backlog = len(ready) > 0
 	return worked
 }
 
-// sort acts on the poller's word about l, and adds l to ready if it has input.
-func (g *Group) sort(l *Conn, event *tcpbind.Event, ready []*Conn) []*Conn {
-	if l.Local != nil {
-		if event.Has(tcpbind.Readable | tcpbind.Trouble) {
-			l.Local.Answer()
-		}
-		if l.blocked && l.Local.Room() {
-			l.blocked = false
-			g.list(l, qp.Frames)
-		}
-		g.workspace.rung = append(g.workspace.rung, l)
-		return append(ready, l)
-	}
-	if l.zeroCopy.Busy() && event.Has(tcpbind.Trouble) {
-		g.reap(l)
-	}
-	if event.Has(tcpbind.Writable) {
-		l.blocked = false
-		g.list(l, qp.Frames)
-	}
-	if !event.Has(tcpbind.Readable | tcpbind.Trouble) {
-		return ready
-	}
-	if g.hot != nil && g.hot != l {
-		g.crowded = crowdedFor
-	}
-	return append(ready, l)
-}
-
 // readLinks reads each of a few links once, and returns how many bytes came.
-func (g *Group) readLinks(links []*Conn) (total int) {
-	k := g.work()
+func (r *receiver) readLinks(links []*Conn) (total int) {
+	k := r.g.work()
+	reads := k.reads[:len(links)]
 	for i, l := range links {
-		r := &k.reads[i]
-		if *r = (read{}); !l.closed && l.stash == nil {
-			r.link = l
-			k.batch.Receive(l.Link, k.plan(r, k.buffer(i)))
+		one := &reads[i]
+		*one = read{}
+		if l.closed || l.stash != nil {
+			continue
+		}
+		one.link = l
+		if parts := k.plan(one, k.buffer(i)); l.receiver == nil {
+			k.batch.Receive(l.fd, parts)
+		} else {
+			one.n, one.errno = l.receiver.Scatter(parts)
 		}
 	}
-	g.run()
-	for i, op := 0, 0; i < len(links); i++ {
-		if r := &k.reads[i]; r.link != nil {
-			r.n, r.errno = k.batch.Result(op)
+	r.g.run()
+	for i, op := 0, 0; i < len(reads); i++ {
+		if one := &reads[i]; one.link != nil && one.link.receiver == nil {
+			one.n, one.errno = k.batch.Result(op)
 			op++
 		}
 	}
-	for i := range links {
-		if r := &k.reads[i]; r.link != nil && !r.link.closed {
-			placed := min(r.n, r.direct)
-			total, r.full = total+r.n, r.n == r.size
-			g.received(r.link, r.errno, placed, k.buffer(i)[:r.n-placed])
+	for i := range reads {
+		if one := &reads[i]; one.link != nil && !one.link.closed {
+			placed := min(one.n, one.direct)
+			total, one.full = total+one.n, one.n == one.size
+			r.received(one.link, one.errno, placed, k.buffer(i)[:one.n-placed])
 		}
 	}
 	return total
 }
 
-// received acts on the outcome of a read.
-func (g *Group) received(l *Conn, errno unix.Errno, placed int, p []byte) {
-	switch {
-	case placed+len(p) > 0:
-		g.arrived(l, placed, p)
-	case errno == unix.EAGAIN, errno == unix.EINTR:
-	case errno == unix.EFAULT && l.QP.Machine.Faulted(): // the bytes are still in the socket
-	case errno != 0:
-		g.Break(l, errno)
-	default:
-		g.Break(l, io.EOF)
-	}
-}
-
 // plan returns where a read goes: straight into a region, or into buffer.
 func (k *workspace) plan(r *read, buffer []byte) [][]byte {
-	parts, bulk := k.parts[:0], false
-	if r.link.TLS == nil {
-		parts, bulk = r.link.Stream.Target(parts)
+	parts, little := k.parts[:0], false
+	if r.link.placer != nil {
+		parts, little = r.link.placer.Target(parts)
 	}
 	for _, p := range parts {
 		r.direct += len(p)
 	}
-	if bulk {
+	if little {
 		buffer = buffer[:spillSize]
 	}
 	r.size, k.parts = r.direct+len(buffer), append(parts, buffer)
 	return k.parts
 }
 
-// arrived hands a read to l's stream: placed bytes are already where they belong.
-func (g *Group) arrived(l *Conn, placed int, p []byte) {
-	machine := l.QP.Machine
-	before := machine.Delivered()
-	g.heardFrom(l)
+// received acts on the outcome of a read.
+func (r *receiver) received(l *Conn, errno unix.Errno, placed int, p []byte) {
+	switch {
+	case placed+len(p) > 0:
+		r.arrived(l, placed, p)
+	case errno == unix.EAGAIN, errno == unix.EINTR:
+	case errno == unix.EFAULT && l.QP.Machine.Faulted(): // the bytes are still in the socket
+	case errno != 0:
+		r.g.Break(l, errno)
+	default:
+		r.g.Break(l, io.EOF)
+	}
+}
+
+// arrived hands a read to l's protocol: placed bytes are already where they belong.
+func (r *receiver) arrived(l *Conn, placed int, p []byte) {
+	g, responder := r.g, &l.QP.Machine.Responder
+	before := responder.Count()
+	g.spin.heardFrom(l)
 	if placed > 0 {
-		l.Stream.Placed(placed)
+		l.placer.Placed(placed)
 	}
 	if l.TLS != nil {
 		l.TLS.Feed(p)
-		g.open(l)
-	} else if l.stash != nil {
-		g.consume(l, p)
-	} else if n, err := l.Stream.Receive(p); n < len(p) || err != nil {
-		g.leftOver(l, p[n:], err)
+		r.open(l)
+	} else {
+		r.consume(l, p)
 	}
 	g.untimed += callCost + placed + len(p)
-	g.rules.Worked(g.roughClock(), machine.Delivered() != before)
+	g.lease.Worked(g.roughClock(), responder.Count() != before)
 	if !l.blocked && !l.closed {
-		g.list(l, l.Stream.Urgency())
+		g.out.list(l, l.Protocol.Urgency())
 	}
 }
 
 // open decrypts all that l's TLS stream has been fed.
-func (g *Group) open(l *Conn) {
-	k := g.work()
+func (r *receiver) open(l *Conn) {
+	k := r.g.work()
 	if k.plain == nil {
 		k.plain = make([]byte, readSize)
 	}
 	for !l.closed {
 		n, err := l.TLS.Open(k.plain)
 		if err != nil {
-			g.Break(l, err)
+			r.g.Break(l, err)
 		}
 		if n == 0 {
 			return
 		}
-		g.consume(l, k.plain[:n])
+		r.consume(l, k.plain[:n])
 	}
 }
 
-func (g *Group) consume(l *Conn, p []byte) {
+func (r *receiver) consume(l *Conn, p []byte) {
 	if l.stash != nil {
 		l.stash = append(l.stash, p...)
-		return
-	}
-	if n, err := l.Stream.Receive(p); n < len(p) || err != nil {
-		g.leftOver(l, p[n:], err)
+	} else if n, err := l.Protocol.Receive(p); err != nil {
+		r.g.Break(l, err)
+	} else if n < len(p) {
+		r.stall(l, p[n:])
 	}
 }
 
-// leftOver deals with input that l's stream has not taken.
-func (g *Group) leftOver(l *Conn, p []byte, err error) {
-	if err != nil {
-		g.Break(l, err)
-		return
-	}
-	l.stash, l.stashAt = slices.Clone(p), g.Clock()
-	g.watch(l)
-	g.stalled = append(g.stalled, l)
-	g.wantTick()
+// stall keeps input that l's protocol has not taken, and reads no more meanwhile.
+func (r *receiver) stall(l *Conn, p []byte) {
+	l.stash, l.stashAt = slices.Clone(p), r.g.Clock()
+	r.g.rewatch(l)
+	r.stalled = append(r.stalled, l)
+	r.g.lease.wantTick()
 }
 
 // unstall offers stashed input again, and reports whether any was taken.
-func (g *Group) unstall() (worked bool) {
-	g.stalled = slices.DeleteFunc(g.stalled, func(l *Conn) bool {
+func (r *receiver) unstall() (worked bool) {
+	g := r.g
+	r.stalled = slices.DeleteFunc(r.stalled, func(l *Conn) bool {
 		if l.closed {
 			return true
 		}
 		if g.now-l.stashAt > maxStall {
-			l.QP.Machine.StopWaiting()
+			l.QP.Machine.Responder.StopWaiting()
 		}
-		n, err := l.Stream.Receive(l.stash)
+		n, err := l.Protocol.Receive(l.stash)
+		l.stash = l.stash[n:]
 		if n > 0 {
 			worked, l.stashAt = true, g.now
+			g.Note(l)
 		}
-		if l.stash = l.stash[n:]; err != nil {
+		if err != nil {
 			g.Break(l, err)
 		} else if len(l.stash) == 0 {
 			l.stash = nil
-			g.watch(l)
+			g.rewatch(l)
 		}
 		return l.stash == nil
 	})

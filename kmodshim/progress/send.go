@@ -1,11 +1,15 @@
 package progress
 
 import (
+	"errors"
+	"time"
+
 	"golang.org/x/sys/unix"
 
-	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
+	"github.com/tcpverbs/tcpverbs/link"
+	"github.com/tcpverbs/tcpverbs/link/sockio"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
-	"github.com/tcpverbs/tcpverbs/tcpbind"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -14,273 +18,319 @@ const (
 	// in the cache, a batch is small if it is sealed, or if more than a few links have plenty to send.
 	batchSize, smallBatchSize, fewLinks = 4 << 20, 256 << 10, 4
 
-	// The peer in shared memory waits between one batch and the next.
-	localBatchSize = 8 << 20
+	// The other end of a link.Lender waits between one batch and the next.
+	lentBatchSize = 8 << 20
 
-	// Below zeroCopyFrom, pinning pages costs more than copying them.
-	zeroCopyFrom = 128 << 10
-	maxLent      = 64
+	// Below pinFrom, pinning pages costs more than copying them.
+	pinFrom = 128 << 10
+	maxHeld = 64
+
+	// A link that cannot say when it has room is tried after waits that double.
+	firstBackoff, lastBackoff = 25 * time.Microsecond, 50 * time.Millisecond
 )
 
-// Note puts l on the list that its output calls for.
+var errUnmapped = errors.New("registered memory was unmapped or protected while it was being sent")
+
+// sender moves a group's output.
+type sender struct {
+	g        *Group
+	due      [link.Frames + 1]duties // links with output, by urgency
+	deferred []*QP                   // their posts ring no doorbell, and wait for the next flush
+	blocked  int                     // descriptors that are watched for room
+}
+
+// duties is a stack of links, through their Conn.below.
+type duties struct {
+	top   *Conn
+	since pace.Instant
+}
+
+func (d *duties) pop(u link.Urgency) *Conn {
+	l := d.top
+	d.top, l.below[u], l.listed[u] = l.below[u], nil, false
+	return l
+}
+
+// Note puts l, which may be nil, on the list that its output calls for.
 func (g *Group) Note(l *Conn) {
-	if l != nil && !l.blocked && !l.closed && !l.listed[qp.Frames] {
-		g.list(l, l.Stream.Urgency())
+	if l != nil && !l.blocked && !l.closed && !l.listed[link.Frames] {
+		g.out.list(l, l.Protocol.Urgency())
 	}
 }
 
-func (g *Group) list(l *Conn, u qp.Urgency) {
-	if u == qp.Nothing || l.listed[u] {
+// Flush sends one batch on each link whose output is at least that urgent.
+func (g *Group) Flush(least link.Urgency) {
+	s := &g.out
+	if len(s.deferred) > 0 {
+		s.takeDeferred()
+	}
+	for u := link.Frames; u >= least; u-- {
+		for d := &s.due[u]; d.top != nil; {
+			if d.top.below[u] == nil || d.top.sender != nil {
+				s.sendAlone(d.pop(u))
+			} else {
+				s.sendTogether(d, u)
+			}
+		}
+	}
+}
+
+// takeDeferred starts on the requests that were posted with no doorbell.
+func (s *sender) takeDeferred() {
+	for i, q := range s.deferred {
+		q.deferred, s.deferred[i] = false, nil
+		q.take(s.g)
+	}
+	s.deferred = s.deferred[:0]
+}
+
+func (s *sender) list(l *Conn, u link.Urgency) {
+	if u == link.Nothing || l.listed[u] {
 		return
 	}
-	d := &g.due[u]
+	d := &s.due[u]
 	if d.top == nil {
-		d.since = g.now
+		d.since = s.g.now
 	}
 	l.listed[u], l.below[u], d.top = true, d.top, l
 }
 
-// owes reports whether some link has output of just that urgency. It forgets
-// those whose acknowledgements have found a ride.
-func (g *Group) owes(u qp.Urgency) bool {
-	for d := &g.due[u]; d.top != nil; d.pop(u) {
-		if l := d.top; !l.closed && !l.blocked && l.Stream.Urgency() >= u {
+// has reports whether some link is listed with just that urgency.
+func (s *sender) has(u link.Urgency) bool { return s.due[u].top != nil }
+
+// owes is has, after forgetting the links whose acknowledgements have found a ride.
+func (s *sender) owes(u link.Urgency) bool {
+	for d := &s.due[u]; d.top != nil; d.pop(u) {
+		if l := d.top; !l.closed && !l.blocked && l.Protocol.Urgency() >= u {
 			return true
 		}
 	}
 	return false
 }
 
-func (d *duties) pop(u qp.Urgency) *Conn {
-	l := d.top
-	d.top, l.below[u], l.listed[u] = l.below[u], nil, false
-	return l
-}
-
-// Flush sends one batch on each link whose output is at least that urgent.
-func (g *Group) Flush(least qp.Urgency) {
-	if len(g.deferred) > 0 {
-		g.takeDeferred()
-	}
-	for u := qp.Frames; u >= least; u-- {
-		for d := &g.due[u]; d.top != nil; {
-			if d.top.below[u] == nil || d.top.Local != nil {
-				g.sendAlone(d.pop(u))
-			} else {
-				g.sendTogether(d, u)
-			}
-		}
-	}
-}
-
 // sendTogether sends a batch on each of a few links of a list, in one call.
-func (g *Group) sendTogether(d *duties, u qp.Urgency) {
-	var sending [tcpbind.BatchSize]*Conn
+func (s *sender) sendTogether(d *duties, u link.Urgency) {
+	var sending [sockio.BatchSize]*Conn
 	n := 0
 	for d.top != nil && n < len(sending) {
-		if l := d.pop(u); !l.blocked && g.prepare(l) {
+		if l := d.pop(u); !l.blocked && s.prepare(l) {
 			sending[n] = l
 			n++
 		}
 	}
-	g.send(sending[:n])
+	s.send(sending[:n])
 }
 
 // sendAlone sends a batch on one link. The usual one is a single piece, which leaves whole.
-func (g *Group) sendAlone(l *Conn) {
-	if l.out != nil || l.TLS != nil || l.closed || l.watchingRoom || g.blocked > 0 {
-		if !l.blocked && g.prepare(l) {
-			g.send([]*Conn{l})
+func (s *sender) sendAlone(l *Conn) {
+	if l.out != nil || l.TLS != nil || l.closed || l.watchingRoom || s.blocked > 0 {
+		if !l.blocked && s.prepare(l) {
+			s.send([]*Conn{l})
 		}
 		return
 	}
-	k := g.work()
+	k := s.g.work()
 	out := k.next()
 	out.SetLimit(batchSize)
-	l.Stream.Fill(out)
-	p := out.Flat()
+	l.Protocol.Fill(out)
 	if out.Borrowed() > 0 || out.Full() {
 		l.out = k.output(batchSize)
-		g.send([]*Conn{l})
-	} else if len(p) > 0 {
-		n, errno := l.send(p)
-		if g.untimed += callCost + n; n == len(p) {
-			out.Clear()
-			l.Stream.Sent()
-			g.rode(l)
-			return
-		}
-		l.out = k.output(batchSize)
-		if errno = g.sent(l, n, errno, false); errno != 0 {
-			g.sendFailed(l, errno)
-		}
+		s.send([]*Conn{l})
+		return
+	} else if len(out.Buf) == 0 {
+		return
 	}
-}
-
-// send spares a socket the call through the interface.
-func (l *Conn) send(p []byte) (int, unix.Errno) {
-	if s, ok := l.Link.(tcpbind.Socket); ok {
-		return s.Send(p)
+	var n int
+	var errno unix.Errno
+	if l.sender == nil {
+		n, errno = sockio.Send(l.fd, out.Buf)
+	} else {
+		n, errno = l.sender.Send(out.Buf)
 	}
-	return l.Link.Send(p)
+	if n == len(out.Buf) {
+		s.g.untimed += callCost + n
+		out.Clear()
+		l.Protocol.Sent()
+		s.rode(l)
+		return
+	}
+	l.out = k.output(batchSize)
+	if errno = s.sent(l, n, errno, false); errno != 0 {
+		s.failed(l, errno)
+	}
 }
 
 // rode forgets l's acknowledgements, which have left with its frames, if that is cheap. Otherwise owes does.
-func (g *Group) rode(l *Conn) {
-	if d := &g.due[qp.WantedAck]; d.top == l {
-		d.pop(qp.WantedAck)
+func (s *sender) rode(l *Conn) {
+	if d := &s.due[link.WantedAck]; d.top == l {
+		d.pop(link.WantedAck)
 	}
-	if d := &g.due[qp.LazyAck]; d.top == l {
-		d.pop(qp.LazyAck)
+	if d := &s.due[link.LazyAck]; d.top == l {
+		d.pop(link.LazyAck)
 	}
 }
 
-// send offers the kernel the batches that some links have ready.
-func (g *Group) send(links []*Conn) {
-	var lending [tcpbind.BatchSize]bool
-	var failed [tcpbind.BatchSize]unix.Errno
-	batch := g.work().batch
+// send offers some links the batches that they have ready.
+func (s *sender) send(links []*Conn) {
+	var pin [sockio.BatchSize]bool
+	var counts [sockio.BatchSize]int
+	var errnos [sockio.BatchSize]unix.Errno
+	batch := s.g.work().batch
 	for i, l := range links {
-		lending[i] = l.out.Borrowed() >= zeroCopyFrom && len(l.lent) < maxLent && l.zeroCopy.Usable(l.fd)
-		batch.Send(l.Link, l.out.Parts(), lending[i] || l.Local != nil && l.ZeroCopy && l.out.Borrowed() > 0)
+		if l.sender != nil {
+			counts[i], errnos[i] = l.sender.Gather(l.out.Parts(), l.lender != nil && l.out.Borrowed() > 0)
+			continue
+		}
+		pin[i] = l.pinner != nil && l.out.Borrowed() >= pinFrom && len(l.held) < maxHeld && !l.recalled && l.pinner.MayPin()
+		batch.Send(l.fd, l.out.Parts(), pin[i])
 	}
-	g.run()
+	s.g.run()
+	op := 0
 	for i, l := range links {
-		count, errno := batch.Result(i)
-		failed[i] = g.sent(l, count, errno, lending[i])
+		if l.sender == nil {
+			counts[i], errnos[i] = batch.Result(op)
+			op++
+		}
+		errnos[i] = s.sent(l, counts[i], errnos[i], pin[i])
 	}
 	for i, l := range links {
-		if failed[i] != 0 {
-			g.sendFailed(l, failed[i])
+		if errnos[i] != 0 {
+			s.failed(l, errnos[i])
 		}
 	}
-	g.owes(qp.WantedAck)
-	g.owes(qp.LazyAck)
+	s.owes(link.WantedAck)
+	s.owes(link.LazyAck)
 }
 
 // prepare gives l a batch, and reports whether there is anything to send.
-func (g *Group) prepare(l *Conn) bool {
+func (s *sender) prepare(l *Conn) bool {
 	if l.closed || l.out != nil {
 		return !l.closed
 	}
 	limit := batchSize
-	if l.Local != nil && l.ZeroCopy {
-		limit = localBatchSize
-	} else if l.TLS != nil || g.blocked > fewLinks {
+	if l.lender != nil {
+		limit = lentBatchSize
+	} else if l.TLS != nil || s.blocked > fewLinks {
 		limit = smallBatchSize
 	}
-	out := g.work().output(limit)
-	if l.Stream.Fill(out); len(out.Parts()) == 0 {
-		g.workspace.recycle(out)
-		g.setBlocked(l, false)
+	out := s.g.work().output(limit)
+	l.Protocol.Fill(out)
+	if len(out.Parts()) == 0 {
+		s.g.workspace.recycle(out)
+		s.awaitRoom(l, false)
 		return false
 	}
 	l.out = out
-	g.seal(l)
+	s.seal(l)
 	return !l.closed
 }
 
 // seal encrypts l's batch, if l has a key.
-func (g *Group) seal(l *Conn) {
+func (s *sender) seal(l *Conn) {
 	if l.TLS == nil {
 		return
 	}
-	k := g.work()
+	k := s.g.work()
 	var cipher []byte
 	var err error
 	if !mem.Guard(func() { cipher, err = l.TLS.Seal(k.cipher[:0], l.out.Parts()) }) {
-		g.sourceGone(l)
+		s.sourceGone(l)
 		return
 	}
-	if k.cipher = l.out.Replace(cipher); err != nil {
-		g.Break(l, err)
+	k.cipher = l.out.Replace(cipher)
+	if err != nil {
+		s.g.Break(l, err)
 	}
 }
 
 // sent accounts for a send, and returns the errno if it broke the connection.
-func (g *Group) sent(l *Conn, n int, errno unix.Errno, lent bool) unix.Errno {
+func (s *sender) sent(l *Conn, n int, errno unix.Errno, pin bool) unix.Errno {
+	g := s.g
 	g.untimed += callCost + n
 	switch {
-	case errno == 0 && lent:
-		l.zeroCopy.Sent++
+	case errno == unix.EAGAIN, errno == unix.EINTR:
+	case pin && errno != 0:
+		l.pinner.Pinned(false)
+	case pin:
+		l.pinner.Pinned(true)
+		l.pinned = true
 		l.QP.ZeroCopySends++
-		g.hold(l)
-	case errno == 0, errno == unix.EAGAIN, errno == unix.EINTR:
-	case lent: // past the memlock limit, or memory that cannot be pinned
-		l.zeroCopy.Stop()
-	default:
+	case errno == unix.ENOBUFS:
+		s.backOff(l)
+		return 0
+	case errno != 0:
 		return errno
 	}
-	if !l.out.Advance(n) {
-		g.setBlocked(l, true)
+	l.backoff = 0
+	whole := l.out.Advance(n)
+	if l.pinned || !whole {
+		g.memory.hold(l)
+	}
+	if !whole {
+		s.awaitRoom(l, true)
 		return 0
 	}
-	if l.zeroCopy.Busy() {
-		l.lent = append(l.lent, l.out)
+	if l.pinned {
+		l.held = append(l.held, l.out)
 	} else {
 		g.workspace.recycle(l.out)
 	}
 	l.out = nil
-	l.Stream.Sent()
+	l.Protocol.Sent()
 	// More than a batch goes on from the poller, so that no call runs for long.
-	g.setBlocked(l, l.Stream.Urgency() == qp.Frames)
+	s.awaitRoom(l, l.Protocol.Urgency() == link.Frames)
 	g.Note(l)
 	return 0
 }
 
-// sendFailed first reads what the peer said before it went: that may complete requests.
-func (g *Group) sendFailed(l *Conn, errno unix.Errno) {
+// awaitRoom has the poller say when l has room, or stops that.
+func (s *sender) awaitRoom(l *Conn, on bool) {
+	changed := l.watchingRoom != on
+	l.blocked, l.watchingRoom = on, on
+	switch {
+	case l.peeker != nil && on:
+		s.g.rewatch(l)
+	case l.peeker != nil, !changed:
+	case on:
+		s.blocked++
+		s.g.rewatch(l)
+	default:
+		s.blocked--
+		s.g.rewatch(l)
+	}
+}
+
+// backOff has l tried again after a while.
+func (s *sender) backOff(l *Conn) {
+	s.awaitRoom(l, false)
+	s.g.memory.hold(l)
+	l.blocked, l.backoff = true, min(max(2*l.backoff, firstBackoff), lastBackoff)
+	l.retry.Func = func(g *Group) { g.out.unblock(l) }
+	s.g.SetTimer(&l.retry, s.g.Clock()+l.backoff)
+}
+
+// unblock says that l may have room.
+func (s *sender) unblock(l *Conn) {
+	l.blocked = false
+	s.list(l, link.Frames)
+}
+
+// failed first reads what the peer said before it went: that may complete requests.
+func (s *sender) failed(l *Conn, errno unix.Errno) {
 	if errno == unix.EFAULT {
-		g.sourceGone(l)
+		s.sourceGone(l)
 	}
-	for !l.closed && errno != unix.EPROTO && g.readLinks([]*Conn{l}) > 0 {
+	for !l.closed && errno != unix.EPROTO && s.g.in.readLinks([]*Conn{l}) > 0 {
 	}
-	g.Break(l, errno)
+	s.g.Break(l, errno)
 }
 
 // sourceGone drops a connection whose batch cannot be finished, since part of a frame
 // may have left. The session resumes, and the QP then finds the request that is to blame.
-func (g *Group) sourceGone(l *Conn) {
-	if l.QP.Machine.Faulted(); l.QP.Machine.Type() != verbs.RC {
-		g.engine.log.Warnf("%v: messages were lost: %v", l.QP.owner, errUnmapped)
+func (s *sender) sourceGone(l *Conn) {
+	l.QP.Machine.Faulted()
+	if l.QP.Machine.Type() != verbs.RC {
+		s.g.engine.log.Warnf("%v: messages were lost: %v", l.QP.owner, errUnmapped)
 	}
-	g.Break(l, errUnmapped)
-}
-
-func (g *Group) setBlocked(l *Conn, blocked bool) {
-	changed := l.watchingRoom != blocked
-	if l.blocked, l.watchingRoom = blocked, blocked; changed && blocked {
-		g.hold(l)
-	}
-	switch {
-	case l.Local != nil && blocked:
-		g.listen(l)
-	case l.Local != nil, !changed:
-	case blocked:
-		g.blocked++
-		g.poller.Change(l.fd, l.interest())
-	default:
-		g.blocked--
-		g.poller.Change(l.fd, l.interest())
-	}
-}
-
-// watch follows a change in whether l takes input.
-func (g *Group) watch(l *Conn) {
-	if l.Local != nil {
-		g.listen(l)
-	} else {
-		g.poller.Change(l.fd, l.interest())
-	}
-}
-
-// reap takes back the batches that the kernel has let go of.
-func (g *Group) reap(l *Conn) {
-	if l.zeroCopy.Reap(l.fd); l.zeroCopy.Busy() {
-		return // notices may come out of order, so none is known to be free
-	}
-	for _, out := range l.lent {
-		g.work().recycle(out)
-	}
-	l.lent = nil
+	s.g.Break(l, errUnmapped)
 }

@@ -11,7 +11,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/fds"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
-	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/link/sockio"
 )
 
 // MaxWorkers bounds the background threads of a process.
@@ -19,7 +19,7 @@ const MaxWorkers = 4
 
 // worker is a background thread. It serves the groups that no caller is driving.
 type worker struct {
-	poller *tcpbind.Poller // of the groups' pollers, and bell
+	poller *sockio.Poller // of the groups' pollers, and bell
 	bell   int
 
 	mu     sync.Mutex
@@ -70,7 +70,7 @@ func assignWorker(g *Group) (*worker, error) {
 			return nil, err
 		}
 	}
-	if err := w.poller.Add(g.poller.FD(), tcpbind.Readable); err != nil {
+	if err := w.poller.Add(g.poller.FD(), sockio.Readable); err != nil {
 		return nil, err
 	}
 	w.mu.Lock()
@@ -80,7 +80,7 @@ func assignWorker(g *Group) (*worker, error) {
 }
 
 func startWorker() (*worker, error) {
-	poller, err := tcpbind.NewPoller()
+	poller, err := sockio.NewPoller()
 	if err != nil {
 		return nil, err
 	}
@@ -90,7 +90,7 @@ func startWorker() (*worker, error) {
 		return nil, os.NewSyscallError("eventfd", err)
 	}
 	w := &worker{poller: poller, bell: bell, groups: map[int]*Group{}}
-	if err := poller.Add(w.bell, tcpbind.Readable); err != nil {
+	if err := poller.Add(w.bell, sockio.Readable); err != nil {
 		poller.Close()
 		_ = fds.Close(w.bell)
 		return nil, err
@@ -99,7 +99,7 @@ func startWorker() (*worker, error) {
 	return w, nil
 }
 
-func (w *worker) watch(g *Group) { w.poller.Change(g.poller.FD(), tcpbind.Readable) }
+func (w *worker) watch(g *Group) { w.poller.Change(g.poller.FD(), sockio.Readable) }
 
 func (w *worker) drop(g *Group) {
 	w.poller.Remove(g.poller.FD())
@@ -123,15 +123,10 @@ func (w *worker) schedule(g *Group) {
 
 func (w *worker) run() {
 	runtime.LockOSThread()
-	// A short slice lets the thread in at once on a core where the program spins
-	// (from Linux 6.12).
-	if attr, err := unix.SchedGetAttr(0, 0); err == nil && attr.Policy == unix.SCHED_NORMAL {
-		attr.Runtime = uint64(pace.T)
-		_ = unix.SchedSetAttr(0, attr, 0)
-	}
+	shortenSlice()
 	w.slack = true
 	w.setSlack(false)
-	var events [64]tcpbind.Event
+	var events [64]sockio.Event
 	for turn := 0; ; turn++ {
 		at := Now()
 		w.runTicks(at)
@@ -162,7 +157,8 @@ func (w *worker) yield(at pace.Instant) {
 func (w *worker) setSlack(slack bool) {
 	if slack != w.slack {
 		amount := time.Microsecond
-		if w.slack = slack; slack {
+		w.slack = slack
+		if slack {
 			amount = pace.Slack
 		}
 		_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(amount), 0, 0, 0)
@@ -170,7 +166,7 @@ func (w *worker) setSlack(slack bool) {
 }
 
 // sleep waits for input or the next tick.
-func (w *worker) sleep(events []tcpbind.Event) []tcpbind.Event {
+func (w *worker) sleep(events []sockio.Event) []sockio.Event {
 	timeout := time.Duration(-1)
 	if len(w.ticks) > 0 {
 		first, slack := w.ticks[0].at, true
@@ -189,7 +185,7 @@ func (w *worker) sleep(events []tcpbind.Event) []tcpbind.Event {
 	return w.poller.Wait(events, timeout)
 }
 
-func (w *worker) dispatch(events []tcpbind.Event) {
+func (w *worker) dispatch(events []sockio.Event) {
 	for i := range events {
 		w.mu.Lock()
 		g := w.groups[events[i].FD()]
@@ -212,13 +208,14 @@ func (w *worker) serve(g *Group, askPoller bool) bool {
 	} else if !g.tryLock() {
 		return false
 	}
-	worked, spin := g.serve(askPoller)
+	worked, spin := g.lease.serve(askPoller)
 	g.Unlock()
 	if !spin && w.spinning == g {
 		w.spinOn(nil)
 	}
 	if worked {
-		if w.spinUntil, w.lastYield = w.streak.Worked(Now()), 0; spin {
+		w.spinUntil, w.lastYield = w.streak.Worked(Now()), 0
+		if spin {
 			w.spinOn(g)
 		}
 	}
@@ -227,7 +224,7 @@ func (w *worker) serve(g *Group, askPoller bool) bool {
 
 func (w *worker) spinOn(g *Group) {
 	if w.spinning != nil && w.spinning != g {
-		w.spinning.rest()
+		w.spinning.lease.rest()
 	}
 	w.spinning = g
 }
@@ -248,11 +245,13 @@ func (w *worker) runTicks(at pace.Instant) {
 		}
 		// A lock that is taken means that a caller is there.
 		if g := t.group; g.tryLock() {
-			if g.worker != w || !g.ticking {
+			lease := &g.lease
+			if lease.worker == w && lease.ticking {
+				lease.tick()
+			}
+			if lease.worker != w || !lease.ticking {
 				t.group = nil
-			} else if g.tick(); !g.ticking {
-				t.group = nil
-			} else if !g.rules.Leased() {
+			} else if !lease.Leased() {
 				t.lease = pace.Lease{}
 			}
 			g.Unlock()

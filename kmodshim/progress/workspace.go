@@ -5,8 +5,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/tcpverbs/tcpverbs/qp"
-	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/link"
+	"github.com/tcpverbs/tcpverbs/link/sockio"
 )
 
 const readSize = 64 << 10
@@ -15,18 +15,18 @@ const readSize = 64 << 10
 // done so at once, whatever the number of QPs.
 type workspace struct {
 	busy  atomic.Bool
-	batch *tcpbind.Batch
+	batch *sockio.Batch
 
 	first   *[readSize]byte // is buffers[0]
-	buffers [tcpbind.BatchSize][]byte
-	reads   [tcpbind.BatchSize]read
+	buffers [sockio.BatchSize][]byte
+	reads   [sockio.BatchSize]read
 	plain   []byte // what TLS has opened
 	cipher  []byte // a spare buffer for it to seal into
 	parts   [][]byte
-	events  [64]tcpbind.Event
+	events  [64]sockio.Event
 	ready   []*Conn
-	rung    []*Conn // links in shared memory whose bells have been answered
-	spare   []*qp.Output
+	rung    []*Conn // Peekers whose bells have been answered
+	spare   []*link.Output
 }
 
 // workspaces is a pool that never shrinks, since a ring cannot be closed.
@@ -52,7 +52,7 @@ func (p *workspaces) take(hint int) (*workspace, int, error) {
 			return k, i, nil
 		}
 	}
-	batch, err := tcpbind.NewBatch(p.uring)
+	batch, err := sockio.NewBatch(p.uring)
 	if err != nil {
 		return nil, 0, err
 	}
@@ -89,12 +89,13 @@ func (g *Group) borrowWorkspace() {
 // keepsWorkspace reports whether g keeps its workspace from call to call, as a few may while they are spun on.
 func (g *Group) keepsWorkspace() bool {
 	const most = 8
-	return g.spinning && g.lastWorkspace < most && g.workspace.batch.Lost() == nil
+	return g.spin.on && g.lastWorkspace < most && g.workspace.batch.Lost() == nil
 }
 
 // run carries out the workspace's batch.
 func (g *Group) run() {
-	if g.workspace.batch.Run(); g.workspace.batch.Lost() != nil {
+	g.workspace.batch.Run()
+	if g.workspace.batch.Lost() != nil {
 		g.unfinished = true
 	}
 }
@@ -124,14 +125,14 @@ func (k *workspace) buffer(i int) []byte {
 }
 
 // next returns the empty batch that output will give out.
-func (k *workspace) next() *qp.Output {
+func (k *workspace) next() *link.Output {
 	if len(k.spare) == 0 {
-		k.spare = append(k.spare, new(qp.Output))
+		k.spare = append(k.spare, new(link.Output))
 	}
 	return k.spare[len(k.spare)-1]
 }
 
-func (k *workspace) output(limit int) *qp.Output {
+func (k *workspace) output(limit int) *link.Output {
 	out := k.next()
 	k.spare = k.spare[:len(k.spare)-1]
 	out.SetLimit(limit)
@@ -139,8 +140,8 @@ func (k *workspace) output(limit int) *qp.Output {
 }
 
 // recycle empties out now, while no message waits for it.
-func (k *workspace) recycle(out *qp.Output) {
-	const keep = 4 * tcpbind.BatchSize
+func (k *workspace) recycle(out *link.Output) {
+	const keep = 4 * sockio.BatchSize
 	if len(k.spare) < keep {
 		out.Reset(0)
 		k.spare = append(k.spare, out)

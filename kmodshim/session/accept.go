@@ -84,7 +84,7 @@ func (s *Session) greeting(verdict framing.Verdict) framing.Greeting {
 	if s.KeepsLink() {
 		g.Features, g.Token = g.Features|framing.FeatureToken, s.nat.Token
 	}
-	g.Requests, g.Responses = s.config.QP.Positions()
+	g.Requests, g.Responses = s.config.Stream.Positions()
 	return g
 }
 

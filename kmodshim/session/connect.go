@@ -75,7 +75,7 @@ func (s *Session) Dialled(now Instant, d *Dial, answer *framing.Greeting, err er
 		s.epoch = max(s.epoch, answer.Epoch)
 		s.turnedAway(err, d.RefusedFor())
 	}
-	if d == s.dial && !s.config.QP.Outstanding() && (!s.KeepsLink() || Absent(err)) {
+	if d == s.dial && !s.config.QP.Requester.Outstanding() && (!s.KeepsLink() || Absent(err)) {
 		s.stopDial()
 	}
 	if d != s.dial {
@@ -94,12 +94,12 @@ func (s *Session) turnedAway(why error, span time.Duration) {
 			limit = min(limit, notReadyLimit)
 		} else if retry := s.retryTime(); s.config.QP.Strict() && retry != 0 && s.peerID == 0 {
 			limit, why = retry, fmt.Errorf("strict: timeout and retry_cnt allow %v, and %w", retry, why)
-		} else if span > time.Second && s.peerID == 0 && !s.warnedOfWait && s.config.QP.Outstanding() {
+		} else if span > time.Second && s.peerID == 0 && !s.warnedOfWait && s.config.QP.Requester.Outstanding() {
 			s.warnedOfWait = true
 			s.config.Log.Warnf("%v: a request has waited a second: %v", s.owner, why)
 		}
 	}
-	if limit != 0 && span > s.owner.Stretch(limit) && s.config.QP.Outstanding() {
+	if limit != 0 && span > s.owner.Stretch(limit) && s.config.QP.Requester.Outstanding() {
 		s.giveUp(noAnswer(span, why))
 	}
 }

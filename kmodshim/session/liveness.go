@@ -58,7 +58,11 @@ func (s *Session) retryTime() time.Duration {
 	if a.Timeout == 0 {
 		return 0
 	}
-	return 4096 * time.Nanosecond << a.Timeout * time.Duration(a.RetryCount+1)
+	try := 4096 * time.Nanosecond << a.Timeout
+	if s.config.QP.Strict() { // ConnectX cards raise timeout to 16, and wait twice that
+		try = max(try, 4096*time.Nanosecond<<17)
+	}
+	return try * time.Duration(a.RetryCount+1)
 }
 
 // limit returns how long the peer may keep a request waiting, or 0 for ever.
@@ -67,8 +71,8 @@ func (s *Session) limit() time.Duration {
 	if retry == 0 && s.reliable() {
 		return 0
 	}
-	if s.config.QP.Strict() && s.reliable() { // a shorter silence cannot be told from the time between checks
-		return max(retry, 2*CheckInterval(s.config.Timeout))
+	if s.config.QP.Strict() && s.reliable() {
+		return retry
 	}
 	return max(retry, s.config.Timeout)
 }
@@ -81,7 +85,7 @@ func (s *Session) Watch(now Instant) { s.alive = now }
 // by which the call is late is not held against the peer. The QP may have a probe to send afterwards.
 func (s *Session) Check(now Instant, late time.Duration) bool {
 	s.alive = min(s.alive+late, now)
-	waiting := s.config.QP.Outstanding()
+	waiting := s.config.QP.Requester.Outstanding()
 	var h Health
 	if s.linked {
 		heard := s.owner.Heard()
@@ -139,6 +143,6 @@ func (s *Session) probe(now Instant) {
 	probing := s.owner.Keepalive(true)
 	if s.reliable() && (s.probed <= s.owner.Heard() || !probing && now-s.probed >= ProbeEvery) {
 		s.probed = now
-		s.config.QP.RepeatAck()
+		s.config.Stream.RepeatAck()
 	}
 }

@@ -14,7 +14,9 @@ import (
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/kmodshim/congestion"
 	"github.com/tcpverbs/tcpverbs/kmodshim/session"
+	"github.com/tcpverbs/tcpverbs/link"
 	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/stream"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -25,6 +27,7 @@ type node struct {
 	self    session.Address
 	peer    *node
 	qp      *qp.QP
+	stream  *stream.Connected
 	session session.Session
 
 	link    *socket
@@ -98,12 +101,12 @@ func (n *node) later(d time.Duration, f func()) {
 
 // progress follows whatever the process does.
 func (n *node) progress() {
-	for n.link != nil && n.qp.Urgency() != qp.Nothing {
-		var out qp.Output
+	for n.link != nil && n.stream.Urgency() != link.Nothing {
+		var out link.Output
 		out.Reset(1 + n.random.IntN(2*messageSize))
-		n.qp.Fill(&out)
+		n.stream.Fill(&out)
 		n.link.write(slices.Concat(out.Parts()...))
-		n.qp.Sent()
+		n.stream.Sent()
 	}
 	if n.ended {
 		n.endSession()
@@ -113,9 +116,9 @@ func (n *node) progress() {
 
 func (n *node) endSession() {
 	if n.link != nil {
-		var out qp.Output
+		var out link.Output
 		out.Reset(1)
-		n.qp.Farewell(&out)
+		n.stream.Farewell(&out)
 		n.link.hangUp(slices.Concat(out.Parts()...))
 	}
 	n.link, n.ended = nil, false
@@ -124,7 +127,7 @@ func (n *node) endSession() {
 
 // kick follows a post.
 func (n *node) kick() {
-	if n.qp.Outstanding() {
+	if n.qp.Requester.Outstanding() {
 		n.session.Connect()
 		if !n.watched {
 			n.watched = true
@@ -163,7 +166,7 @@ func (n *node) read(s *socket) {
 		n.inputs++
 		n.heard, n.lastInput[n.pair] = n.now, n.inputs
 		var taken int
-		taken, err = n.qp.Receive(s.in)
+		taken, err = n.stream.Receive(s.in)
 		s.in = s.in[taken:]
 	}
 	if err == nil {

@@ -11,6 +11,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
+	"github.com/tcpverbs/tcpverbs/qp/stream"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -37,13 +38,13 @@ type program struct {
 // qpOwner is a node as its QP sees it.
 type qpOwner struct{ n *node }
 
-func (o qpOwner) Raise(verbs.EventType)      {}
-func (o qpOwner) Failed(err error)           { o.n.t.Logf("%v: %v", o.n, err) }
-func (o qpOwner) Now() time.Duration         { return 0 }
-func (o qpOwner) Warn(why error)             { o.n.t.Logf("%v: %v", o.n, why) }
-func (o qpOwner) Ended()                     { o.n.ended = true }
-func (o qpOwner) StartTimer(d time.Duration) { o.n.later(d, o.n.qp.Timer) }
-func (o qpOwner) Route(*verbs.Dest) *qp.Path { return nil }
+func (o qpOwner) Raise(verbs.EventType)     {}
+func (o qpOwner) Failed(err error)          { o.n.t.Logf("%v: %v", o.n, err) }
+func (o qpOwner) Now() time.Duration        { return o.n.now }
+func (o qpOwner) Warn(why error)            { o.n.t.Logf("%v: %v", o.n, why) }
+func (o qpOwner) Ended()                    { o.n.ended = true }
+func (o qpOwner) SetTimer(at time.Duration) { o.n.later(max(at-o.n.now, 0), o.n.qp.Timer) }
+func (o qpOwner) Background(_, _ func())    { o.n.t.FailNow() }
 
 // cqOwner hears of nothing, since the program only polls.
 type cqOwner struct{ queue.CQOwner }
@@ -65,7 +66,8 @@ func (w *world) newNode(self session.Address) *node {
 	}, qpOwner{n})
 	require.NoError(w.t, err)
 	kind := map[verbs.QPType]framing.Kind{verbs.RC: framing.KindRC, verbs.UC: framing.KindUC}[w.transport]
-	n.session = session.New(session.Config{QP: n.qp, Kind: kind, QPN: self.QPN, Timeout: w.timeout, Log: n}, n)
+	n.stream = stream.NewConnected(n.qp)
+	n.session = session.New(session.Config{QP: n.qp, Stream: n.stream, Kind: kind, QPN: self.QPN, Timeout: w.timeout, Log: n}, n)
 	return n
 }
 

@@ -14,6 +14,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/stream"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -62,6 +63,7 @@ type Address struct {
 // Config is what a Session is made with.
 type Config struct {
 	QP      *qp.QP
+	Stream  *stream.Connected // its protocol
 	Kind    framing.Kind
 	QPN     uint32
 	Timeout time.Duration // the least time given to a silent peer
@@ -122,16 +124,16 @@ func (s *Session) End() {
 func (s *Session) restart() {
 	s.stopDial()
 	s.state = state{peer: s.peer, nat: s.nat, id: s.owner.Random() | 1, alive: s.alive, trouble: s.trouble}
-	s.config.QP.Restart()
+	s.config.Stream.Restart()
 }
 
 // bind resumes from the peer's greeting, whose connection becomes the link.
 func (s *Session) bind(now Instant, theirs *framing.Greeting) error {
-	if err := s.config.QP.Resume(theirs.Requests, theirs.Responses); err != nil {
+	if err := s.config.Stream.Resume(theirs.Requests, theirs.Responses); err != nil {
 		s.config.Log.Warnf("%v: dropped a connection: %v", s.owner, err)
 		return err
 	}
-	s.config.QP.Agree(theirs)
+	s.config.Stream.Agree(theirs)
 	if s.linked {
 		s.owner.DropLink()
 	}
@@ -153,17 +155,17 @@ func (s *Session) LinkFailed(now Instant, why error) {
 	s.linked, s.trouble = false, fmt.Errorf("the connection ended: %w", why)
 	switch malformed := errors.Is(why, framing.ErrMalformed); {
 	case !q.Receiving():
-	case errors.Is(why, qp.ErrGoodbye):
+	case errors.Is(why, stream.ErrGoodbye):
 		s.peerGone(now, why, true)
-	case malformed && s.reliable() && q.InFlight():
-		q.FailSend(verbs.BadRespErr, why)
+	case malformed && s.reliable() && q.Requester.InFlight():
+		q.Requester.Fail(verbs.BadRespErr, why)
 	case malformed:
 		s.config.Log.Warnf("%v: dropped the connection: %v", s.owner, why)
 		s.peerGone(now, why, true)
 	default:
 		s.config.Log.Debugf("%v: %v", s.owner, s.trouble)
 		// The peer may be waiting for an acknowledgement, and not have heard of the break.
-		if awaited := s.reliable() && heard != 0 && now-heard < ProbeEvery; awaited || q.Outstanding() || s.KeepsLink() {
+		if awaited := s.reliable() && heard != 0 && now-heard < ProbeEvery; awaited || q.Requester.Outstanding() || s.KeepsLink() {
 			s.Connect()
 		}
 	}
@@ -176,16 +178,16 @@ func (s *Session) peerGone(now Instant, why error, final bool) {
 	s.trouble = why
 	switch {
 	case !s.reliable():
-		q.DropSends()
+		s.config.Stream.DropSends()
 		s.restart()
 		return
-	case final && q.InFlight():
+	case final && q.Requester.InFlight():
 		s.stopDial()
 		s.lost = true
 	case final:
 		s.restart()
 	}
-	if q.Outstanding() && s.failAt == 0 {
+	if q.Requester.Outstanding() && s.failAt == 0 {
 		// A NIC would retry for a while. In that time a program that is shutting down
 		// moves its QP to ERR, and sees flushes rather than a failure.
 		const shortest, longest = 50 * time.Millisecond, 500 * time.Millisecond
@@ -206,10 +208,10 @@ func (s *Session) Timer(now Instant) {
 // giveUp fails the work that cannot reach the peer.
 func (s *Session) giveUp(why error) {
 	if s.reliable() {
-		s.config.QP.FailSend(verbs.RetryExcErr, why)
+		s.config.QP.Requester.Fail(verbs.RetryExcErr, why)
 		return
 	}
 	s.config.Log.Infof("%v: dropped what could not be sent: %v", s.owner, why)
-	s.config.QP.DropSends()
+	s.config.Stream.DropSends()
 	s.stopDial() // the next message starts afresh
 }

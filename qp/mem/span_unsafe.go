@@ -104,8 +104,8 @@ func (s Span) Update(change func(old uint64) uint64) (old uint64, ok bool) {
 }
 
 // Flush checks that a key grants the placements on a range, or on its whole region. For a
-// persistent one it waits until the pages of a mapped file have been written.
-func (u *User) Flush(addr, length uint64, key uint32, want verbs.Access, wholeRegion bool) error {
+// persistent one it returns sync, which waits until the pages of a mapped file have been written.
+func (u *User) Flush(addr, length uint64, key uint32, want verbs.Access, wholeRegion bool) (sync func() error, _ error) {
 	g := u.Domain.table.lookup(key)
 	if g != nil && wholeRegion {
 		addr, length = g.IOVA, g.Length
@@ -113,12 +113,15 @@ func (u *User) Flush(addr, length uint64, key uint32, want verbs.Access, wholeRe
 	first := verbs.SGE{Addr: addr, Length: uint32(min(max(length, 1), math.MaxUint32)), LKey: key}
 	span, ok := u.Resolve(first, want)
 	if !ok || !span.grant.covers(addr, length) {
-		return u.Explain(first, want)
+		return nil, u.Explain(first, want)
+	} else if want&verbs.AccessFlushPersistent == 0 {
+		return nil, nil
 	}
-	if start := span.addr() &^ (pageSize - 1); want&verbs.AccessFlushPersistent != 0 {
+	return func() error {
+		start := span.addr() &^ (pageSize - 1)
 		if _, _, errno := unix.Syscall(unix.SYS_MSYNC, start, span.addr()-start+uintptr(length), unix.MS_SYNC); errno != 0 {
 			return os.NewSyscallError("msync", errno)
 		}
-	}
-	return nil
+		return nil
+	}, nil
 }

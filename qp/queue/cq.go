@@ -18,8 +18,8 @@ type CQOwner interface {
 	Arrived()
 	// Overrun says, once, that a completion found the queue full.
 	Overrun()
-	// Withheld says that a failed completion, and those after it, wait for Release. The
-	// memory of a flushed request must be let go of before its program can see that.
+	// Withheld says that a failed completion, and those after it, wait for Release. Nothing
+	// may use the memory of a flushed request once its program can see that.
 	Withheld()
 	// StartTimer asks for a call of CQ.Timer after d.
 	StartTimer(d time.Duration)
@@ -51,7 +51,8 @@ type CQ struct {
 	tail     uint64
 	lost     CQE // stands in for the entry that an overrun has no room for
 
-	overrun, watched, withheld bool
+	overrun, watched bool
+	withheld         int // completions
 
 	armed  arming
 	count  int           // moderation: an event waits for this many completions,
@@ -124,24 +125,25 @@ func (q *CQ) Commit(e *CQE, solicited bool) {
 		q.config.Stamp(e)
 	}
 	q.tail++
-	failed := e.Status != uint32(verbs.Success)
-	switch {
-	case q.withheld:
-	case failed:
-		q.withheld = true
-		q.owner.Withheld()
-	default:
-		publish(&q.Shared.Tail, q.tail)
+	if q.withheld > 0 || e.Status != uint32(verbs.Success) {
+		q.withheld++
+		if q.withheld == 1 {
+			q.owner.Withheld()
+		}
+		return
 	}
+	publish(&q.Shared.Tail, q.tail)
 	if q.watched || q.armed != unarmed {
-		q.announce(solicited || failed)
+		q.announce(solicited)
 	}
 }
 
-// Release shows pollers the completions that were withheld.
+// Release shows pollers the completions that were withheld, and gives any event that they are due.
 func (q *CQ) Release() {
-	q.withheld = false
 	publish(&q.Shared.Tail, q.tail)
+	for ; q.withheld > 0; q.withheld-- {
+		q.announce(true)
+	}
 }
 
 func (q *CQ) announce(solicited bool) {
@@ -150,7 +152,8 @@ func (q *CQ) announce(solicited bool) {
 		q.owner.Arrived()
 	}
 	if q.armed == forAny || q.armed == forSolicited && solicited {
-		if q.seen++; q.seen >= q.count || q.period == 0 {
+		q.seen++
+		if q.seen >= q.count || q.period == 0 {
 			q.fire()
 		} else if q.seen == 1 {
 			q.owner.StartTimer(q.period)
@@ -164,7 +167,8 @@ func (q *CQ) Purge(qpn uint32) {
 	head, kept := q.Shared.Head.Or(1)/headStep, q.tail
 	for pos := q.tail; pos != head; pos-- {
 		if e := q.at(pos - 1); e.QPN != qpn {
-			if kept--; kept != pos-1 {
+			kept--
+			if kept != pos-1 {
 				*q.at(kept) = *e
 			}
 		}

@@ -40,6 +40,9 @@ func (r *Recv) Ignore() { publish(&r.Shared.Quiet, math.MaxUint64) }
 // Len returns the number of receives.
 func (r *Recv) Len() int { return int(r.Posted() - r.head) }
 
+// Head returns the position of the oldest.
+func (r *Recv) Head() uint64 { return r.head }
+
 // At returns the receive at a position.
 func (r *Recv) At(pos uint64) *RecvWQE { return (*RecvWQE)(r.entry(pos)) }
 

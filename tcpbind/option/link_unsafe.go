@@ -9,12 +9,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/link"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
 // Link is a socket whose segments carry the option. Each frame is a message with MSG_EOR, so that none shares a segment.
 type Link struct {
-	tcpbind.Socket
+	link.Link
 	writer *Writer
 	index  int
 	table  *table
@@ -22,7 +23,6 @@ type Link struct {
 	sent, listed uint32 // positions
 	// Frames from oldest may be unacknowledged, and those from next are not wholly sent.
 	oldest, next, tail uint32
-	stalled            bool
 
 	messages [batch]struct {
 		unix.Msghdr
@@ -40,7 +40,7 @@ func (w *Writer) NewLink(fd, greeting int) (*Link, error) {
 	if err = cmp.Or(err, err2); err != nil {
 		return nil, err
 	}
-	l := &Link{Socket: tcpbind.Socket(fd), writer: w, sent: position, listed: position}
+	l := &Link{Link: tcpbind.NewLink(fd), writer: w, sent: position, listed: position}
 	if l.index, err = w.claim(); err != nil {
 		return nil, err
 	}
@@ -93,18 +93,13 @@ func (l *Link) list(length uint32, fields [8]byte) {
 	l.table.tail.Store(l.tail)
 }
 
-// hasRoom reports whether the table can take a frame. While it cannot, the socket is writable
-// only once TCP has sent all that it holds, so that the poller does not spin.
+// hasRoom reports whether the table can take a frame. No event tells of the acknowledgement that makes room.
 func (l *Link) hasRoom() bool {
 	if l.tail-l.oldest == window-1 {
 		queued, _ := unix.IoctlGetInt(l.FD(), unix.SIOCOUTQ)
 		for l.oldest != l.next && l.sent-l.frame(l.oldest).start-l.frame(l.oldest).length >= uint32(queued) {
 			l.oldest++
 		}
-	}
-	if full := l.tail-l.oldest == window-1; full != l.stalled && (!full || l.next == l.tail) {
-		l.stalled = full
-		_ = unix.SetsockoptInt(l.FD(), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, map[bool]int{true: 1}[full])
 	}
 	return l.tail-l.oldest < window-1
 }
@@ -126,14 +121,14 @@ func (c *cursor) take(n uint32) []byte {
 	return p
 }
 
-// Send implements tcpbind.Link.
+// Send implements link.Sender.
 func (l *Link) Send(p []byte) (int, unix.Errno) { return l.Gather([][]byte{p}, false) }
 
-// Gather implements tcpbind.Gatherer. The parts end with a frame, and cut no header that is new.
+// Gather implements link.Sender. The parts end with a frame, and cut no header that is new.
 func (l *Link) Gather(parts [][]byte, _ bool) (done int, _ unix.Errno) {
 	for c := (cursor{parts: parts}); len(c.parts) > 0; {
 		count, offered := l.prepare(&c)
-		sent, errno := uintptr(0), unix.EAGAIN
+		sent, errno := uintptr(0), unix.ENOBUFS
 		if count > 0 {
 			sent, _, errno = unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(l.FD()), uintptr(unsafe.Pointer(&l.messages)), uintptr(count), unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
 		}
@@ -144,7 +139,8 @@ func (l *Link) Gather(parts [][]byte, _ bool) (done int, _ unix.Errno) {
 		}
 		for i := range sent {
 			n, f := l.messages[i].sent, l.frame(l.next)
-			if done, offered, l.sent = done+int(n), offered-int(n), l.sent+n; l.sent == f.start+f.length {
+			done, offered, l.sent = done+int(n), offered-int(n), l.sent+n
+			if l.sent == f.start+f.length {
 				l.next++
 			}
 		}
@@ -181,19 +177,19 @@ func (l *Link) prepare(c *cursor) (count, bytes int) {
 	return count, bytes
 }
 
-// Abort implements tcpbind.Link.
+// Abort implements link.Link.
 func (l *Link) Abort() {
-	l.Socket.Abort()
+	l.Link.Abort()
 	l.writer.release(l.index)
 }
 
-// Close implements tcpbind.Link. What the socket has no room for now leaves later, without the option.
+// Close implements link.Link. What the socket has no room for now leaves later, without the option.
 func (l *Link) Close(rest []byte, limit time.Duration) <-chan struct{} {
 	if len(rest) > 0 {
 		n, _ := l.Send(rest)
 		rest = rest[n:]
 	}
-	delivered := l.Socket.Close(rest, limit)
+	delivered := l.Link.Close(rest, limit)
 	go func() {
 		<-delivered
 		l.writer.release(l.index)

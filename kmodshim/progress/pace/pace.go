@@ -119,7 +119,8 @@ func (r *Rules) Streaming() bool { return r.burst >= longBurst && (!r.leased || 
 // then sends whatever waits.
 func (r *Rules) Poll(now Instant) {
 	present := now-r.lastCall < T
-	if r.lastCall = now; !present {
+	r.lastCall = now
+	if !present {
 		r.polls = 0
 	}
 	if r.burst > 0 {
@@ -146,13 +147,19 @@ func (r *Rules) Drive(now Instant, armed bool) (starts bool) {
 
 // Worked notes that bytes have moved, and whether a request of the peer's was among them.
 func (r *Rules) Worked(now Instant, delivered bool) {
-	if r.lastWork = now; delivered {
+	r.lastWork = now
+	if delivered {
 		r.lastDelivery, r.answered = now, false
 	}
 }
 
-// Idle reports whether polls have found nothing for a while.
-func (r *Rules) Idle(now Instant) bool { return now-r.lastWork > idleBeforeYield }
+// Idle returns how long polls have found nothing, if that is a while, and otherwise 0.
+func (r *Rules) Idle(now Instant) time.Duration {
+	if now-r.lastWork <= idleBeforeYield {
+		return 0
+	}
+	return now - r.lastWork
+}
 
 // InGrace reports whether CallerHolds would surely hold.
 func (r *Rules) InGrace(now, since Instant) bool { return r.replies.on() && now-since <= ackGrace }

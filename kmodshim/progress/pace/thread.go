@@ -36,7 +36,7 @@ func (l *Lease) Next() (sleep time.Duration, slack bool) {
 // Yielding says when spinning threads should offer their core. Against a thread
 // that only computes, each offer costs a whole time slice, so two slow ones
 // close together ban them for a while. It is safe for concurrent use.
-type Yielding struct{ bannedUntil, waryUntil atomic.Int64 }
+type Yielding struct{ bannedUntil, suspectUntil atomic.Int64 }
 
 // Allowed reports whether yielding is worth trying.
 func (m *Yielding) Allowed(now Instant) bool { return int64(now) >= m.bannedUntil.Load() }
@@ -46,11 +46,29 @@ func (m *Yielding) Yielded(from, to Instant) {
 	if to-from < slowYield {
 		return
 	}
-	if int64(from) < m.waryUntil.Load() {
+	if int64(from) < m.suspectUntil.Load() {
 		to += yieldBan
 		m.bannedUntil.Store(int64(to))
 	}
-	m.waryUntil.Store(int64(to + yieldBan/2))
+	m.suspectUntil.Store(int64(to + yieldBan/2))
+}
+
+// Nap is how long a real-time poller sleeps at a time.
+const Nap = T / 2
+
+// Naps says when a poller that finds nothing should sleep, if it is a real-time thread. Yielding does not give
+// its core to an ordinary thread, and the work that it waits for may be one's. The naps thin out as they prove
+// to be of no use. It is safe for concurrent use.
+type Naps struct{ last atomic.Int64 }
+
+// Due reports whether it is time for one, after so long with no work.
+func (n *Naps) Due(now Instant, idle time.Duration) bool {
+	const rarest = 4 * time.Millisecond
+	if idle < T || now-Instant(n.last.Load()) < T+min(idle/8, rarest) {
+		return false
+	}
+	n.last.Store(int64(now))
+	return true
 }
 
 // Streak decides how long the background thread looks for more work before it
@@ -61,7 +79,8 @@ type Streak struct{ since, last Instant }
 // Worked notes work, and returns the end of the spinning, which may be now.
 func (s *Streak) Worked(now Instant) (until Instant) {
 	fresh := now-s.last > maxSpin
-	if s.last = now; fresh {
+	s.last = now
+	if fresh {
 		s.since = now
 		return now
 	}
@@ -77,7 +96,8 @@ type Waits struct {
 
 // Begin starts a wait, and returns the end of its spinning, which may be now.
 func (w *Waits) Begin(now Instant) (until Instant) {
-	if w.began.Store(int64(now)); w.slow.Load() {
+	w.began.Store(int64(now))
+	if w.slow.Load() {
 		return now
 	}
 	return now + T

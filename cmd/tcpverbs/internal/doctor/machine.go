@@ -15,6 +15,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/host/netif"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
+	"github.com/tcpverbs/tcpverbs/link/sockio"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
@@ -25,7 +26,7 @@ const fewDescriptors = 4096
 // them. The Host is nil if a device could not be opened with them.
 func Machine(s settings.Settings, badSettings error, report func(Finding)) *host.Host {
 	report(checkSettings(s, badSettings))
-	report(checkIO(s.IO, tcpbind.CheckUring()))
+	report(checkIO(s.IO, sockio.CheckUring()))
 	report(checkAddress(s.Addr))
 	report(checkKey(s.KeyFile))
 	report(describePeers(s))

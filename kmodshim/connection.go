@@ -1,0 +1,100 @@
+package kmodshim
+
+import (
+	"github.com/tcpverbs/tcpverbs/internal/secure"
+	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
+	"github.com/tcpverbs/tcpverbs/kmodshim/session"
+	"github.com/tcpverbs/tcpverbs/shmbind"
+	"github.com/tcpverbs/tcpverbs/tcpbind"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// connection is a greeted link of a QP: a TCP socket, or shared memory in its place.
+type connection struct {
+	progress.Conn
+	fd        int            // of the TCP socket
+	local     *shmbind.Link  // in its place
+	trim      progress.Timer // of that
+	route     *route         // of a UD queue pair
+	keepalive keepalive
+}
+
+func newConnection(fd int, tls *secure.Stream) *connection {
+	return &connection{fd: fd, Conn: progress.Conn{Link: tcpbind.NewLink(fd), TLS: tls}}
+}
+
+func newLocalConnection(local *shmbind.Link) *connection {
+	return &connection{fd: -1, local: local, Conn: progress.Conn{Link: local}}
+}
+
+// attach starts driving a link that is ready but for that.
+func (q *QP) attach(g *progress.Group, l *connection, greeting []byte) {
+	q.noteLink(l)
+	l.QP, q.lastLink = &q.QP, l.kind()
+	if l.local == nil {
+		q.dev.tcpLinks.Add(1)
+		q.addOption(l, len(greeting))
+		g.Attach(&l.Conn, greeting)
+		return
+	}
+	q.dev.localLinks.Add(1)
+	l.local.Loans, l.local.Grew, l.trim.Func = &q.ZeroCopySends, l.trimLater, l.trimNow
+	g.Attach(&l.Conn, greeting)
+	q.leaveMemory(g) // its options may have changed during the dial
+}
+
+// addOption has a TCP link's segments carry the TCP option, if the device is set to.
+func (q *QP) addOption(l *connection, greeting int) {
+	writer := q.dev.host.Option
+	if writer == nil || l.Looped {
+		return
+	}
+	if with, err := writer.NewLink(l.fd, greeting); err != nil {
+		q.dev.log.Warnf("%v: a connection goes without the TCP option: %v", q, err)
+	} else {
+		l.Link, l.ZeroCopy = with, false
+	}
+}
+
+func (l *connection) kind() verbs.Link {
+	if l.local != nil {
+		return verbs.LinkSharedMemory
+	}
+	return verbs.LinkTCP
+}
+
+func (l *connection) tune(o tcpbind.Options) error {
+	if l.local != nil {
+		return nil
+	}
+	return tcpbind.Tune(l.fd, l.options(o))
+}
+
+// health finds a peer in shared memory alive, since its death closes the link.
+func (l *connection) health() session.Health {
+	if l.local != nil {
+		return session.Health{Known: true}
+	}
+	return readHealth(l.fd)
+}
+
+func readHealth(fd int) session.Health {
+	i, err := tcpbind.ReadInfo(fd)
+	return session.Health{Known: err == nil, SinceHeard: i.SinceHeard, Unacked: i.Unacked, Unsent: i.Unsent, Probes: i.Probes, Backoff: i.Backoff}
+}
+
+// keepalive is the kernel's testing of a quiet connection. Before Linux 6.10 it will not test an MPTCP one.
+type keepalive struct{ asked, running bool }
+
+// set reports whether the kernel is testing.
+func (k *keepalive) set(fd int, on bool) bool {
+	switch {
+	case on == k.asked:
+	case on:
+		k.asked, k.running = true, tcpbind.SetKeepalive(fd, session.ProbeEvery) == nil
+	default:
+		*k = keepalive{}
+		_ = tcpbind.SetKeepalive(fd, 0)
+	}
+	return k.running
+}

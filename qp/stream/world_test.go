@@ -1,0 +1,238 @@
+package stream
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/link"
+	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/mem"
+	"github.com/tcpverbs/tcpverbs/qp/queue"
+	"github.com/tcpverbs/tcpverbs/verbs"
+)
+
+// node is a QP, with what package kmodshim would be to it: a socket and a timer.
+type node struct {
+	t      require.TestingT
+	qp     *qp.QP
+	stream *Connected
+	peer   *node
+	domain *mem.Domain
+	sends  *queue.CQ
+	recvs  *queue.CQ
+
+	out      link.Output
+	busy     bool   // out has not all left
+	wire     []byte // has left, and not yet reached the peer
+	ended    bool
+	closed   bool // the connection is over for good
+	now, due time.Duration
+	jobs     []func()
+	warnings []error
+	carried  int // bytes
+	events   []verbs.EventType
+}
+
+func (n *node) Raise(e verbs.EventType)   { n.events = append(n.events, e) }
+func (n *node) Failed(error)              {}
+func (n *node) Warn(what error)           { n.warnings = append(n.warnings, what) }
+func (n *node) Now() time.Duration        { return n.now }
+func (n *node) Ended()                    { n.ended = true }
+func (n *node) StartTimer(time.Duration)  {}
+func (n *node) SetTimer(at time.Duration) { n.due = at }
+func (n *node) Notify()                   {}
+func (n *node) Arrived()                  {}
+func (n *node) Overrun()                  { n.t.FailNow() }
+func (n *node) Withheld()                 {}
+
+func (n *node) Background(work, done func()) { n.jobs = append(n.jobs, work, done) }
+
+// expire lets the time pass that the QP has asked for, and returns it.
+func (n *node) expire() time.Duration {
+	wait := max(n.due-n.now, 0)
+	n.now += wait
+	n.qp.Timer()
+	return wait
+}
+
+func newNode(t require.TestingT, kind verbs.QPType, tune func(*verbs.QPAttr)) *node {
+	n := newNodeWith(t, qp.Config{Type: kind})
+	n.climb(kind, tune)
+	return n
+}
+
+// newNodeWith returns a node in RESET. It supplies whatever the configuration lacks.
+func newNodeWith(t require.TestingT, c qp.Config) *node {
+	n := &node{t: t, domain: cmp.Or(c.Domain, new(mem.Table).NewDomain(nil))}
+	n.sends, _ = queue.NewCQ(queue.CQConfig{Size: 1024}, n)
+	n.recvs, _ = queue.NewCQ(queue.CQConfig{Size: 1024}, n)
+	c.Sources, c.SendCQ, c.RecvCQ, c.Domain = func(uint8) verbs.GID { return verbs.GID{15: 1} }, n.sends, cmp.Or(c.RecvCQ, n.recvs), n.domain
+	c.Cap = verbs.QPCap{MaxSendWR: 512, MaxRecvWR: 512, MaxSendSGE: 3, MaxRecvSGE: 3}
+	var err error
+	n.qp, err = qp.New(c, n)
+	require.NoError(t, err)
+	n.stream = NewConnected(n.qp)
+	return n
+}
+
+// climb takes the node from RESET to RTS.
+func (n *node) climb(kind verbs.QPType, tune func(*verbs.QPAttr)) {
+	attr := verbs.QPAttr{
+		Port: 1, Access: verbs.AccessRemote, AH: verbs.AHAttr{Global: true, GID: verbs.GID{15: 1}}, PathMTU: verbs.MTU1024,
+		MaxRdAtomic: framing.MaxReads, RNRRetry: 7, MinRNRTimer: 1, SQPSN: 77, RQPSN: 77,
+	}
+	if tune != nil {
+		tune(&attr)
+	}
+	for attr.State = verbs.StateInit; attr.State <= verbs.StateRTS; attr.State++ {
+		n.modify(attr, qp.Needs(kind, attr.State))
+	}
+}
+
+// newWorld returns two connected nodes whose MSNs start at first.
+func newWorld(t require.TestingT, first uint64, tune func(*verbs.QPAttr)) (a, b *node) {
+	a, b = newNode(t, verbs.RC, tune), newNode(t, verbs.RC, tune)
+	a.peer, b.peer = b, a
+	for _, n := range []*node{a, b} {
+		n.qp.Requester.Renumber(framing.MSN(first))
+		n.qp.Responder.Seek(first)
+		n.stream.acked = framing.MSN(first)
+	}
+	return a, b
+}
+
+func (n *node) modify(attr verbs.QPAttr, mask verbs.QPAttrMask) {
+	next, err := n.qp.Check(attr, mask)
+	require.NoError(n.t, err)
+	n.qp.Apply(next)
+	n.settle()
+}
+
+func (n *node) register(buf []byte) (*mem.Region, verbs.SGE) {
+	span := mem.RangeOf(buf)
+	region, err := n.domain.Register(span, verbs.AccessRemote)
+	require.NoError(n.t, err)
+	return region, verbs.SGE{Addr: span.IOVA, Length: uint32(len(buf)), LKey: region.Key()}
+}
+
+func (n *node) registerAt(buf []byte, iova uint64) verbs.SGE {
+	span := mem.RangeOf(buf)
+	span.IOVA = iova
+	region, err := n.domain.Register(span, verbs.AccessRemote)
+	require.NoError(n.t, err)
+	return verbs.SGE{Addr: iova, Length: uint32(len(buf)), LKey: region.Key()}
+}
+
+func (n *node) post(wr verbs.SendWR) {
+	_, _, err := n.qp.PostSend([]verbs.SendWR{wr})
+	require.NoError(n.t, err)
+	n.qp.TakeSends()
+	n.settle()
+}
+
+// settle says goodbye for a QP that has ended, and fails what can no longer be sent.
+func (n *node) settle() {
+	if n.ended && !n.closed {
+		if !n.busy {
+			n.out.Reset(1)
+		}
+		n.stream.Farewell(&n.out)
+		n.wire, n.busy, n.closed = append(n.wire, slices.Concat(n.out.Parts()...)...), false, true
+	}
+	if n.closed && n.qp.Requester.Outstanding() {
+		n.qp.Requester.Fail(verbs.RetryExcErr, ErrGoodbye)
+	}
+}
+
+// transmit puts up to size bytes on the wire, in frames of up to frame bytes.
+func (n *node) transmit(size, frame int) {
+	if n.closed {
+		return
+	}
+	if !n.busy && n.stream.Urgency() != link.Nothing {
+		n.out.Reset(frame)
+		n.stream.Fill(&n.out)
+		n.busy = true
+	}
+	if n.busy {
+		bytes := slices.Concat(n.out.Parts()...)
+		size = min(size, len(bytes))
+		n.wire, n.carried = append(n.wire, bytes[:size]...), n.carried+size
+		n.busy = !n.out.Advance(size)
+	}
+	n.settle()
+}
+
+// deliver hands the peer up to size bytes, straight into memory if direct is set and it can.
+func (n *node) deliver(size int, direct bool) {
+	p, to := n.wire[:min(size, len(n.wire))], n.peer
+	n.wire = n.wire[len(p):]
+	if to.closed {
+		return
+	}
+	if parts, _ := to.stream.Target(nil); direct && len(parts) > 0 && len(p) > 0 {
+		placed := 0
+		for _, part := range parts {
+			placed += copy(part, p[placed:])
+		}
+		to.stream.Placed(placed)
+		p = p[placed:]
+	}
+	taken, err := to.stream.Receive(p)
+	if to.closed = errors.Is(err, ErrGoodbye); !to.closed {
+		require.NoError(n.t, err)
+		require.Equal(n.t, len(p), taken)
+	}
+	to.settle()
+}
+
+// receive posts a receive, and reports whether it had to ring the doorbell.
+func (n *node) receive(id uint64, list ...verbs.SGE) bool {
+	_, ring, err := n.qp.PostRecv([]verbs.RecvWR{{ID: id, SGList: list}})
+	require.NoError(n.t, err)
+	if ring {
+		n.qp.Replenished()
+	}
+	n.settle()
+	return ring
+}
+
+// reconnect loses all that is on its way, and resumes.
+func (n *node) reconnect() {
+	a, b := n, n.peer
+	a.wire, b.wire, a.busy, b.busy = nil, nil, false, false
+	if a.closed || b.closed {
+		a.closed, b.closed = true, true
+	} else {
+		aRequests, aResponses := a.stream.Positions()
+		bRequests, bResponses := b.stream.Positions()
+		require.NoError(n.t, a.stream.Resume(bRequests, bResponses))
+		require.NoError(n.t, b.stream.Resume(aRequests, aResponses))
+	}
+	a.settle()
+	b.settle()
+}
+
+// run moves bytes both ways, step at a time, until neither side has anything to say.
+func (n *node) run(step, frame int) {
+	for rounds, quiet := 0, false; !quiet; rounds++ {
+		require.Less(n.t, rounds, 1<<20, "they never stop talking")
+		quiet = true
+		for _, from := range []*node{n, n.peer} {
+			from.transmit(1<<30, frame)
+			quiet = quiet && len(from.wire) == 0 && (from.closed || from.stream.Urgency() == link.Nothing)
+			from.deliver(step, true)
+		}
+	}
+}
+
+func drain(q *queue.CQ) []verbs.WC {
+	q.Release()
+	wcs := make([]verbs.WC, q.Len())
+	return wcs[:q.Poll(wcs)]
+}
