@@ -4,6 +4,7 @@ package interop
 
 import (
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -39,6 +40,16 @@ func TestConda(t *testing.T) {
 	})
 	t.Run("MPICH on libfabric", func(t *testing.T) {
 		runMPICH(t, mpicc, bin+"mpiexec", "MPIR_CVAR_CH4_NETMOD=ofi", "FI_PROVIDER=verbs;ofi_rxm")
+	})
+	t.Run("Open MPI on libfabric", func(t *testing.T) {
+		prefix, hosts := filepath.Join(testenv.Root(t), "build/conda-openmpi"), testenv.NewNetwork(t, 2, testenv.Options{}).Hosts
+		h, program := hosts[0], filepath.Join(t.TempDir(), "mpi")
+		h.Run("env", "OMPI_CC=cc", prefix+"/bin/mpicc", "-O2", "-o", program, "testdata/mpi.c")
+		out := h.Run(prefix+"/bin/mpirun", "--allow-run-as-root", "--bind-to", "none", "--prtemca", "plm_ssh_agent", agentFor(t, hosts),
+			"--host", "host0,host1", "--mca", "pml", "cm", "--mca", "mtl", "ofi", "--mca", "mtl_ofi_provider_include", "verbs;ofi_rxm",
+			testenv.Built(t, "bin/tcpverbs"), "run", "--log", "info", "--", program, "short")
+		assert.Equal(t, 2, strings.Count(out, "all data is right"), out)
+		requireMoved(t, out, 8<<20)
 	})
 	t.Run("iperf3 on rsockets", func(t *testing.T) {
 		a, b := testenv.TwoHosts(t)
