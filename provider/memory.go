@@ -51,7 +51,16 @@ func (pd *PD) RegMRIOVA(buf []byte, iova uint64, access verbs.Access) (*MR, erro
 }
 
 // AllocNullMR returns a region at any address. It reads as zeros, and discards what is written, by a peer too.
-func (pd *PD) AllocNullMR() (*MR, error) { return pd.newMR(mem.Range{}, 0, pd.domain.RegisterNull) }
+// As on mlx5, it does not keep the domain from closing.
+func (pd *PD) AllocNullMR() (*MR, error) {
+	mr, err := pd.newMR(mem.Range{}, 0, pd.domain.RegisterNull)
+	if err == nil {
+		pd.dev.mu.Lock()
+		defer pd.dev.mu.Unlock()
+		mr.use()
+	}
+	return mr, err
+}
 
 func (pd *PD) register(span mem.Range, access verbs.Access) (*MR, error) {
 	return pd.newMR(span, access, func() (*mem.Region, error) { return pd.domain.Register(span, access) })

@@ -212,3 +212,12 @@ func TestNullRegionServesThePeer(t *testing.T) {
 		})
 	}
 }
+
+// perftest never deregisters its null region.
+func TestNullRegionLetsItsDomainClose(t *testing.T) {
+	pd := must(pair.Open(t, pair.Config{}).Device.AllocPD())
+	null := must(pd.AllocNullMR())
+	assert.NoError(t, pd.Close())
+	assert.ErrorIs(t, second(pd.AllocNullMR()), provider.ErrClosed)
+	assert.NoError(t, null.Close())
+}
