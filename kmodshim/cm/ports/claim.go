@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"net"
 	"net/netip"
 	"os"
 	"slices"
@@ -16,6 +15,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/internal/host/netif"
 )
 
 // Ports that are chosen for the program come from Linux's usual range.
@@ -188,13 +188,13 @@ func overlapping(addrs []netip.Addr) ([]netip.Addr, error) {
 	if !addrs[0].IsUnspecified() {
 		return append(all, wildcardOf(addrs[0])), nil
 	}
-	local, err := net.InterfaceAddrs()
+	table, err := netif.Read()
 	if err != nil {
 		return nil, fmt.Errorf("listing the host's addresses: %w", err)
 	}
-	for _, a := range local {
-		if prefix, err := netip.ParsePrefix(a.String()); err == nil && slices.Contains(addrs, wildcardOf(prefix.Addr())) {
-			all = append(all, prefix.Addr())
+	for _, addr := range table.Addrs() {
+		if slices.Contains(addrs, wildcardOf(addr)) {
+			all = append(all, addr)
 		}
 	}
 	return all, nil
