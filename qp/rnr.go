@@ -38,11 +38,18 @@ func (r *Requester) resume() {
 
 // NotReady acts on an RNR NAK of the oldest request, which is in flight: it will be sent again, or fail.
 func (r *Requester) NotReady(timer uint8) {
+	if wait := r.RNRWait(timer, 10); wait > 0 {
+		r.rewind(r.sq.Head(), 0)
+		r.pause(refused, wait)
+	}
+}
+
+// RNRWait counts such a NAK. It returns how long to wait, or 0 if the request has failed.
+func (r *Requester) RNRWait(timer uint8, doublings int) time.Duration {
 	const (
 		forever = 7
 		// Ready ends the wait anyway. So waits are not short, and those with no limit grow.
-		shortest  = time.Millisecond
-		doublings = 10
+		shortest = time.Millisecond
 		// A poll here reads the socket, so a program that empties its CQ before it posts
 		// again can be outrun as it never is on a NIC. It gets one try beyond rnr_retry.
 		grace = 50 * time.Millisecond
@@ -56,16 +63,15 @@ func (r *Requester) NotReady(timer uint8) {
 		wait = max(wait, shortest<<min(r.refusals, doublings))
 	case r.refusals >= retries && q.Strict():
 		r.Fail(verbs.RNRRetryExcErr, fmt.Errorf("strict: the peer had no receive posted in time, and rnr_retry is %d", retries))
-		return
+		return 0
 	case r.refusals == retries:
 		wait = grace
 	case r.refusals > retries:
 		r.Fail(verbs.RNRRetryExcErr, fmt.Errorf("the peer had no receive posted, and rnr_retry is %d", retries))
-		return
+		return 0
 	}
 	r.refusals++
-	r.rewind(r.sq.Head(), 0)
-	r.pause(refused, wait)
+	return wait
 }
 
 // rnrWait decodes min_rnr_timer. From code 2, 20 µs, every second code doubles,
