@@ -17,7 +17,8 @@ func againstBuild(chosen []table, folder string) []table {
 			}
 			seen[id] = true
 			r.against, r.other = "the base", figure{r.ours.probe.OnBuild(folder), r.ours.key}
-			if r.must, r.aim = 1+tolerance, 0; r.unit.moreIsBetter {
+			r.must, r.aim = 1+tolerance, 0
+			if r.unit.moreIsBetter {
 				r.must = 1 - tolerance
 			}
 			rows = append(rows, r)

@@ -24,7 +24,8 @@ func (h *Headers) segment(frame []byte) (_ []byte, checksumAt int) {
 	if h.has(isIPv6) {
 		end = h.transport + int(h.Key[wordIP+1]>>16)
 	}
-	if checksumAt = 16; h.has(isUDP) {
+	checksumAt = 16
+	if h.has(isUDP) {
 		checksumAt, least = 6, udpSize
 	}
 	if !h.has(isTCP|isUDP) || h.fragment() || end > len(frame) || end < h.transport+least {

@@ -100,7 +100,8 @@ func TestChecksumsAreGopackets(t *testing.T) {
 		frame, packet := slices.Clone(want), frames.Decode(want)
 		at := len(f.Payload)
 		for _, layer := range packet.Layers() {
-			if at += len(layer.LayerContents()); layer == packet.TransportLayer() {
+			at += len(layer.LayerContents())
+			if layer == packet.TransportLayer() {
 				break
 			}
 		}

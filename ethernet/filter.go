@@ -86,7 +86,8 @@ func (c Cover) Filter(outgoing Outgoing) []unix.SockFilter {
 	a := &assembler{jumps: map[string][]func(int){}}
 	if outgoing != AllOutgoing {
 		a.op(load32|abs, packetType)
-		if a.jump(unix.BPF_JEQ, unix.PACKET_OUTGOING, "", "start"); outgoing == MarkedOutgoing {
+		a.jump(unix.BPF_JEQ, unix.PACKET_OUTGOING, "", "start")
+		if outgoing == MarkedOutgoing {
 			a.op(load32|abs, packetMark)
 			a.jump(unix.BPF_JEQ, Mark, "start", "")
 		}

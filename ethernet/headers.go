@@ -53,7 +53,8 @@ type Headers struct {
 func (h *Headers) Parse(frame []byte) {
 	k := &h.Key
 	*k = Key{be.Uint32(frame), be.Uint32(frame[4:]), be.Uint32(frame[8:]), uint32(be.Uint16(frame[12:]))}
-	if h.network = HeaderSize; (k[wordType] == typeVLAN || k[wordType] == typeQinQ) && len(frame) >= HeaderSize+TagSize {
+	h.network = HeaderSize
+	if (k[wordType] == typeVLAN || k[wordType] == typeQinQ) && len(frame) >= HeaderSize+TagSize {
 		k[wordType], k[wordLayers] = uint32(be.Uint16(frame[16:])), uint32(be.Uint16(frame[14:]))<<16|tagged
 		h.network += TagSize
 	}
@@ -62,7 +63,8 @@ func (h *Headers) Parse(frame []byte) {
 	switch ip := frame[h.network:]; {
 	case k[wordType] == typeIPv4 && len(ip) >= ipv4Size && ip[0] >= 0x45 && ip[0] <= 0x4F:
 		k[wordLayers] |= isIPv4
-		if size, h.transport = ipv4Size, h.network+4*int(ip[0]&0xF); be.Uint16(ip[6:])&fragmentOffset == 0 {
+		size, h.transport = ipv4Size, h.network+4*int(ip[0]&0xF)
+		if be.Uint16(ip[6:])&fragmentOffset == 0 {
 			protocol = ip[9]
 		}
 	case k[wordType] == typeIPv6 && len(ip) >= ipv6Size && ip[0]>>4 == 6:

@@ -110,7 +110,8 @@ func (c Cover) With(m Match) Cover {
 			nearest, loss = i, lost
 		}
 	}
-	if c = slices.Clone(c); len(c) < MaxCover {
+	c = slices.Clone(c)
+	if len(c) < MaxCover {
 		return append(c, m)
 	}
 	c[nearest] = c[nearest].widen(m)

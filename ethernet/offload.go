@@ -68,7 +68,8 @@ func (h *Headers) Segmented(frame []byte, headers, mss int) (Offload, error) {
 	h.setLength(frame)
 	o := h.Seal(frame)
 	if len(frame)-headers > mss {
-		if o.Segmentation, o.HeaderLength, o.SegmentSize = unix.VIRTIO_NET_HDR_GSO_TCPV4, uint16(headers), uint16(mss); h.has(isIPv6) {
+		o.Segmentation, o.HeaderLength, o.SegmentSize = unix.VIRTIO_NET_HDR_GSO_TCPV4, uint16(headers), uint16(mss)
+		if h.has(isIPv6) {
 			o.Segmentation = unix.VIRTIO_NET_HDR_GSO_TCPV6
 		}
 	}
@@ -128,7 +129,8 @@ func (a *Arrival) appendSegments(b []byte) (_ []byte, ok bool) {
 			be.PutUint16(id, be.Uint16(id)+uint16(i))
 		}
 		if tcp := frame[h.transport:]; h.has(isTCP) {
-			if be.PutUint32(tcp[4:], be.Uint32(tcp[4:])+uint32(done)); i > 0 {
+			be.PutUint32(tcp[4:], be.Uint32(tcp[4:])+uint32(done))
+			if i > 0 {
 				tcp[13] &^= cwr
 			}
 			if done+size < len(payload) {

@@ -83,7 +83,8 @@ func (t *Table) Remove(r *Rule) {
 	t.Lock()
 	defer t.Unlock()
 	c := t.byMask[r.Mask]
-	if c.rules[r.Value] = without(c.rules[r.Value], r); len(c.rules[r.Value]) == 0 {
+	c.rules[r.Value] = without(c.rules[r.Value], r)
+	if len(c.rules[r.Value]) == 0 {
 		delete(c.rules, r.Value)
 	}
 	if len(c.rules) == 0 {
@@ -109,7 +110,8 @@ func (v *Receiver) Steer(k *Key) (tag uint32, gets bool) {
 	v.matched, v.rank = v.matched[:0], defaultRank
 	for _, c := range v.Table.classes {
 		for _, r := range c.rules[k.under(&c.mask)] {
-			if v.matched = append(v.matched, r); r.traps {
+			v.matched = append(v.matched, r)
+			if r.traps {
 				v.rank = min(v.rank, r.rank)
 			}
 		}
@@ -132,7 +134,8 @@ func (v *Receiver) Steer(k *Key) (tag uint32, gets bool) {
 func (v *Receiver) Count(bytes int) {
 	for _, r := range v.matched {
 		if r.receiver == v && r.rank <= v.rank {
-			if r.Own.add(bytes); r.shared != nil {
+			r.Own.add(bytes)
+			if r.shared != nil {
 				r.shared.add(bytes)
 			}
 		}

@@ -35,7 +35,7 @@ func TestCondaOpenMPI5(t *testing.T) {
 			rank := []string{"sh", "-c", `echo "got $A"; exec ` + program + " short"}
 			out := h.Start(h.Command(slices.Concat(wrap.launcher, launcher, []string{"-x", "A=b"}, wrap.rank, rank)...)).Finish()
 			assert.Equal(t, []int{2, 2}, []int{strings.Count(out, "got b\n"), strings.Count(out, "all data is right")}, out)
-			assert.NotRegexp(t, "(?i)warn", out)
+			assertNoWarning(t, out)
 			requireMoved(t, out, 8<<20)
 			assert.NotZero(t, testenv.Total(out).TCPLinks)
 		})

@@ -215,7 +215,8 @@ func TestMessagesAreRebuiltFromTheOptionAlone(t *testing.T) {
 				}
 			}
 			const opening = 4 // two preambles and two greetings
-			if assert.InDelta(t, noRoom, bare, opening+float64(noRoom)/10); noRoom > 0 {
+			assert.InDelta(t, noRoom, bare, opening+float64(noRoom)/10)
+			if noRoom > 0 {
 				require.False(t, c.roomy || c.timestamps == "0")
 				return
 			}

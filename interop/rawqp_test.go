@@ -60,7 +60,8 @@ func rawEnd(t *testing.T, attr provider.QPInitAttr, receives int, flows ...verbs
 func sendFrame(e *pair.End, frame []byte, wr verbs.SendWR) {
 	copy(e.Buf, frame)
 	cut := min(7, len(frame))
-	if wr.SGList = append(e.Range(0, cut), e.MR.SGE(cut, len(frame)-cut)); wr.TSO == nil {
+	wr.SGList = append(e.Range(0, cut), e.MR.SGE(cut, len(frame)-cut))
+	if wr.TSO == nil {
 		wr.Opcode = verbs.OpSend
 	}
 	e.Do(wr)

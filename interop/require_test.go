@@ -21,7 +21,7 @@ func TestStacksUseTheDeviceWithNoFlag(t *testing.T) {
 		h := hosts[0] // its address must not reach the other
 		out := h.Start(h.Verbs([]string{"TCPVERBS_ADDR=" + h.Addr.String()}, append(launcher, "-x", "A=b", program, "short")...)).Finish()
 		assert.Equal(t, 2, strings.Count(out, "all data is right"), out)
-		assert.NotRegexp(t, "(?i)warn", out)
+		assertNoWarning(t, out)
 		requireMoved(t, out, 8<<20)
 	})
 	t.Run("UCX between subnets", func(t *testing.T) {
@@ -34,6 +34,12 @@ func TestStacksUseTheDeviceWithNoFlag(t *testing.T) {
 		a, b := testenv.TwoHosts(t)
 		duo{server: "fi_pingpong -c -S 4096 -I 100 -e rdm", port: libfabricPort, moved: 8e5}.run(t, a, b)
 	})
+}
+
+// assertNoWarning allows only the one that mpirun prints when its own child execs before it has called setpgid for it.
+func assertNoWarning(t *testing.T, output string) {
+	t.Helper()
+	assert.NotRegexp(t, "(?i)warn", strings.ReplaceAll(output, "Warning: setpgid(", ""))
 }
 
 func TestStackVariablesYieldToTheUser(t *testing.T) {

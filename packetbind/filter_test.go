@@ -31,7 +31,8 @@ type seen struct {
 func see(p []byte) (s seen) {
 	be := binary.BigEndian
 	s.eth, p = verbs.EthFields{Dst: [6]byte(p), Src: [6]byte(p[6:]), EtherType: be.Uint16(p[12:])}, p[14:]
-	if s.tagged = s.eth.EtherType == 0x8100 || s.eth.EtherType == 0x88A8; s.tagged {
+	s.tagged = s.eth.EtherType == 0x8100 || s.eth.EtherType == 0x88A8
+	if s.tagged {
 		s.eth.VLAN, s.eth.EtherType, p = be.Uint16(p), be.Uint16(p[2:]), p[4:]
 	}
 	var protocol byte
@@ -167,7 +168,8 @@ func checkRules(t *testing.T, h *testenv.Host, exact bool) {
 			headers.Parse(frame)
 			_, gets := receiver.Steer(&headers.Key)
 			require.Equal(rt, slices.ContainsFunc(flows, func(f verbs.Flow) bool { return matches(f, see(frame)) }), gets, "%x", frame)
-			if send(frame); gets {
+			send(frame)
+			if gets {
 				want = append(want, frame)
 			}
 		}

@@ -55,7 +55,8 @@ func (l *Link) Receive(p []byte) (int, unix.Errno) {
 		}
 	}
 	n := copy(p, out)
-	if l.pending = out[n:]; len(l.pending) == 0 {
+	l.pending = out[n:]
+	if len(l.pending) == 0 {
 		l.release()
 	}
 	return n, 0
@@ -110,7 +111,8 @@ func (l *Link) Pending() bool {
 }
 
 func (l *Link) readLong(length int) []byte {
-	if length += ethernet.OffloadSize; len(l.long) < length {
+	length += ethernet.OffloadSize
+	if len(l.long) < length {
 		l.long = make([]byte, 2*length)
 	}
 	n, err := unix.Read(l.fd, l.long)

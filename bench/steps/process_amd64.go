@@ -21,7 +21,7 @@ var errBadMoment = errors.New("the program was never stopped at a moment from wh
 type process struct {
 	pid int
 	mem *os.File
-	// held gives, for each stopped thread, the signal to deliver when it is let go.
+	// held gives, for each stopped thread, the signal to deliver when it resumes.
 	held map[int]unix.Signal
 }
 

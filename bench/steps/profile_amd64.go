@@ -64,7 +64,8 @@ type tally struct {
 }
 
 func (t *tally) add(path []string, count float64) {
-	if t.count += count; len(path) == 0 {
+	t.count += count
+	if len(path) == 0 {
 		return
 	}
 	if t.parts == nil {

@@ -79,7 +79,8 @@ func columns(res *perf.Result) []column {
 }
 
 func (r *report) add(res perf.Result) {
-	if r.Results = append(r.Results, res); r.test.json {
+	r.Results = append(r.Results, res)
+	if r.test.json {
 		return
 	}
 	var titles, values string

@@ -59,7 +59,8 @@ its own links or at private addresses, unless --allow lists others.`,
 			if !side.Admit(conn) {
 				continue
 			}
-			if err = side.Serve(cmd.Context(), conn); once {
+			err = side.Serve(cmd.Context(), conn)
+			if once {
 				return err
 			} else if err != nil {
 				cmd.PrintErrln(diag.Escape(fmt.Sprintf("tcpverbs-perf: %v: %v", conn.RemoteAddr(), err)))

@@ -151,7 +151,8 @@ func (t *test) run(cmd *cobra.Command, args []string) error {
 				continue
 			}
 			result, err := client.Measure(cmd.Context(), t.spec, t.length)
-			if out.clearProgress(); err != nil {
+			out.clearProgress()
+			if err != nil {
 				return err
 			}
 			out.add(result)
@@ -176,7 +177,8 @@ func (t *test) dial(args []string) (_ *net.TCPConn, hangUp func(), err error) {
 		return nil, nil, fmt.Errorf("%w; is \"tcpverbs-perf serve\" running there?", err)
 	}
 	return conn.(*net.TCPConn), func() {
-		if _ = conn.Close(); own != nil {
+		_ = conn.Close()
+		if own != nil {
 			defer time.AfterFunc(2*time.Second, func() { _ = own.cmd.Process.Kill() }).Stop()
 			_ = own.cmd.Wait()
 		}

@@ -206,7 +206,8 @@ func parseNetworks(s string) ([]netip.Prefix, error) {
 		if err != nil {
 			return nil, fmt.Errorf("item %d is not a network: %s", len(networks)+1, want)
 		}
-		if network = network.Masked(); network.Addr().Is4In6() {
+		network = network.Masked()
+		if network.Addr().Is4In6() {
 			network = netip.PrefixFrom(network.Addr().Unmap(), network.Bits()-96)
 		}
 		networks = append(networks, network)

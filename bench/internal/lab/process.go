@@ -157,7 +157,8 @@ func (l *Lab) start(ctx context.Context, h Host, tee io.Writer, args []string) (
 	p := &process{kill: kill, done: make(chan struct{})}
 	cmd := exec.CommandContext(ctx, "ip", slices.Concat([]string{"netns", "exec", h.Name}, args)...)
 	cmd.Env = append(os.Environ(), "TCPVERBS_ADDR="+h.Addr)
-	if cmd.Stdout = &p.output; tee != nil {
+	cmd.Stdout = &p.output
+	if tee != nil {
 		cmd.Stdout = io.MultiWriter(&p.output, tee)
 	}
 	cmd.Stderr = cmd.Stdout

@@ -52,7 +52,8 @@ func crowded(name string, busy int, listener func(int) int, command func(*lab.La
 		defer disperse()
 		meter := lineMeter{span: time.Second, now: time.Now, full: stop}
 		m.Tee = &meter
-		if out, err := m.Sample(ctx); meter.each == 0 {
+		out, err := m.Sample(ctx)
+		if meter.each == 0 {
 			return nil, errors.Join(err, noFigures(out[max(0, len(out)-200):]))
 		}
 		return Figures{Mean: float64(meter.each) / float64(time.Microsecond)}, nil

@@ -60,7 +60,8 @@ func newEnd(dev *provider.Device, spec *Spec, client bool) (_ runner, err error)
 	e.sends = client || spec.Both || spec.pingPong()
 	e.receives = (e.op == verbs.OpSend || e.op == verbs.OpWriteImm) && (!client || spec.Both || spec.pingPong())
 	if spec.Streams() && !spec.Verify {
-		if e.recvDepth = 2 * spec.Depth; spec.Size <= smallMessage {
+		e.recvDepth = 2 * spec.Depth
+		if spec.Size <= smallMessage {
 			e.signalEvery = uint64(max(1, min(signalEvery, spec.Depth/2)))
 		}
 	}
@@ -121,7 +122,8 @@ func (e *end) place() *place {
 }
 
 func (e *end) connect(peer *place) error {
-	if e.peer = peer; len(peer.QPs) != len(e.lanes) {
+	e.peer = peer
+	if len(peer.QPs) != len(e.lanes) {
 		return errors.New("the other end has another number of QPs")
 	}
 	for i, l := range e.lanes {

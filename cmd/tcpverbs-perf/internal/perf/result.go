@@ -58,7 +58,8 @@ type tally struct {
 
 func (t *tally) sample(d time.Duration) {
 	micros := float64(d) / float64(time.Microsecond)
-	if t.count++; t.count == 1 {
+	t.count++
+	if t.count == 1 {
 		t.least = micros
 	}
 	t.least, t.most, t.sum, t.squares = min(t.least, micros), max(t.most, micros), t.sum+micros, t.squares+micros*micros

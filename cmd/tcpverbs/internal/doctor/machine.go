@@ -113,7 +113,8 @@ func checkAddress(name string) Finding {
 	}
 	var all, down []string
 	for _, d := range devices {
-		if all = append(all, fmt.Sprintf("%v on %s", d.Addr, d.Name)); !d.Up {
+		all = append(all, fmt.Sprintf("%v on %s", d.Addr, d.Name))
+		if !d.Up {
 			down = append(down, d.Name)
 		}
 	}

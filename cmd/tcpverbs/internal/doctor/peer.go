@@ -141,7 +141,8 @@ func probeAll(ctx context.Context, h *host.Host, addr netip.Addr) (map[outcome][
 
 	ports, causes := map[outcome][]uint16{}, map[outcome]error{}
 	for i, o := range outcomes {
-		if ports[o] = append(ports[o], all[i]); causes[o] == nil {
+		ports[o] = append(ports[o], all[i])
+		if causes[o] == nil {
 			causes[o] = errs[i]
 		}
 	}

@@ -52,7 +52,8 @@ func (e *Entry) details() string {
 	request := fmt.Sprintf("wr_id=%#x length=%d", e.ID, e.Length)
 	switch e.Kind {
 	case trace.PostSend:
-		if request += fmt.Sprintf(" msn=%d to=%#x", e.MSN, e.Peer); e.Addr != 0 || e.Key != 0 {
+		request += fmt.Sprintf(" msn=%d to=%#x", e.MSN, e.Peer)
+		if e.Addr != 0 || e.Key != 0 {
 			request += fmt.Sprintf(" remote_addr=%#x rkey=0x..%04x", e.Addr, e.Key)
 		}
 		for bit, name := range []string{" fence", " signaled", " solicited", " inline"} {
