@@ -197,3 +197,10 @@ func TestPerfNoticesItsPeerDying(t *testing.T) {
 	server.Kill()
 	assert.Equal(t, 1, client.Wait())
 }
+
+func TestDoctorAgreesWithTheDeviceUnderSeccomp(t *testing.T) {
+	h := testenv.Loopback(t)
+	p := h.Start(h.Command(withoutRole.Args(strconv.Itoa(syscall.SYS_ACCT), testenv.Built(t, "bin/tcpverbs"), "doctor")...))
+	p.Wait()
+	assert.Contains(t, p.Output(), "epoll, since a seccomp filter is in force")
+}

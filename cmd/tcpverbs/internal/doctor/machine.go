@@ -26,7 +26,7 @@ const fewDescriptors = 4096
 // them. The Host is nil if a device could not be opened with them.
 func Machine(s settings.Settings, badSettings error, report func(Finding)) *host.Host {
 	report(checkSettings(s, badSettings))
-	report(checkIO(s.IO, sockio.CheckUring()))
+	report(checkIO(s.IO))
 	report(checkAddress(s.Addr))
 	report(checkKey(s.KeyFile))
 	report(describePeers(s))
@@ -66,12 +66,16 @@ func checkSettings(s settings.Settings, err error) Finding {
 	return ok("settings", "%s", strings.Join(changed, " "))
 }
 
-func checkIO(asked settings.IO, uring error) Finding {
+func checkIO(asked settings.IO) Finding {
 	const subject = "I/O engine"
 	switch {
 	case asked == settings.IOEpoll:
 		return ok(subject, "epoll, as TCPVERBS_IO asks")
-	case uring == nil:
+	case asked == settings.IOAuto && underSeccomp(): // which may kill whoever tries
+		return warn(subject, "epoll, since a seccomp filter is in force", "Everything works on epoll. If the filter allows the io_uring_* calls, set TCPVERBS_IO=uring.")
+	}
+	uring := sockio.CheckUring()
+	if uring == nil {
 		return ok(subject, "io_uring, which Linux %s offers and allows here", kernelRelease())
 	}
 	why, cure := fmt.Sprintf("Linux %s cannot give us io_uring (%v)", kernelRelease(), uring), "A newer kernel would bring io_uring."
@@ -105,7 +109,7 @@ func underSeccomp() bool {
 func checkAddress(name string) Finding {
 	table, err := netif.Read()
 	if err != nil {
-		return fail("address", err.Error(), "Allow netlink sockets (in systemd: RestrictAddressFamilies=AF_NETLINK).")
+		return fail("address", err.Error(), "Allow IP sockets (in systemd: RestrictAddressFamilies=AF_INET AF_INET6 AF_UNIX).")
 	}
 	devices, err := table.Devices(name)
 	if err != nil {
