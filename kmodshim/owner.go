@@ -5,6 +5,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
+	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -36,7 +37,7 @@ func (q *qpOwner) expire(g *progress.Group) {
 func (q *qpOwner) Background(work, done func()) {
 	go func() {
 		work()
-		g := q.LockAsleep()
+		g := q.Lock()
 		defer g.Unlock()
 		done()
 		if !q.Closed {
@@ -56,8 +57,26 @@ func (q *progressOwner) Posted(g *progress.Group) {
 	q.transport.kick(g)
 }
 
-func (q *progressOwner) Ended(g *progress.Group) { q.transport.end(g) }
+func (q *progressOwner) Ended(g *progress.Group) { (*QP)(q).end(g) }
 
 func (q *progressOwner) Check(g *progress.Group, now pace.Instant, late time.Duration) bool {
 	return q.transport.check(g, now, late)
+}
+
+// end ends the QP's links. Its failed completions wait for its copies.
+func (q *QP) end(g *progress.Group) {
+	q.transport.end(g)
+	if wait := q.Machine.Copying(); wait != nil {
+		g.Await(wait)
+	}
+}
+
+// finishCopies lets the QP acknowledge what its program may already have seen arrive.
+func (q *QP) finishCopies() {
+	var wait func()
+	q.With(func(m *qp.QP) { wait = m.Copying() })
+	if wait != nil {
+		wait()
+		q.With((*qp.QP).Copied)
+	}
 }

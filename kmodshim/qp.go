@@ -85,6 +85,7 @@ func (q *QP) With(f func(*qp.QP)) {
 
 // Modify changes the QP's state and attributes, or on an error nothing.
 func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
+	q.finishCopies()
 	g := q.Lock()
 	defer g.UnlockAndWait()
 	if q.Closed {
@@ -105,7 +106,7 @@ func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 	}
 	switch from := q.Machine.State(); {
 	case next.State == verbs.StateReset:
-		q.transport.end(g)
+		q.end(g)
 	case next.State == verbs.StateRTR && from == verbs.StateInit:
 		defer q.transport.begin()
 	}
@@ -220,6 +221,7 @@ func (q *QP) AddOwner(owner any) {
 func (q *QP) Close(owner any) {
 	d := q.dev
 	defer d.Withdraw(owner)
+	q.finishCopies()
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	g := q.Lock()
@@ -229,7 +231,7 @@ func (q *QP) Close(owner any) {
 		return
 	}
 	g.Flush(link.Frames)
-	q.transport.end(g)
+	q.end(g)
 	d.totals.add(new(q.counters()))
 	q.transport.close(g)
 	q.Machine.Reset()

@@ -23,14 +23,18 @@ type Output struct {
 	limit     int
 	listed    int // Buf[listed:] is not yet in parts
 	parts     [][]byte
-	sent      int     // parts that have left
-	borrowed  int     // bytes of registered memory in parts
-	low, high uintptr // the addresses between which those lie
+	sent      int           // parts that have left
+	borrowed  int           // bytes of registered memory in parts
+	low, high uintptr       // the addresses between which those lie
+	buffers   []*mem.Buffer // that it uses
 }
 
 // Reset empties o for a batch of about limit bytes, which bounds its frames too.
 func (o *Output) Reset(limit int) {
 	clear(o.parts)
+	for _, b := range o.buffers {
+		b.Release()
+	}
 	if cap(o.Buf) > keepLimit {
 		o.Buf = nil
 	}
@@ -66,6 +70,13 @@ func (o *Output) Borrow(p []byte) {
 	o.cut()
 	o.parts, o.borrowed = append(o.parts, p), o.borrowed+len(p)
 	o.low, o.high = min(o.low, addr), max(o.high, addr+uintptr(len(p)))
+}
+
+// BorrowFrom is Borrow for part of a buffer, which o uses until Reset.
+func (o *Output) BorrowFrom(b *mem.Buffer, p []byte) {
+	b.Retain()
+	o.buffers = append(o.buffers, b)
+	o.Borrow(p)
 }
 
 // Borrowed returns how many of the batch's bytes lie in registered memory.

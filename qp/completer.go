@@ -72,10 +72,28 @@ func (r *Requester) Result() *Sink {
 	return &r.result
 }
 
-// Answered completes the request whose result is whole.
+// Answered completes the request whose result is whole, once that is in memory.
 func (r *Requester) Answered() {
+	if s := &r.result.steps; s.idle() {
+		r.landed(nil)
+	} else {
+		r.landing = true
+		s.add(&step{then: r.landed})
+	}
+}
+
+// Received returns the oldest request that still needs something of the peer, and how much of its result has come.
+func (r *Requester) Received() (msn framing.MSN, offset uint32) {
+	if r.landing {
+		return r.Oldest() + 1, 0
+	}
+	_, offset = r.Awaiting()
+	return r.Oldest(), offset
+}
+
+func (r *Requester) landed(error) {
 	r.count(r.sq.Front(), -1)
-	r.refusals, r.result.done, r.result.open = 0, 0, false
+	r.refusals, r.result.done, r.result.open, r.landing = 0, 0, false, false
 	r.finish(verbs.Success)
 	r.settle()
 }

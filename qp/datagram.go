@@ -32,15 +32,13 @@ func (r *Responder) Deliver(d *Datagram) {
 	if d.HasImm {
 		e.SetImm(d.Imm)
 	}
-	if r.placeWhole(grh[:], d.Payload, &e, d.Solicited) {
-		r.carriedOut(uint32(len(d.Payload)))
-	}
+	r.placeWhole(grh[:], d.Payload, &e, d.Solicited, len(d.Payload))
 }
 
 // DeliverFrame is Deliver for a raw packet QP's frame, in two parts. Its completion has the rest of e.
 func (r *Responder) DeliverFrame(first, second []byte, e *queue.CQE) {
-	if length := len(first) + len(second); r.findReceive(r.q.attr.QKey, 0, length) && r.placeWhole(first, second, e, false) {
-		r.carriedOut(uint32(length))
+	if length := len(first) + len(second); r.findReceive(r.q.attr.QKey, 0, length) {
+		r.placeWhole(first, second, e, false, length)
 	}
 }
 
@@ -68,18 +66,22 @@ func (r *Responder) findReceive(qkey uint32, grh, size int) bool {
 }
 
 // placeWhole completes the receive that a message of two parts has found. If it cannot, the QP ends.
-func (r *Responder) placeWhole(first, second []byte, e *queue.CQE, solicited bool) bool {
+func (r *Responder) placeWhole(first, second []byte, e *queue.CQE, solicited bool, counted int) {
 	r.op, r.takesReceive = verbs.OpSend, true
 	e.Opcode, e.ByteLen = uint32(verbs.WCRecv), uint32(len(first)+len(second))
 	if p := r.q.probe; p != nil && p.judgeArrival(verbs.OpSend) != nil {
 		r.misplaced(ErrInjected)
-		return false
+		return
 	}
 	if !r.sink.begin(&r.rq.user, r.held.list(), e.ByteLen, verbs.AccessLocalWrite) || !r.sink.Put(first) || !r.sink.Put(second) {
-		return false
+		return
 	}
-	r.complete(e, solicited)
-	return true
+	r.carriedOut(uint32(counted))
+	if r.sink.steps.idle() {
+		r.complete(e, solicited)
+	} else {
+		r.land(new(step), e, solicited)
+	}
 }
 
 var errNoReceive = errors.New("no receive was posted")

@@ -39,6 +39,9 @@ type QP struct {
 	stats    verbs.QPStats
 	reported uint32 // a bit for each warning that has been given
 
+	running   []*mem.Copy // those that may not have finished,
+	unawaited int         // of which nobody waits yet for so many at the end
+
 	// The rest lasts until RESET.
 	attr         verbs.QPAttr
 	source, peer verbs.GID // whence and where attr.AH leads
@@ -57,8 +60,9 @@ func New(c Config, owner Owner) (*QP, error) {
 		return nil, err
 	}
 	send, recv, limits := &q.Requester, &q.Responder, q.config.Cap
-	send.q, send.result = q, Sink{q: q, failed: func(why error) { send.Fail(verbs.LocProtErr, why) }}
-	recv.q, recv.sink = q, Sink{q: q, failed: recv.misplaced}
+	fail := func(why error) { send.Fail(verbs.LocProtErr, why) }
+	send.q, send.result = q, Sink{failed: fail, steps: steps{q: q, failed: fail}}
+	recv.q, recv.sink = q, Sink{failed: recv.misplaced, steps: steps{q: q, failed: recv.unplaced}}
 	recv.rq, recv.user = q.config.SRQ, &q.user
 	if err := send.sq.Init(limits, c.MaxTSOHeader, c.SendCQ); err != nil {
 		return nil, err
@@ -218,6 +222,8 @@ func (q *QP) enterError() {
 	q.openQueues()
 	q.Requester.flush()
 	q.Responder.Abandon()
+	q.Responder.flushLandings()
+	q.Responder.ahead.clear()
 	q.Responder.flush()
 	if rq := q.Responder.rq; rq.shared {
 		rq.leave(q)

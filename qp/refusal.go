@@ -15,6 +15,7 @@ type Refusal struct {
 	Code   framing.NakCode
 	Why    error
 	status verbs.Status // of the receive, if the request took one
+	late   bool         // it did, and that is among the landings
 }
 
 // Refusal returns the responder's, or nil. No request may Begin after one.
@@ -22,20 +23,20 @@ func (r *Responder) Refusal() *Refusal { return r.refusal }
 
 // refuse turns the arriving request away.
 func (r *Responder) refuse(code framing.NakCode, status verbs.Status, why error) Verdict {
-	r.sink.open = false
+	r.sink.close()
 	if r.q.config.Type != verbs.RC && code != framing.NakOperation {
 		r.turnAway(status, why, r.takesReceive)
 		return Refused
 	}
-	r.refusal = &Refusal{code, why, status}
+	r.refusal = &Refusal{Code: code, Why: why, status: status}
 	r.Enforce()
 	return Refused
 }
 
-// Enforce ends the QP if it has a Refusal, and its protocol is no longer Answering.
+// Enforce ends the QP if it has a Refusal, with no Lag, and its protocol is no longer Answering.
 func (r *Responder) Enforce() {
 	q, f := r.q, r.refusal
-	if f == nil || q.protocol.Answering() > 0 || !q.Receiving() {
+	if f == nil || r.lag > 0 || q.protocol.Answering() > 0 || !q.Receiving() {
 		return
 	}
 	event := verbs.EventQPReqErr
@@ -45,10 +46,12 @@ func (r *Responder) Enforce() {
 	if r.takesReceive {
 		q.cause = q.report(f.status, f.Why)
 		r.failReceive(f.status)
+	} else if f.late {
+		q.cause = q.report(f.status, f.Why)
 	} else {
 		q.cause = q.report(naks[f.Code].status, f.Why)
 	}
-	if !r.takesReceive || r.op != verbs.OpSend {
+	if !r.takesReceive && !f.late || r.op != verbs.OpSend {
 		q.owner.Raise(event)
 	}
 	q.enterError()
@@ -62,11 +65,12 @@ func (r *Responder) Invalid(cause framing.Cause) {
 	}
 }
 
-// Unreadable refuses a read after all, since its Source has failed. It had been request number count, and
+// Unreadable refuses a read or an atomic after all, since its Source has failed. It had been request number count, and
 // whatever came after it is never acknowledged.
 func (r *Responder) Unreadable(count uint64, why error) {
 	r.Seek(count)
-	r.deny("read", why)
+	r.sink.steps.cancel()
+	r.deny("read or atomic", why)
 }
 
 func (r *Responder) deny(what string, why error) Verdict {

@@ -16,6 +16,7 @@ type Requester struct {
 	q      *QP
 	sq     queue.Send
 	result Sink // of the read or atomic that is being answered
+	ahead  readAhead
 	cursor
 }
 
@@ -37,6 +38,9 @@ type cursor struct {
 	stall    stall
 	refusals int // of the oldest request, less those that Ready forgave
 	invalid  framing.Cause
+
+	staged  bool // the payload at next is read ahead
+	landing bool // the oldest request has all its result, which is not yet in memory
 }
 
 // Outstanding reports whether some request waits on the peer.
@@ -87,6 +91,12 @@ func (r *Requester) Next() (w *queue.SendWQE, offset, left uint32) {
 	}
 	if w != nil && w.Class == Carrying {
 		left = uint32(w.Total) - r.offset
+		r.staged = r.offloads(w)
+		if r.staged {
+			if left = r.readAhead(); left == 0 {
+				return nil, 0, 0
+			}
+		}
 	}
 	if r.hold == toTry {
 		left = min(left, CopyLimit)
@@ -140,8 +150,12 @@ func (r *Requester) check(w *queue.SendWQE) (verbs.Status, error) {
 
 // Source returns the payload of the request that Next returned.
 func (r *Requester) Source(w *queue.SendWQE) Source {
-	if w.Count == 0 {
-		return Source{q: r.q, inline: w.Inline()}
+	if w.Class != Carrying {
+		return Source{q: r.q}
+	} else if w.Count == 0 {
+		return Source{q: r.q, bytes: w.Inline()}
+	} else if r.staged {
+		return r.ahead.source(r.q)
 	}
 	return Source{q: r.q, user: &r.q.user, list: w.List()}
 }

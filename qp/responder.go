@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/fifo"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
@@ -13,10 +14,11 @@ import (
 // Responder is the receiving half of a QP. A protocol puts the peer's requests in order, and gives each to
 // Begin. The payload of a send or a write then goes to Sink, and Finish follows.
 type Responder struct {
-	q    *QP
-	rq   *RecvQueue
-	user *mem.User // whose keys the peer may use: on XRC, those of the SRQ that it named
-	sink Sink      // open while a send or a write is arriving
+	q     *QP
+	rq    *RecvQueue
+	user  *mem.User // whose keys the peer may use: on XRC, those of the SRQ that it named
+	sink  Sink      // open while a send or a write is arriving
+	ahead readAhead
 	arrivals
 }
 
@@ -30,7 +32,9 @@ type arrivals struct {
 	target       [1]verbs.SGE // of a write
 	held         receive
 	holding      bool
-	job          *job // or nil
+
+	landings fifo.Queue[landing]
+	lag      int // those of them that are in count
 
 	refusal   *Refusal
 	starved   bool // a request was NotReady, and no receive has been posted since
@@ -53,8 +57,7 @@ type Verdict uint8
 // The verdicts.
 const (
 	Accepted Verdict = iota // its payload goes to Sink
-	Done                    // it has been carried out
-	Busy                    // it is being carried out, and nothing may Begin until Resolve says so
+	Done                    // it has been carried out, but see Lag
 	NotReady                // RC only: there is no receive, so the peer must send it again
 	Refused                 // it has been dropped, or else there is a Refusal
 )
@@ -73,7 +76,10 @@ func (r *Responder) clear() {
 		r.rq.ring.Shared.Takes.Store(0)
 		r.rq.ring.Clear()
 	}
-	r.arrivals, r.sink.open = arrivals{}, false
+	r.arrivals = arrivals{}
+	r.sink.close()
+	r.sink.steps.cancel()
+	r.ahead.clear()
 	if d := r.q.config.XRCD; d != nil {
 		r.turnTo(d.nowhere)
 	}
@@ -84,16 +90,18 @@ func (r *Responder) Count() uint64 { return r.count }
 
 // Abandon forgets the request that has begun. A receive that it took serves the next.
 func (r *Responder) Abandon() {
-	r.sink.open, r.takesReceive, r.starved, r.job = false, false, false, nil
+	r.takesReceive, r.starved = false, false
+	r.sink.close()
 }
 
 // Seek is Abandon that also sets Count.
 func (r *Responder) Seek(count uint64) {
 	r.Abandon()
-	r.count = count
+	r.count, r.lag = count, 0
+	r.ahead.clear()
 }
 
-// Begin checks a request, and carries it out unless it has a payload. The answer to a read or an atomic goes to response.
+// Begin checks a request that is not Blocked, and carries it out unless it has a payload. The answer to a read or an atomic goes to response.
 func (r *Responder) Begin(req *Request, response *Response) Verdict {
 	q := r.q
 	r.Abandon()
@@ -194,22 +202,31 @@ func (r *Responder) Finish(end *Ending) Verdict {
 	q := r.q
 	r.sink.open = false
 	e := queue.CQE{Opcode: uint32(verbs.WCRecv), ByteLen: r.sink.total, SrcQPN: q.attr.DestQPN}
-	if end.Invalidates {
-		if err := r.user.Invalidate(end.Key, true); err != nil {
-			return r.refuse(framing.NakAccess, verbs.LocAccessErr, fmt.Errorf("refused the peer's invalidation: %w", err))
-		}
-		e.SetInvalidated(end.Key)
+	var invalidate func() error
+	if user, key := r.user, end.Key; end.Invalidates {
+		invalidate = func() error { return user.Invalidate(key, true) }
+		e.SetInvalidated(key)
 	} else if end.HasImm {
 		e.SetImm(end.Imm)
 	}
 	if r.op == verbs.OpWriteImm {
 		e.Opcode = uint32(verbs.WCRecvWriteImm)
 	}
-	if r.takesReceive {
-		r.complete(&e, end.Solicited)
-	}
 	if q.config.Type == verbs.UC { // its sender's MSNs are not ours
 		q.probe.traceMessages(trace.Arrived, q.attr.DestQPN, end.MSN, 1)
+	}
+	if !r.sink.steps.idle() {
+		r.carriedOut(r.sink.total)
+		r.land(&step{call: invalidate}, &e, end.Solicited)
+		return Done
+	}
+	if invalidate != nil {
+		if err := invalidate(); err != nil {
+			return r.refuse(framing.NakAccess, verbs.LocAccessErr, fmt.Errorf("refused the peer's invalidation: %w", err))
+		}
+	}
+	if r.takesReceive {
+		r.complete(&e, end.Solicited)
 	}
 	r.takesReceive = false
 	return r.carriedOut(r.sink.total)

@@ -68,7 +68,8 @@ func (q *QP) tookUnusual(locals bool) {
 // clear drops every request.
 func (r *Requester) clear() {
 	r.sq.Reset()
-	r.cursor, r.result.done, r.result.open = cursor{next: r.sq.Head(), begun: r.sq.Head()}, 0, false
+	r.cursor, r.result.done = cursor{next: r.sq.Head(), begun: r.sq.Head()}, 0
+	r.flush()
 }
 
 // flush fails every request.
@@ -76,7 +77,10 @@ func (r *Requester) flush() {
 	for r.sq.Len() > 0 {
 		r.finish(verbs.WRFlushErr)
 	}
-	r.next, r.begun, r.offset, r.fetches, r.result.open = r.sq.Head(), r.sq.Head(), 0, 0, false
+	r.next, r.begun, r.offset, r.fetches, r.landing = r.sq.Head(), r.sq.Head(), 0, 0, false
+	r.result.close()
+	r.result.steps.cancel()
+	r.ahead.clear()
 }
 
 // finish takes the oldest request off the queue.

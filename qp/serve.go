@@ -1,6 +1,7 @@
 package qp
 
 import (
+	"encoding/binary"
 	"fmt"
 	"slices"
 
@@ -19,28 +20,46 @@ type Response struct {
 	Copied []byte
 	from   [1]verbs.SGE
 	user   *mem.User
+
+	// These are for memory that is out of the CPU's reach.
+	late    *late  // of an atomic or a short read
+	staged  bool   // it is a long read,
+	request uint64 // and this in Count
+}
+
+// late is a result that a step brings.
+type late struct {
+	finished bool
+	value    uint64
+	bytes    []byte
+	err      error
 }
 
 // Length returns that of a read.
 func (p *Response) Length() uint32 { return p.from[0].Length }
 
 func (p *Response) setAtomic(old uint64) {
-	p.Atomic, p.Value, p.Copied, p.from[0].Length = true, old, p.Copied[:0], 0
+	p.Atomic, p.Value, p.Copied, p.from[0].Length, p.late, p.staged = true, old, p.Copied[:0], 0, nil, false
 }
 
 // setRead returns where the bytes of a short read go.
 func (p *Response) setRead(user *mem.User, from verbs.SGE) []byte {
-	p.Atomic, p.Copied, p.from[0], p.user = false, p.Copied[:0], from, user
+	p.Atomic, p.Copied, p.from[0], p.user, p.late, p.staged = false, p.Copied[:0], from, user, nil, false
 	if n := int(from.Length); n <= CopyLimit {
 		p.Copied = slices.Grow(p.Copied, n)[:n]
 	}
 	return p.Copied
 }
 
-// Source returns the payload of a response.
+// Source returns the payload of a response that Prepare has found ready.
 func (r *Responder) Source(p *Response) Source {
-	if p.Length() <= CopyLimit {
-		return Source{q: r.q, inline: p.Copied}
+	switch {
+	case p.late != nil:
+		return Source{q: r.q, bytes: p.Copied, err: p.late.err}
+	case p.staged:
+		return r.ahead.source(r.q)
+	case p.Length() <= CopyLimit:
+		return Source{q: r.q, bytes: p.Copied}
 	}
 	return Source{q: r.q, user: p.user, list: p.from[:], want: verbs.AccessRemoteRead}
 }
@@ -65,12 +84,35 @@ func (r *Responder) read(req *Request, response *Response) Verdict {
 		return r.forbid(verbs.AccessRemoteRead)
 	}
 	copied := response.setRead(r.user, from)
-	if from == flushWord {
+	switch span, ok := r.user.Resolve(from, verbs.AccessRemoteRead); {
+	case from == flushWord:
 		clear(copied)
-	} else if span, ok := r.user.Resolve(from, verbs.AccessRemoteRead); !ok || !span.Load(copied) {
+	case span.Offloaded() != nil && req.Length > CopyLimit:
+		response.staged, response.request, r.q.plain = true, r.count, false
+	case span.Offloaded() != nil:
+		r.fetch(response, from, verbs.AccessRemoteRead, nil)
+	case !ok || !span.Load(copied):
 		return r.deny("read", r.user.Explain(from, verbs.AccessRemoteRead))
 	}
 	return r.carriedOut(0)
+}
+
+// fetch has a step bring a response's result. With change it is an atomic.
+func (r *Responder) fetch(response *Response, from verbs.SGE, want verbs.Access, change func(uint64) uint64) {
+	result, buffer := new(late), mem.NewBuffer(int(from.Length))
+	response.late = result
+	r.sink.steps.add(&step{
+		user: r.user, at: from, want: want, copy: mem.Copy{Buffer: buffer, Bytes: buffer.Bytes, Change: change}, ends: true,
+		then: func(err error) {
+			result.finished, result.err = true, err
+			if change != nil {
+				result.value = binary.NativeEndian.Uint64(buffer.Bytes)
+			} else {
+				result.bytes = slices.Clone(buffer.Bytes)
+			}
+		},
+	})
+	r.sink.steps.run()
 }
 
 func (r *Responder) atomic(req *Request, response *Response) Verdict {
@@ -86,8 +128,20 @@ func (r *Responder) atomic(req *Request, response *Response) Verdict {
 		return r.refuse(framing.NakInvalidRequest, 0, framing.CauseAlignment.Errorf("refused the peer's atomic: %#x is not aligned to 8 bytes", req.Addr))
 	}
 	var old uint64
-	if ok {
-		old, ok = span.Update(atomicChange(req.Op, req.Value, req.Compare))
+	change := atomicChange(req.Op, req.Value, req.Compare)
+	switch {
+	case span.Offloaded() != nil && req.Op == verbs.OpAtomicWrite:
+		buffer := mem.NewBuffer(wordSize)
+		binary.NativeEndian.PutUint64(buffer.Bytes, req.Value)
+		r.carriedOut(0)
+		r.land(&step{user: r.user, at: word, want: right, copy: mem.Copy{Buffer: buffer, Bytes: buffer.Bytes, Store: true}}, nil, false)
+		return Done
+	case span.Offloaded() != nil:
+		response.setAtomic(0)
+		r.fetch(response, word, right, change)
+		return r.carriedOut(0)
+	case ok:
+		old, ok = span.Update(change)
 	}
 	if !ok {
 		return r.deny("atomic", r.user.Explain(word, right))
@@ -121,32 +175,7 @@ func (r *Responder) persist(req *Request) Verdict {
 	} else if sync == nil {
 		return r.carriedOut(0)
 	}
-	j := new(job)
-	r.job = j
-	r.q.owner.Background(func() { j.err = sync() }, func() { j.ended = true })
-	return Busy
-}
-
-// job is the part of a request that blocks.
-type job struct {
-	ended bool
-	err   error
-}
-
-// Resolvable reports whether Resolve has news.
-func (r *Responder) Resolvable() bool { return r.job != nil && r.job.ended }
-
-// Resolve returns what has become of the request that was Busy, which it may still be.
-func (r *Responder) Resolve() Verdict {
-	j := r.job
-	if j == nil {
-		return Refused
-	} else if !j.ended {
-		return Busy
-	}
-	r.job = nil
-	if j.err != nil {
-		return r.deny("flush", j.err)
-	}
-	return r.carriedOut(0)
+	r.carriedOut(0)
+	r.land(&step{call: sync, blocks: true}, nil, false)
+	return Done
 }

@@ -71,7 +71,7 @@ func (r *Requester) find(w *queue.SendWQE, want verbs.Access) mem.Place {
 
 // Plain reports whether the responder's shortcuts may be taken, and PutResult, while the QP is Receiving.
 func (r *Responder) Plain() bool {
-	return r.q.plain && !r.sink.open && r.refusal == nil && r.job == nil
+	return r.q.plain && !r.sink.open && r.refusal == nil
 }
 
 // Established reports whether a request has come. The first must not take a shortcut.

@@ -18,7 +18,6 @@ const (
 // The stream may be cut anywhere, so bytes are held back until their word is whole,
 // and the message's end until all of it is here.
 type Sink struct {
-	q      *QP
 	failed func(error)
 	open   bool // it takes bytes
 
@@ -31,11 +30,19 @@ type Sink struct {
 	carry [2 * MaxHeld]byte
 	lead  []byte // the start of the last target, if it is the rest of a held word
 	spare [wordSize]byte
+
+	// In place of those, a message may go by steps.
+	stepwise bool
+	steps    steps
+	buffer   *mem.Buffer // that is filling, or nil
+	filled   int
 }
 
 // begin starts a message, and reports whether all of it can be placed.
 func (s *Sink) begin(user *mem.User, list []verbs.SGE, total uint32, want verbs.Access) bool {
+	s.close()
 	s.user, s.list, s.want, s.total, s.done, s.held, s.open = user, list, want, total, 0, 0, true
+	s.stepwise = !s.steps.idle() || offloaded(user, list, total, want)
 	return s.check(checkList(user, list, total, want))
 }
 
@@ -49,7 +56,14 @@ func (s *Sink) check(err error) bool {
 
 // Put places the next bytes, which do not pass the message's end. It reports whether the message
 // goes on: if not, it has been refused or its request has failed.
-func (s *Sink) Put(p []byte) bool { return s.open && (len(p) == 0 || s.check(s.put(p))) }
+func (s *Sink) Put(p []byte) bool {
+	if s.stepwise {
+		s.stage(p)
+	} else if s.open && len(p) > 0 {
+		s.check(s.put(p))
+	}
+	return s.open
+}
 
 // boundary returns how far the message may be stored while only n of its bytes are here.
 func (s *Sink) boundary(n uint32) uint32 {
@@ -108,7 +122,12 @@ func (s *Sink) store(at uint32, p []byte) error {
 // includes the message's end.
 func (s *Sink) Target(parts [][]byte, n uint32) [][]byte {
 	s.lead = nil
-	if !s.open || s.q.copies {
+	if !s.open || s.steps.q.copies {
+		return parts
+	} else if s.stepwise {
+		if n = min(n, s.total-s.done-1); n > 0 {
+			parts = append(parts, s.room()[:min(len(s.room()), int(n))])
+		}
 		return parts
 	}
 	at, end := s.done, s.boundary(s.done+n)
@@ -141,7 +160,9 @@ func (s *Sink) Target(parts [][]byte, n uint32) [][]byte {
 // Placed accounts for n bytes that were read into a Target. It reports what Put does.
 func (s *Sink) Placed(n int) bool {
 	lead := s.lead[:min(n, len(s.lead))]
-	if s.Put(lead) {
+	if s.stepwise && s.open {
+		s.staged(n)
+	} else if s.Put(lead) {
 		s.done += uint32(n - len(lead))
 	}
 	return s.open

@@ -42,11 +42,16 @@ func checkList(user *mem.User, list []verbs.SGE, n uint32, want verbs.Access) er
 
 // Source is the payload of a request or a response.
 type Source struct {
-	q      *QP
-	user   *mem.User
-	list   []verbs.SGE
-	inline []byte // in place of the list
-	want   verbs.Access
+	q    *QP
+	user *mem.User
+	list []verbs.SGE
+	want verbs.Access
+
+	// In place of the list, the bytes from an offset on, or why there are none.
+	bytes []byte
+	start uint32
+	ahead *readAhead // whose first piece they are, or nil
+	err   error
 }
 
 // Addr returns the address by which its key names the byte at an offset.
@@ -54,7 +59,7 @@ func (s *Source) Addr(offset uint32) uint64 {
 	for first := range slice(s.list, offset, 1) {
 		return first.Addr
 	}
-	return 0
+	return uint64(mem.RangeOf(s.bytes).Addr) + uint64(offset-s.start)
 }
 
 // AddTo adds n bytes from an offset on to a batch, which borrows the long parts. If a key fails it
@@ -70,7 +75,7 @@ func (s *Source) CopyTo(out *link.Output, offset, n uint32) error {
 
 func (s *Source) add(out *link.Output, offset, n uint32, borrow bool) error {
 	if len(s.list) == 0 {
-		out.Buf = append(out.Buf, s.inline[offset:][:n]...)
+		return s.addBytes(out, offset-s.start, n, borrow)
 	}
 	for sge := range slice(s.list, offset, n) {
 		span, ok := s.user.Resolve(sge, s.want)
@@ -84,6 +89,21 @@ func (s *Source) add(out *link.Output, offset, n uint32, borrow bool) error {
 		if !ok {
 			return s.user.Explain(sge, s.want)
 		}
+	}
+	return nil
+}
+
+func (s *Source) addBytes(out *link.Output, at, n uint32, borrow bool) error {
+	if s.err != nil {
+		return s.err
+	}
+	if part := s.bytes[at:][:n]; s.ahead != nil && borrow && n > CopyLimit {
+		out.BorrowFrom(s.ahead.pieces.Front().buffer, part)
+	} else {
+		out.Buf = append(out.Buf, part...)
+	}
+	if s.ahead != nil && int(at+n) == len(s.bytes) {
+		s.ahead.drop()
 	}
 	return nil
 }

@@ -3,7 +3,6 @@ package progress
 import (
 	"errors"
 	"maps"
-	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -57,7 +56,7 @@ type memory struct {
 	closing []*closing         // while there are any, failed completions are withheld
 }
 
-// closing is a link that has ended while the kernel held its memory.
+// closing is a use of registered memory that goes on after its link or its QP has ended.
 type closing struct {
 	member
 	done chan struct{}
@@ -95,22 +94,35 @@ func (m *memory) close(l *Conn, orderly func()) {
 	m.reap(l)
 	batches := append(l.held, l.out)
 	m.g.detach(l)
-	switch {
-	case l.pinned:
-	case orderly != nil:
-		orderly()
-		return
-	default:
-		l.Link.Abort()
-		return
+	end := func() {
+		if l.pinned {
+			closePinned(l, orderly)
+		} else if orderly != nil {
+			orderly()
+		} else {
+			l.Link.Abort()
+		}
+		for _, out := range batches { // the kernel had their headers too
+			if out != nil {
+				out.Reset(0)
+			}
+		}
 	}
+	if l.pinned {
+		m.g.Await(end)
+	} else {
+		end()
+	}
+}
+
+// Await runs wait in the background. Until it returns, failed completions are withheld and UnlockAndWait blocks.
+func (g *Group) Await(wait func()) {
 	c := &closing{done: make(chan struct{})}
-	c.group.Store(m.g)
-	m.closing = append(m.closing, c)
-	m.g.engine.closing.Add(1)
+	c.group.Store(g)
+	g.memory.closing = append(g.memory.closing, c)
+	g.engine.closing.Add(1)
 	go func() {
-		closePinned(l, orderly)
-		runtime.KeepAlive(batches) // the kernel had their headers too
+		wait()
 		g := c.LockAsleep()
 		g.memory.closing, g.unfinished = slices.DeleteFunc(g.memory.closing, func(other *closing) bool { return other == c }), true
 		g.Unlock()

@@ -142,8 +142,8 @@ func (k *workspace) output(limit int) *link.Output {
 // recycle empties out now, while no message waits for it.
 func (k *workspace) recycle(out *link.Output) {
 	const keep = 4 * sockio.BatchSize
+	out.Reset(0)
 	if len(k.spare) < keep {
-		out.Reset(0)
 		k.spare = append(k.spare, out)
 	}
 }

@@ -85,6 +85,9 @@ func (r *Region) newGrant(d *Domain, span Range, access verbs.Access) (*grant, e
 		return nil, fault.Invalid("%d bytes at %#x pass the end of the address space", span.Length, max(uint64(span.Addr), span.IOVA))
 	}
 	g := &grant{domain: d, access: access, Range: span, region: r}
+	if _, ok := span.Backing.(Offloaded); ok {
+		anyOffloaded.Store(true)
+	}
 	if onDemand || span.Length == 0 || span.Backing != nil {
 		return g, nil
 	}

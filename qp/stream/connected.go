@@ -84,7 +84,6 @@ func (c *Connected) Fill(out *link.Output) {
 	if !q.Requester.Pending() && c.acked == c.expected() && !c.ackWanted && !c.owes() {
 		return
 	}
-	c.resolve()
 	for more := true; more && !out.Full() && q.Receiving(); {
 		more = c.replying() && c.sendResponse(out)
 		if c.sendRequest(out) {
@@ -93,11 +92,14 @@ func (c *Connected) Fill(out *link.Output) {
 		}
 	}
 	q.Responder.Enforce()
-	if c.reliable && q.Receiving() && !c.replying() {
+	if !c.reliable || !q.Receiving() {
+		return
+	}
+	if c.caughtUp() {
 		c.sendVerdicts(out)
-		if c.ackWanted || c.acked != c.expected() {
-			c.control(out, &framing.Header{Opcode: framing.OpAck})
-		}
+	}
+	if c.ackWanted && c.caughtUp() || !c.replying() && c.acked != c.ack() {
+		c.control(out, &framing.Header{Opcode: framing.OpAck})
 	}
 }
 
@@ -111,7 +113,7 @@ func (c *Connected) Sent() {
 // Farewell adds the session's last frames: a NAK if one is due, and the goodbye.
 func (c *Connected) Farewell(out *link.Output) {
 	goodbye := framing.Header{Opcode: framing.OpGoodbye}
-	if c.reliable && !c.replying() {
+	if c.reliable && c.caughtUp() {
 		c.sendVerdicts(out)
 		goodbye.MSN = framing.MSN(c.q.Requester.Invalid())
 	}

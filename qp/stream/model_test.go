@@ -126,6 +126,7 @@ func (p *program) deregister(o *op) {
 	if !o.closed {
 		span, _ := o.region.Describe()
 		require.NoError(p.t, o.region.Close())
+		p.finishCopies(1 << 30)
 		if p.out.MayBorrow(&span) {
 			p.out.Detach()
 		}
@@ -171,7 +172,10 @@ func (p *program) poll() {
 	}
 }
 
-func (p *program) carriedOut() int { return int(p.peer.qp.Responder.Count() - p.first) }
+func (p *program) carriedOut() int {
+	r := &p.peer.qp.Responder
+	return int(r.Count()-p.first) - r.Lag()
+}
 
 func (p *program) succeeded(o *op) {
 	require.False(p.t, o.badKey, "request %d passed with a wrong key", o.wr.ID)
@@ -193,9 +197,13 @@ func (p *program) conclude() {
 	} else if p.peer.ended {
 		require.Equal(p.t, len(p.inboxes), p.received+p.flushed, "receives were lost")
 	}
-	// Each request has happened once, but for one that the end may have cut short.
+	// Each request has happened once, but for those that the end may have cut short.
+	cut := p.states[done:min(done+2, len(p.states))]
+	if len(p.peer.engines) > 0 {
+		cut = p.states[done:]
+	}
 	for i, b := range p.memory {
-		if b != p.states[done][i] && (done == len(p.ops) || b != p.states[done+1][i]) {
+		if !slices.ContainsFunc(cut, func(state []byte) bool { return state[i] == b }) {
 			require.Failf(p.t, "wrong memory", "byte %d, after %d requests", i, done)
 		}
 	}

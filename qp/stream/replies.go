@@ -46,7 +46,7 @@ func (c *Connected) RepeatAck() { c.ackWanted = true }
 
 // owes reports whether more than an acknowledgement is due.
 func (c *Connected) owes() bool {
-	return c.nak || c.ready || c.replying() || c.q.Responder.Refusal() != nil || c.busy && c.q.Responder.Resolvable()
+	return c.nak || c.ready || c.replying() || c.q.Responder.Refusal() != nil
 }
 
 // ack returns what a frame may acknowledge now.
@@ -54,8 +54,11 @@ func (c *Connected) ack() framing.MSN {
 	if c.replying() {
 		return framing.MSN(c.responses.At(c.unsent).request)
 	}
-	return c.expected()
+	return c.expected() - framing.MSN(c.q.Responder.Lag())
 }
+
+// caughtUp reports whether a frame may acknowledge every request that has come.
+func (c *Connected) caughtUp() bool { return !c.replying() && c.q.Responder.Lag() == 0 }
 
 // told notes that a frame has carried ack.
 func (c *Connected) told(ack framing.MSN) {
@@ -75,8 +78,12 @@ func (c *Connected) queueReply() {
 // sendResponse adds the next frame of the oldest unsent response, and reports whether it could.
 func (c *Connected) sendResponse(out *link.Output) bool {
 	r := c.responses.At(c.unsent)
+	left, ready := c.q.Responder.Prepare(&r.Response, c.offset)
+	if !ready {
+		return false
+	}
 	source, total := c.q.Responder.Source(&r.Response), r.Length()
-	h := framing.Header{Opcode: framing.OpAtomicAck, MSN: c.ack(), Ack: c.ack(), Offset: c.offset, Length: fit(out, total-c.offset), Value: r.Value}
+	h := framing.Header{Opcode: framing.OpAtomicAck, MSN: c.ack(), Ack: c.ack(), Offset: c.offset, Length: fit(out, left), Value: r.Value}
 	if !r.Atomic {
 		h.Opcode = responseForms.pick(c.offset, h.Length, total)
 	}

@@ -10,11 +10,9 @@ import (
 
 // requests is what is known of the peer's.
 type requests struct {
-	heardStart bool          // its OpStart has shown the right PSN
-	srqn       uint32        // the SRQ that its last OpSelect named
-	skipping   bool          // frames are discarded until the refused request starts again
-	busy       bool          // the responder has not finished with the last, which
-	busyFlags  framing.Flags // had these
+	heardStart bool   // its OpStart has shown the right PSN
+	srqn       uint32 // the SRQ that its last OpSelect named
+	skipping   bool   // frames are discarded until the refused request starts again
 }
 
 // requestOps has the operation that each frame of a request is part of, as far as its opcode tells.
@@ -46,14 +44,18 @@ func (c *Connected) selectSRQ(number uint32) error {
 	return nil
 }
 
-// mustWait reports whether the responder cannot take the next frame yet.
+// mustWait reports whether the QP cannot take the next frame yet.
 func (c *Connected) mustWait(next framing.Opcode) bool {
-	if c.reliable {
-		c.resolve()
-		return c.busy && next.IsRequest()
+	r, op := &c.q.Responder, requestOps[next]
+	switch {
+	case c.q.Requester.Blocked():
+		return true
+	case !next.IsRequest():
+		return false
+	case r.Blocked(op, next.Begins()):
+		return true
 	}
-	mayTakeReceive := next.Begins() && (requestOps[next] != verbs.OpWrite || next == framing.OpWriteFirst)
-	return next.IsRequest() && mayTakeReceive && c.q.Responder.MustWait()
+	return !c.reliable && next.Begins() && (op != verbs.OpWrite || next == framing.OpWriteFirst) && r.MustWait()
 }
 
 // beginRequest checks the header of a request's frame, and decides where its payload goes.
@@ -101,8 +103,6 @@ func (c *Connected) act(verdict qp.Verdict, op verbs.Opcode, flags framing.Flags
 			c.queueReply()
 		}
 		c.carriedOut(flags)
-	case qp.Busy:
-		c.busy, c.busyFlags = true, flags
 	case qp.NotReady:
 		c.skipping, c.unready, c.nak, c.nakCode = true, true, true, framing.NakRNR
 	default:
@@ -112,14 +112,6 @@ func (c *Connected) act(verdict qp.Verdict, op verbs.Opcode, flags framing.Flags
 
 // discard passes over the rest of a message that has been refused.
 func (c *Connected) discard() { c.sink, c.skipping = nil, true }
-
-// resolve follows up a request that was qp.Busy. It does so only for a link: Positions must hold without one.
-func (c *Connected) resolve() {
-	if c.busy {
-		c.busy = false
-		c.act(c.q.Responder.Resolve(), verbs.OpFlush, c.busyFlags)
-	}
-}
 
 func (c *Connected) continueRequest(h *framing.Header) error {
 	op, done, total, _ := c.q.Responder.Arriving()

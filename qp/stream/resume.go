@@ -10,9 +10,9 @@ import (
 // Positions returns where this side stands, for a greeting. They hold from the
 // moment that the QP stops using its old link.
 func (c *Connected) Positions() (requests, responses framing.Position) {
-	requests.MSN, responses.MSN = c.expected(), c.q.Requester.Oldest()
+	requests.MSN = c.expected()
 	_, requests.Offset, _, _ = c.q.Responder.Arriving()
-	_, responses.Offset = c.q.Requester.Awaiting()
+	responses.MSN, responses.Offset = c.q.Requester.Received()
 	return requests, responses
 }
 
@@ -38,7 +38,7 @@ func (c *Connected) Resume(requests, responses framing.Position) error {
 	}
 	c.input, c.sentStart = input{bulk: c.bulk}, false
 	c.unsent, c.offset, c.acked, c.ackWanted = unsent, responses.Offset, responses.MSN, responses.MSN != c.expected()
-	c.skipping, c.busy, c.nak, c.unready, c.ready = false, false, false, false, false
+	c.skipping, c.nak, c.unready, c.ready = false, false, false, false
 	return nil
 }
 

@@ -7,6 +7,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -41,7 +42,7 @@ func TestSimulation(t *testing.T) {
 }
 
 func simulate(t *rapid.T) {
-	memory := rapid.SampledFrom([]int{64, 3000, 3 * DirectFrom}).Draw(t, "memory")
+	memory := rapid.SampledFrom([]int{64, 64, 3000, 3000, 3 * DirectFrom, 3 * DirectFrom, mem.BufferSize + 5}).Draw(t, "memory")
 	first := rapid.SampledFrom([]uint64{0, 1<<15 - 5, 1<<16 - 5, 1<<32 - 5}).Draw(t, "first MSN")
 	reads := rapid.Uint8Range(0, framing.MaxReads).Draw(t, "max_rd_atomic")
 	deep := rapid.Bool().Draw(t, "deep reads")
@@ -53,6 +54,10 @@ func simulate(t *rapid.T) {
 	if deep {
 		a.stream.Agree(&framing.Greeting{Features: framing.FeatureDeepReads})
 		b.stream.Agree(&framing.Greeting{Features: framing.FeatureDeepReads})
+	}
+	for _, n := range []*node{a, b} {
+		one, other := new(engine), new(engine)
+		n.engines = rapid.SampledFrom([][]*engine{nil, nil, {one}, {nil, one}, {one, nil, other}}).Draw(t, "GPUs")
 	}
 	programs := []*program{newProgram(a, memory), newProgram(b, memory)}
 	amount := rapid.OneOf(rapid.IntRange(0, 50), rapid.IntRange(0, memory), rapid.Just(2*memory))
@@ -68,6 +73,8 @@ func simulate(t *rapid.T) {
 		case action < 22:
 			p.issue(rapid.SampledFrom(simulatedOps).Draw(t, "op"), rapid.IntRange(0, memory/2).Draw(t, "offset"), amount.Draw(t, "size"),
 				verbs.SendFlags(rapid.IntRange(0, 3).Draw(t, "flags")), faulty && action == 21)
+		case action < 28 && len(p.engines) > 0:
+			p.copy(rapid.IntRange(1, 5).Draw(t, "copies"))
 		case action < 48:
 			p.transmit(amount.Draw(t, "bytes"), frame.Draw(t, "frame"))
 		case action < 74:

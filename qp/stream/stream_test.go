@@ -182,24 +182,16 @@ func TestNothingPassesAFlushThatWaitsForTheDisk(t *testing.T) {
 		Flush: verbs.Flush{Placement: verbs.AccessFlushPersistent, Length: 8},
 	})
 	a.post(verbs.SendWR{Opcode: verbs.OpWrite, Flags: verbs.SendSignaled, Inline: []byte("later"), RemoteAddr: span.IOVA, RKey: region.Key()})
-	var rest []byte
-	for attempt := range 2 {
-		a.reconnect() // which abandons the first attempt, whether or not that then ends
-		a.transmit(1000, 1000)
-		taken, err := b.stream.Receive(a.wire)
-		require.NoError(t, err)
-		rest, a.wire = a.wire[taken:], nil
-		a.run(1000, 1000)
+	for range 2 {
+		for _, n := range []*node{a, b} {
+			n.transmit(1000, 1000)
+			n.deliver(1000, false)
+		}
 		require.Equal(t, make([]byte, 8), memory)
 		require.Empty(t, drain(a.sends))
-		require.Len(t, b.jobs, 2*attempt+2)
-		b.jobs[2*attempt]()
-		b.jobs[2*attempt+1]()
+		a.reconnect()
 	}
 	a.run(1000, 1000)
-	require.Len(t, drain(a.sends), 1)
-	a.wire = rest
-	a.run(1000, 1000)
-	assert.Len(t, drain(a.sends), 1)
+	assert.Len(t, drain(a.sends), 2)
 	assert.Equal(t, "later", string(memory[:5]))
 }

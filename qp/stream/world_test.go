@@ -32,7 +32,8 @@ type node struct {
 	ended    bool
 	closed   bool // the connection is over for good
 	now, due time.Duration
-	jobs     []func()
+	engines  []*engine // for regions out of the CPU's reach; those that are nil stand for the host
+	jobs     [][2]func()
 	warnings []error
 	carried  int // bytes
 	events   []verbs.EventType
@@ -50,7 +51,7 @@ func (n *node) Arrived()                  {}
 func (n *node) Overrun()                  { n.t.FailNow() }
 func (n *node) Withheld()                 {}
 
-func (n *node) Background(work, done func()) { n.jobs = append(n.jobs, work, done) }
+func (n *node) Background(work, done func()) { n.jobs = append(n.jobs, [2]func(){work, done}) }
 
 // expire lets the time pass that the QP has asked for, and returns it.
 func (n *node) expire() time.Duration {
@@ -115,6 +116,12 @@ func (n *node) modify(attr verbs.QPAttr, mask verbs.QPAttrMask) {
 
 func (n *node) register(buf []byte) (*mem.Region, verbs.SGE) {
 	span := mem.RangeOf(buf)
+	if len(n.engines) > 0 {
+		n.engines = append(n.engines[1:], n.engines[0])
+		if e := n.engines[0]; e != nil {
+			span.Backing = &farMemory{e, buf}
+		}
+	}
 	region, err := n.domain.Register(span, verbs.AccessRemote)
 	require.NoError(n.t, err)
 	return region, verbs.SGE{Addr: span.IOVA, Length: uint32(len(buf)), LKey: region.Key()}
@@ -138,6 +145,7 @@ func (n *node) post(wr verbs.SendWR) {
 // settle says goodbye for a QP that has ended, and fails what can no longer be sent.
 func (n *node) settle() {
 	if n.ended && !n.closed {
+		n.copy(1 << 30) // its completions wait for that
 		if !n.busy {
 			n.out.Reset(1)
 		}
@@ -170,8 +178,9 @@ func (n *node) transmit(size, frame int) {
 
 // deliver hands the peer up to size bytes, straight into memory if direct is set and it can.
 func (n *node) deliver(size int, direct bool) {
-	p, to := n.wire[:min(size, len(n.wire))], n.peer
-	n.wire = n.wire[len(p):]
+	wire, to := n.wire, n.peer
+	p := wire[:min(size, len(wire))]
+	n.wire = wire[len(p):]
 	if to.closed {
 		return
 	}
@@ -186,7 +195,8 @@ func (n *node) deliver(size int, direct bool) {
 	taken, err := to.stream.Receive(p)
 	if to.closed = errors.Is(err, ErrGoodbye); !to.closed {
 		require.NoError(n.t, err)
-		require.Equal(n.t, len(p), taken)
+		require.True(n.t, taken == len(p) || len(to.jobs) > 0, "it waits for nothing")
+		n.wire = wire[len(wire)-len(n.wire)-len(p)+taken:]
 	}
 	to.settle()
 }
@@ -225,7 +235,7 @@ func (n *node) run(step, frame int) {
 		quiet = true
 		for _, from := range []*node{n, n.peer} {
 			from.transmit(1<<30, frame)
-			quiet = quiet && len(from.wire) == 0 && (from.closed || from.stream.Urgency() == link.Nothing)
+			quiet = !from.copy(1<<30) && quiet && len(from.wire) == 0 && (from.closed || from.stream.Urgency() == link.Nothing)
 			from.deliver(step, true)
 		}
 	}
