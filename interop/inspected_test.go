@@ -48,6 +48,10 @@ func TestUnderAddressSanitizer(t *testing.T) {
 		assert.Equal(t, 77, status, out)
 		assert.NotContains(t, out, "SUMMARY")
 	})
+	// The program's mmap then has no version, and ASan's goes straight to libc's.
+	t.Run("mapped over", func(t *testing.T) {
+		unmapper{"env", "ASAN_OPTIONS=detect_leaks=0", compile(t, "unmap.c", "-fsanitize=address")}.loses(t, "overlay")
+	})
 	t.Run("preloaded", func(t *testing.T) {
 		library := strings.TrimSpace(testenv.Loopback(t).Run("cc", "-print-file-name=libasan.so"))
 		rpingBehind(t, "LD_PRELOAD="+library, "ASAN_OPTIONS=detect_leaks=0")

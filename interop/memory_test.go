@@ -4,6 +4,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -11,31 +12,81 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
 )
 
+// mappingWays are the ways of unmap.c that make mapping calls themselves.
+var mappingWays = strings.Fields(`munmap munmap_shared unseen unseen_then_mmap unseen_then_mremap unseen_then_shmat overlay overlay_shared
+	overlay_by_mremap overlay_by_shmat mremap dontneed dontneed_with_hole remove shmdt shmdt_in_pieces brk`)
+
+// unmapper is a command that ends with a build of unmap.c.
+type unmapper []string
+
+func (u unmapper) run(t *testing.T, args ...string) string {
+	t.Parallel()
+	h := testenv.Loopback(t)
+	return h.Start(h.Verbs([]string{"TCPVERBS_LOG=warn"}, slices.Concat(u, args)...)).Finish()
+}
+
+// loses checks that the region goes in each way, and that the log names it once.
+func (u unmapper) loses(t *testing.T, ways ...string) {
+	for _, way := range ways {
+		t.Run(way, func(t *testing.T) {
+			out := u.run(t, way)
+			named := regexp.MustCompile(`a request used the region of `+regexp.MustCompile(`key \w+`).FindString(out)+`, 1048576 bytes at`).FindAllString(out, -1)
+			assert.Len(t, named, 1, out)
+		})
+	}
+}
+
+func (u unmapper) survivesFailures(t *testing.T) {
+	t.Run("failing", func(t *testing.T) { assert.Empty(t, u.run(t, "failing")) })
+	t.Run("halfway", func(t *testing.T) { u.run(t, "halfway") })
+}
+
 func TestMemoryThatLeavesItsRegion(t *testing.T) {
 	program, container := compile(t, "unmap.c"), testenv.CompileC(t, "testdata/container.c")
 	key := filepath.Join(t.TempDir(), "key")
 	testenv.Loopback(t).Run(testenv.Built(t, "bin/tcpverbs"), "keygen", key)
-	for place, wrapper := range map[string][]string{
-		"shm": nil, "tcp": {"env", "TCPVERBS_LOCAL=tcp"}, "container": {"env", "TCPVERBS_LOCAL=tcp", container},
-		"key": {"env", "TCPVERBS_LOCAL=tcp", "TCPVERBS_KEY_FILE=" + key},
+	for place, u := range map[string]unmapper{
+		"shm": {program}, "tcp": {"env", "TCPVERBS_LOCAL=tcp", program}, "container": {"env", "TCPVERBS_LOCAL=tcp", container, program},
+		"key": {"env", "TCPVERBS_LOCAL=tcp", "TCPVERBS_KEY_FILE=" + key, program},
 	} {
-		run := func(t *testing.T, args ...string) string {
-			t.Parallel()
-			h := testenv.Loopback(t)
-			return h.Start(h.Verbs([]string{"TCPVERBS_LOG=warn"}, slices.Concat(wrapper, []string{program}, args)...)).Finish()
-		}
-		for _, way := range []string{
-			"munmap", "unseen", "overlay", "mremap", "dontneed", "munmap_shared", "remove", "truncate", "mprotect", "free", "trim", "realloc", "shmdt",
-		} {
-			t.Run(place+"/"+way, func(t *testing.T) {
-				out := run(t, way)
-				named := regexp.MustCompile(`a request used the region of `+regexp.MustCompile(`key \w+`).FindString(out)+`, 1048576 bytes at`).FindAllString(out, -1)
-				assert.Len(t, named, 1, out)
-			})
-		}
-		t.Run(place+"/signals blocked", func(t *testing.T) { run(t, "truncate", "blocked") })
-		t.Run(place+"/bystanders", func(t *testing.T) { assert.Empty(t, run(t, "bystanders")) })
-		t.Run(place+"/racing", func(t *testing.T) { run(t, "racing") })
+		t.Run(place, func(t *testing.T) {
+			u.loses(t, mappingWays...)
+			u.loses(t, "truncate", "mprotect", "free", "trim", "realloc")
+			u.survivesFailures(t)
+			t.Run("signals blocked", func(t *testing.T) { u.run(t, "truncate", "blocked") })
+			t.Run("bystanders", func(t *testing.T) { assert.Empty(t, u.run(t, "bystanders")) })
+			t.Run("racing", func(t *testing.T) { u.run(t, "racing") })
+		})
+	}
+}
+
+func TestMappingCallsByNumber(t *testing.T) {
+	u := unmapper{compile(t, "unmap.c", "-DBY_NUMBER")}
+	u.loses(t, mappingWays...)
+	u.survivesFailures(t)
+}
+
+// tcmalloc has mapping calls of its own, which hide the front's if it is preloaded first, and have no version if it is linked.
+func TestOtherAllocators(t *testing.T) {
+	program := compile(t, "unmap.c")
+	for _, name := range []string{"libtcmalloc_minimal.so.4", "libtcmalloc.so.4", "libjemalloc.so.2", "libmimalloc.so.2"} {
+		t.Run(name, func(t *testing.T) {
+			found, _ := filepath.Glob("/usr/lib/*/" + name)
+			if len(found) == 0 {
+				testenv.Skip(t, "%s is not installed", name)
+			}
+			eager := unmapper{"env", "MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0", "MIMALLOC_DECOMMIT_DELAY=0"}
+			for how, command := range map[string]unmapper{
+				"preloaded": {"sh", "-c", `LD_PRELOAD=$0:$LD_PRELOAD exec "$@"`, found[0], program},
+				"linked":    {compile(t, "unmap.c", "-Wl,--no-as-needed", found[0])},
+			} {
+				t.Run(how, func(t *testing.T) {
+					u := slices.Concat(eager, command)
+					u.loses(t, "munmap", "overlay", "mremap", "purge")
+					u.survivesFailures(t)
+				})
+			}
+		})
 	}
 }
 

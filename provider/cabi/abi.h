@@ -136,13 +136,14 @@ struct tv_registered {
 	uint32_t counts[TV_GRANULES];
 };
 
-/* The arguments and the result of mem.Lose. An end of 0 means the end of the mapping at start. */
+/* A mem.Call. The engine hears of it before it is made, after it has returned, or both. */
 struct tv_loss {
 	struct tv_loss *next;
-	uintptr_t start, end;
 	uint64_t serial;
-	enum tv_how { TV_UNMAPPED, TV_EMPTIED, TV_REMOVED, TV_MOVED } how;
-	uint32_t took;
+	uintptr_t number, args[5];
+	int64_t result;
+	uintptr_t handle; /* set by the engine if it must hear again */
+	uint32_t returned;
 	uint32_t done; /* a futex */
 };
 

@@ -22,8 +22,6 @@ var (
 	_ [mem.GranuleBits]byte              = [C.TV_GRANULE_BITS]byte{}
 )
 
-var losses = map[uint32]mem.Loss{C.TV_UNMAPPED: mem.Unmapped, C.TV_EMPTIED: mem.Emptied, C.TV_REMOVED: mem.Removed, C.TV_MOVED: mem.Moved}
-
 func openMailbox(box *C.struct_tv_mailbox) {
 	mem.Watch(cast[mem.Summary](&box.registered))
 	go serveMailbox(box)
@@ -38,7 +36,7 @@ func serveMailbox(box *C.struct_tv_mailbox) {
 		for next := cast[atomic.Pointer[C.struct_tv_loss]](&box.losses).Swap(nil); next != nil; {
 			loss := next
 			next = loss.next // once it is done, its memory is the caller's again
-			loss.took = C.uint32_t(cBool(lose(loss)))
+			hear(loss)
 			answer(&loss.done, 1)
 		}
 		if asked := word(&box.flushes).Load(); asked != word(&box.flushed).Load() {
@@ -51,18 +49,6 @@ func serveMailbox(box *C.struct_tv_mailbox) {
 		}
 		_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&box.bell)), wait, uintptr(rung), 0, 0, 0)
 	}
-}
-
-func lose(loss *C.struct_tv_loss) bool {
-	start, end := uintptr(loss.start), uintptr(loss.end)
-	if end == 0 {
-		end = mem.MappingEnd(start)
-	}
-	took := mem.Lose(start, end, losses[loss.how], uint64(loss.serial))
-	if took {
-		kmodshim.LetGo(&mem.Range{Addr: start, Length: uint64(end - start)})
-	}
-	return took
 }
 
 func word(p *C.uint32_t) *atomic.Uint32 { return cast[atomic.Uint32](p) }

@@ -88,7 +88,8 @@ func MapDMABuf(fd int, offset, length, iova uint64, write bool) (Range, error) {
 
 func (b *dmaBuf) sync(flags uint64, write bool) bool {
 	const request, reads, writes = 0x40086200, 1, 2 // DMA_BUF_IOCTL_SYNC, and its flags
-	if flags |= reads; write {
+	flags |= reads
+	if write {
 		flags |= writes
 	}
 	for {

@@ -27,7 +27,8 @@ func BeginGuard() bool { return debug.SetPanicOnFault(true) }
 
 // EndGuard recovers from a fault, unless *ok is set.
 func EndGuard(before bool, ok *bool) {
-	if debug.SetPanicOnFault(before); *ok {
+	debug.SetPanicOnFault(before)
+	if *ok {
 		return
 	}
 	if why := recover(); why != nil {

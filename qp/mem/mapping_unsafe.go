@@ -23,6 +23,8 @@ func pagesOf(addr uintptr, length uint64) extent {
 	return extent{addr &^ (pageSize - 1), (addr + uintptr(length) + pageSize - 1) &^ (pageSize - 1)}
 }
 
+func (e extent) empty() bool { return e.start >= e.end }
+
 func (e extent) has(addr uintptr) bool { return e.start <= addr && addr < e.end }
 
 func (e extent) clip(to extent) extent { return extent{max(e.start, to.start), min(e.end, to.end)} }
@@ -30,8 +32,12 @@ func (e extent) clip(to extent) extent { return extent{max(e.start, to.start), m
 // mapping is one line of /proc/self/maps.
 type mapping struct {
 	extent
-	readable, writable, shared, file bool
+	readable, writable, shared bool
+	inode, offset              uint64
+	pageSize                   uintptr // or 0, if the kernel does not say
 }
+
+func (m mapping) file() bool { return m.inode != 0 }
 
 // addressSpace finds the process's mappings, in rising order.
 type addressSpace struct {
@@ -55,22 +61,30 @@ func withProcFile(name string, flag int, use func(*os.File)) (opened bool) {
 	return opened
 }
 
-// mappingsOf returns the mappings of a range. At a hole it ends, with one that does not follow on.
+// mappingsOf returns the mappings that have addresses in e.
 func mappingsOf(e extent) (found []mapping, known bool) {
 	known = withProcFile("maps", os.O_RDONLY, func(maps *os.File) {
-		space := addressSpace{maps: maps}
-		for at := e.start; at < e.end; {
-			m := space.find(at)
-			if found = append(found, m); !m.has(at) {
+		for space := (addressSpace{maps: maps}); !e.empty(); {
+			m := space.find(e.start)
+			if m.clip(e).empty() {
 				return
 			}
-			at = m.end
+			found, e.start = append(found, m), m.end
 		}
 	})
 	return found, known
 }
 
-// find returns the mapping at addr, or one that does not have addr if there is none.
+// mappingAt returns the mapping that has addr, or an empty one.
+func mappingAt(addr uintptr) (m mapping, known bool) {
+	found, known := mappingsOf(extent{addr, addr + 1})
+	if len(found) > 0 {
+		m = found[0]
+	}
+	return m, known
+}
+
+// find returns the first mapping that ends after addr, or an empty one.
 func (a *addressSpace) find(addr uintptr) mapping {
 	if a.lines == nil {
 		if m, supported := queryMapping(a.maps, addr); supported {
@@ -93,19 +107,23 @@ func checkMapped(addr uintptr, length uint64, write bool) ([]mapping, error) {
 		return nil, fault.New(syscall.EFAULT, "%d bytes at %#x are not all mapped with that access", length, addr)
 	}
 	for _, m := range found {
+		if !m.has(at) {
+			break
+		}
 		switch n := uint64(min(m.end, end) - at); {
-		case !m.has(at):
-			return nil, fault.New(syscall.EFAULT, "nothing is mapped at %#x", at)
 		case !m.readable && !m.writable:
 			return nil, fault.New(syscall.EFAULT, "the CPU may not touch the memory at %#x; if it is a GPU's, copy through host memory", at)
 		case write && !m.writable:
 			return nil, fault.New(syscall.EFAULT, "the memory at %#x is not writable, as IBV_ACCESS_LOCAL_WRITE and IBV_ACCESS_MW_BIND need", at)
 		case !write && !m.readable:
 			return nil, fault.New(syscall.EFAULT, "the memory at %#x is not readable", at)
-		case m.file && !populate(at, n, !m.readable):
+		case m.file() && !populate(at, n, !m.readable):
 			return nil, fault.New(syscall.EFAULT, "the %d bytes at %#x pass the end of their file, find no room in its file system, or are a device's", n, at)
 		}
 		at = m.end
+	}
+	if at < end {
+		return nil, fault.New(syscall.EFAULT, "nothing is mapped at %#x", at)
 	}
 	return found, nil
 }
@@ -114,30 +132,31 @@ func checkMapped(addr uintptr, length uint64, write bool) ([]mapping, error) {
 type procmapQuery struct {
 	size, flags, addr  uint64
 	start, end, rights uint64
-	_                  [2]uint64
+	pageSize, offset   uint64
 	inode              uint64
 	_                  [4]uint64
 }
 
-// queryMapping finds the mapping at addr without reading about all the others.
+// queryMapping is find, without reading about all the other mappings.
 func queryMapping(maps *os.File, addr uintptr) (m mapping, supported bool) {
-	const request, readable, writable, shared = 0xC0686611, 1, 2, 8 // PROCMAP_QUERY and its flags
-	q := procmapQuery{size: uint64(unsafe.Sizeof(procmapQuery{})), addr: uint64(addr)}
+	const request, readable, writable, shared, orNext = 0xC0686611, 1, 2, 8, 16 // PROCMAP_QUERY and its flags
+	q := procmapQuery{size: uint64(unsafe.Sizeof(procmapQuery{})), flags: orNext, addr: uint64(addr)}
 	_, _, errno := unix.Syscall(unix.SYS_IOCTL, maps.Fd(), request, uintptr(unsafe.Pointer(&q)))
-	m = mapping{extent{uintptr(q.start), uintptr(q.end)}, q.rights&readable != 0, q.rights&writable != 0, q.rights&shared != 0, q.inode != 0}
+	m = mapping{extent{uintptr(q.start), uintptr(q.end)}, q.rights&readable != 0, q.rights&writable != 0, q.rights&shared != 0, q.inode, q.offset, uintptr(q.pageSize)}
 	return m, errno == 0 || errno == unix.ENOENT
 }
 
 // scanMapping reads on to the first mapping that ends after addr.
 func scanMapping(lines *bufio.Scanner, addr uintptr) mapping {
-	const rights, inode = 1, 4
 	for lines.Scan() {
 		fields := strings.Fields(lines.Text())
 		first, last, _ := strings.Cut(fields[0], "-")
 		start, _ := strconv.ParseUint(first, 16, 64)
 		if end, _ := strconv.ParseUint(last, 16, 64); uintptr(end) > addr {
-			r := fields[rights]
-			return mapping{extent{uintptr(start), uintptr(end)}, r[0] == 'r', r[1] == 'w', r[3] == 's', fields[inode] != "0"}
+			r := fields[1]
+			offset, _ := strconv.ParseUint(fields[2], 16, 64)
+			inode, _ := strconv.ParseUint(fields[4], 10, 64)
+			return mapping{extent{uintptr(start), uintptr(end)}, r[0] == 'r', r[1] == 'w', r[3] == 's', inode, offset, 0}
 		}
 	}
 	return mapping{}

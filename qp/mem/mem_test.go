@@ -18,7 +18,8 @@ func TestKeysSurviveGrowthAndDoNotComeBack(t *testing.T) {
 	for range 5000 {
 		r, err := user.Domain.Register(span, 0)
 		require.NoError(t, err)
-		if regions = append(regions, r); len(regions)%2 == 0 {
+		regions = append(regions, r)
+		if len(regions)%2 == 0 {
 			require.NoError(t, r.Close())
 		}
 	}
@@ -40,7 +41,7 @@ func TestFallbacksAgreeAboutMappings(t *testing.T) {
 		maps, err := os.Open("/proc/self/maps")
 		require.NoError(t, err)
 		m := scanMapping(bufio.NewScanner(maps), addr)
-		assert.True(t, m.has(addr) && !m.shared && !m.file)
+		assert.True(t, m.has(addr) && !m.shared && !m.file())
 		assert.Equal(t, want, []bool{m.readable, m.writable})
 		assert.Equal(t, want, []bool{touch(addr, false), touch(addr, true)})
 		assert.Equal(t, want, []bool{populate(addr, 1, false), populate(addr, 1, true)})

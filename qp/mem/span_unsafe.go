@@ -29,7 +29,7 @@ func (s Span) addr() uintptr { return s.grant.Addr + uintptr(s.offset) }
 func (s Span) Misalignment() uint32 { return uint32(s.addr() % wordSize) }
 
 // Direct returns the memory itself, for the kernel or Guard to touch. It is nil where the
-// memory must go through Load and Store: behind a window, on demand, with a Backing, or if some has gone.
+// memory must go through Load and Store: behind a window, on demand, with a Backing, or if some has gone or may be going.
 func (s Span) Direct() []byte {
 	if s.grant == nil || !s.grant.direct() {
 		return nil
@@ -97,8 +97,8 @@ func (s Span) Update(change func(old uint64) uint64) (old uint64, ok bool) {
 		ok = g.backed(true, update)
 	} else if g.pages == nil {
 		ok = populate(addr, wordSize, true) && Guard(update)
-	} else if ok = g.pages.fateOf(addr) == kept && Guard(update); !ok {
-		g.pages.examine(addr)
+	} else {
+		ok = g.pages.whole() && Guard(update) || g.pages.salvageWord(addr, update)
 	}
 	return old, ok
 }

@@ -2,7 +2,7 @@
 // checks that stand between a key and a byte.
 //
 // Nothing is pinned, so the memory can go while it is registered. Every copy
-// survives a fault, and Lose keeps a region out of memory that is mapped in its place.
+// survives a fault, and a Call keeps a region out of memory that is mapped in its place.
 //
 // Looking a key up takes no lock. So removing one does not stop an access that
 // is under way: whoever closes a region waits for those itself.

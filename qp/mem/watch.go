@@ -6,17 +6,6 @@ import (
 	"sync/atomic"
 )
 
-// Loss is a way in which pages leave their addresses.
-type Loss uint32
-
-// The losses.
-const (
-	Unmapped Loss = iota // as by munmap: a shared page lives on elsewhere
-	Emptied              // as by MADV_DONTNEED, which leaves a shared page where it is
-	Removed              // as by MADV_REMOVE, which takes a shared page from everybody
-	Moved                // as by mremap
-)
-
 // The shape of a Summary.
 const (
 	GranuleBits = 16
@@ -42,7 +31,7 @@ type index struct {
 // watched has every registration of the process, once Watch has been called.
 var watched index
 
-// Watch promises that Lose will hear of pages that leave, and has s kept up to date.
+// Watch promises that a Call will tell of pages that leave, and has s kept up to date.
 // It comes before any registration.
 func Watch(s *Summary) { watched.summary = s }
 
@@ -71,7 +60,8 @@ func (x *index) remove(r *pages) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	size, place := r.file()
-	if delete(x.bySize[size][place], r); len(x.bySize[size][place]) == 0 {
+	delete(x.bySize[size][place], r)
+	if len(x.bySize[size][place]) == 0 {
 		delete(x.bySize[size], place)
 	}
 	x.summary.count(r.extent, -1)
@@ -90,20 +80,22 @@ func (s *Summary) count(e extent, change int) {
 	}
 }
 
-// Lose takes the pages from start to end out of the regions that were registered up to a
-// serial number, and reports whether any had them. Like closing a region, it does not stop
-// an access that is under way.
-func Lose(start, end uintptr, how Loss, serial uint64) (took bool) {
-	x := &watched
+// overlapping returns the registrations, up to a serial number, that have addresses in e.
+func (x *index) overlapping(e extent, serial uint64) (found []*pages) {
+	if e.empty() {
+		return nil
+	}
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	visit := func(filed map[*pages]struct{}) {
 		for r := range filed {
-			took = r.serial <= serial && r.lose(extent{start, end}, how) || took
+			if r.serial <= serial && !r.clip(e).empty() {
+				found = append(found, r)
+			}
 		}
 	}
 	for size, places := range x.bySize {
-		first, last := max(start>>size, 1)-1, end>>size
+		first, last := max(e.start>>size, 1)-1, e.end>>size
 		if last-first < uintptr(len(places)) {
 			for place := first; place <= last; place++ {
 				visit(places[place])
@@ -114,5 +106,5 @@ func Lose(start, end uintptr, how Loss, serial uint64) (took bool) {
 			visit(filed)
 		}
 	}
-	return took
+	return found
 }

@@ -62,7 +62,8 @@ func (w *Window) replace(g *grant) {
 	if old := w.grant.region; old != nil {
 		old.windows--
 	}
-	if w.grant = g; g == nil {
+	w.grant = g
+	if g == nil {
 		return
 	}
 	if g.region != nil {
@@ -155,7 +156,8 @@ func (u *User) Invalidate(key uint32, byPeer bool) error {
 
 // enter holds the window's binding until leave. It fails if that is no longer g.
 func (w *Window) enter(g *grant) bool {
-	if w.mu.RLock(); w.grant != g {
+	w.mu.RLock()
+	if w.grant != g {
 		w.mu.RUnlock()
 		return false
 	}

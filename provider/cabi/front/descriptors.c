@@ -242,7 +242,10 @@ TV_EXPORT void closefrom(int first)
 	close_around(first < 0 ? 0 : first, UINT_MAX, 0, shut_somehow);
 }
 
-/* Programs that are older than libc's close_range make the system call themselves. Like libc's, this reads six arguments. */
+/*
+ * Programs that are older than libc's close_range make the system call themselves, and tcmalloc maps so.
+ * Like libc's, this reads six arguments.
+ */
 __attribute__((no_sanitize_address)) TV_EXPORT long syscall(long number, ...)
 {
 	va_list rest;
@@ -264,6 +267,8 @@ __attribute__((no_sanitize_address)) TV_EXPORT long syscall(long number, ...)
 #endif
 	case SYS_dup3:
 		return dup3(a, b, c);
+	case SYS_mmap: case SYS_munmap: case SYS_mremap: case SYS_madvise: case SYS_shmat: case SYS_shmdt: case SYS_brk:
+		return TV_MAPPING(real_syscall()(number, a, b, c, d, e, f), number, a, b, c, d, e);
 	}
 	return real_syscall()(number, a, b, c, d, e, f);
 }

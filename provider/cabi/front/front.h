@@ -176,6 +176,18 @@ struct tv_mailbox *tv_open_mailbox(void);
 /* Whether the engine is this very process's. The child of vfork or clone runs no fork handler. */
 bool tv_is_owner(void);
 
+/* unmap.c: gives the value of a call that does what the system call with this number and these arguments does. */
+#define TV_MAPPING(call, system_call, ...) \
+	({ \
+		struct tv_loss loss_ = { .number = system_call, .args = { __VA_ARGS__ } }; \
+		uint64_t blocked_ = tv_before_mapping(&loss_); \
+		__auto_type value_ = call; \
+		tv_after_mapping(&loss_, (long)value_, blocked_); \
+		value_; \
+	})
+uint64_t tv_before_mapping(struct tv_loss *loss);
+void tv_after_mapping(struct tv_loss *loss, long value, uint64_t blocked);
+
 /* rdma_cm.c: the event channels of librdmacm. */
 int tv_open_cm(int flags);
 void tv_forget_cm(void);

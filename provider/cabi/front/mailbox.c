@@ -70,24 +70,23 @@ bool tv_may_be_registered(uintptr_t start, uintptr_t end)
 	return false;
 }
 
-bool tv_lose(uint64_t regions, uintptr_t start, uintptr_t end, enum tv_how how)
+void tv_tell(struct tv_loss *loss)
 {
-	struct tv_loss loss = { .start = start, .end = end, .serial = regions, .how = how };
 	sigset_t all, mask;
 	int saved = errno;
 
 	/* What the engine's own runtime unmaps is in no region, and it cannot wait for itself. */
-	if (!regions || tv_place == TV_IN_GO || (end && !tv_may_be_registered(start, end)) || !tv_is_owner())
-		return false;
+	if (tv_place == TV_IN_GO || !tv_is_owner())
+		return;
 	/* The request is on our stack, so no handler may jump out of the wait. */
 	sigfillset(&all);
 	pthread_sigmask(SIG_BLOCK, &all, &mask);
-	loss.next = __atomic_load_n(&tv_mailbox.losses, __ATOMIC_RELAXED);
-	while (!__atomic_compare_exchange_n(&tv_mailbox.losses, &loss.next, &loss, true, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED))
+	loss->done = 0;
+	loss->next = __atomic_load_n(&tv_mailbox.losses, __ATOMIC_RELAXED);
+	while (!__atomic_compare_exchange_n(&tv_mailbox.losses, &loss->next, loss, true, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED))
 		;
 	ring();
-	await(&loss.done, 1, NULL);
+	await(&loss->done, 1, NULL);
 	pthread_sigmask(SIG_SETMASK, &mask, NULL);
 	errno = saved;
-	return loss.took;
 }

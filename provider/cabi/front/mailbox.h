@@ -20,10 +20,7 @@ static inline uint64_t tv_regions(void)
 /* Whether some region may have pages between these addresses. */
 bool tv_may_be_registered(uintptr_t start, uintptr_t end);
 
-/*
- * Takes whole pages out of those regions, and returns once the engine will not touch their addresses
- * for them. Returns whether any region had one. An end of 0 means the end of the mapping at start.
- */
-bool tv_lose(uint64_t regions, uintptr_t start, uintptr_t end, enum tv_how how);
+/* Returns once the engine has heard of the call. */
+void tv_tell(struct tv_loss *loss);
 
 #endif

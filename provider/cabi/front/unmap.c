@@ -1,9 +1,7 @@
 /*
- * Tells the engine of pages that leave their addresses while they are registered. A card would
- * keep them pinned; we would otherwise write to whatever is mapped there next.
- *
- * Where the outcome is known beforehand the engine hears first, since another thread may map the
- * addresses at once. Where it hears afterwards, `regions` spares those that were registered meanwhile.
+ * Tells the engine of calls that may take registered pages from their addresses. A card would keep
+ * the pages pinned; we would otherwise write to whatever is mapped there next. qp/mem works out what
+ * a call took. This file only keeps from it the calls that cannot matter.
  */
 #include <dlfcn.h>
 #include <gnu/libc-version.h>
@@ -15,6 +13,7 @@
 #include <unistd.h>
 
 #include "mailbox.h"
+#include "signals.h"
 
 extern void *__curbrk;
 static bool glibc_allocates;
@@ -45,40 +44,76 @@ __attribute__((constructor)) static void find_real(void)
 			  allocator.dli_fbase == libc.dli_fbase;
 }
 
-static uintptr_t page_up(uintptr_t addr)
+static bool touches(uintptr_t start, uintptr_t length)
 {
-	return (addr + getpagesize() - 1) & -(uintptr_t)getpagesize();
+	return tv_may_be_registered(start, start + length);
 }
 
-/* Loses what a call with these arguments acts on. The kernel refuses a start inside a page. */
-static bool lose(uint64_t regions, const void *addr, size_t length, enum tv_how how)
+static bool may_take(struct tv_loss *loss)
 {
-	uintptr_t start = (uintptr_t)addr, end = regions ? page_up(start + length) : 0;
+	enum { DONTNEED_LOCKED = 24, GUARD_INSTALL = 102 };
+	uintptr_t *a = loss->args;
+	int third = a[2];
 
-	return start < end && start == page_up(start) && tv_lose(regions, start, end, how);
+	switch (loss->number) {
+	case SYS_mmap:
+		return a[3] & MAP_FIXED && touches(a[0], a[1]);
+	case SYS_mremap:
+		return touches(a[0], a[1]) || (a[3] & MREMAP_FIXED && touches(a[4], a[2]));
+	case SYS_madvise:
+		return (third == MADV_DONTNEED || third == MADV_REMOVE || third == DONTNEED_LOCKED || third == GUARD_INSTALL) && touches(a[0], a[1]);
+	case SYS_shmat:
+		return third & SHM_REMAP;
+	case SYS_shmdt:
+		return true;
+	case SYS_brk:
+		return a[0] && tv_may_be_registered(a[0], a[1] = syscall(SYS_brk, 0));
+	}
+	return touches(a[0], a[1]);
 }
 
-/* Loses the pages that a block no longer reaches, now that it ends earlier. */
-static void shrunk(uint64_t regions, const void *end, const void *old_end)
+/* Whether the call has put memory where a region may still expect pages that were unmapped out of our sight. */
+static bool may_have_replaced(const struct tv_loss *loss)
 {
-	uintptr_t start = page_up((uintptr_t)end), old = page_up((uintptr_t)old_end);
+	if (loss->number == SYS_mmap || loss->number == SYS_mremap)
+		return touches(loss->result, loss->args[loss->number == SYS_mmap ? 1 : 2]);
+	return loss->number == SYS_shmat;
+}
 
-	if (start < old)
-		tv_lose(regions, start, old, TV_UNMAPPED);
+/* The engine awaits this thread's call, which an allocator or a cache behind us may make again through syscall. */
+static TV_THREAD bool awaited;
+
+/* Returns the signals that it has blocked, so that no handler keeps the engine waiting. */
+uint64_t tv_before_mapping(struct tv_loss *loss)
+{
+	if (!(loss->serial = awaited ? 0 : tv_regions()) || !may_take(loss))
+		return 0;
+	tv_signals blocked = TV_PATIENT & ~tv_mask(SIG_BLOCK, TV_PATIENT);
+	tv_tell(loss);
+	awaited = loss->handle;
+	return blocked;
+}
+
+void tv_after_mapping(struct tv_loss *loss, long value, uint64_t blocked)
+{
+	loss->result = value == -1 ? -errno : value;
+	__atomic_store_n(&loss->returned, 1, __ATOMIC_RELEASE);
+	if (loss->handle || (loss->serial && value != -1 && may_have_replaced(loss))) {
+		awaited = false;
+		tv_tell(loss);
+	}
+	if (blocked)
+		tv_mask(SIG_UNBLOCK, blocked);
 }
 
 TV_EXPORT int munmap(void *addr, size_t length)
 {
-	lose(tv_regions(), addr, length, TV_UNMAPPED);
-	return REAL(munmap)(addr, length);
+	return TV_MAPPING(REAL(munmap)(addr, length), SYS_munmap, (uintptr_t)addr, length);
 }
 
-/* A failed call may or may not have unmapped the old pages, so a write to them must not pass as harmless. */
 TV_EXPORT void *mmap(void *addr, size_t length, int protection, int flags, int fd, off_t offset)
 {
-	if (flags & MAP_FIXED && !(flags & MAP_FIXED_NOREPLACE))
-		lose(tv_regions(), addr, length, TV_MOVED);
-	return REAL(mmap)(addr, length, protection, flags, fd, offset);
+	return TV_MAPPING(REAL(mmap)(addr, length, protection, flags, fd, offset), SYS_mmap, (uintptr_t)addr, length, protection, flags);
 }
 
 TV_EXPORT void *mmap64(void *addr, size_t length, int protection, int flags, int fd, off64_t offset)
@@ -88,116 +123,106 @@ TV_EXPORT void *mmap64(void *addr, size_t length, int protection, int flags, int
 
 TV_EXPORT void *mremap(void *addr, size_t length, size_t new_length, int flags, ...)
 {
-	uint64_t regions = tv_regions();
-	void *to = NULL;
+	va_list rest;
 
-	if (flags & (MREMAP_FIXED | MREMAP_DONTUNMAP)) {
-		va_list rest;
-
-		va_start(rest, flags);
-		to = va_arg(rest, void *);
-		va_end(rest);
-		lose(regions, addr, length, TV_MOVED);
-		lose(regions, to, flags & MREMAP_FIXED ? new_length : 0, TV_MOVED);
-	} else if (new_length && new_length < length && (uintptr_t)addr == page_up((uintptr_t)addr)) {
-		shrunk(regions, (char *)addr + new_length, (char *)addr + length);
-	}
-	void *result = REAL(mremap)(addr, length, new_length, flags, to);
-	if (result != MAP_FAILED && result != addr)
-		lose(regions, addr, length, TV_MOVED);
-	return result;
+	va_start(rest, flags);
+	void *to = flags & (MREMAP_FIXED | MREMAP_DONTUNMAP) ? va_arg(rest, void *) : NULL;
+	va_end(rest);
+	return TV_MAPPING(REAL(mremap)(addr, length, new_length, flags, to), SYS_mremap, (uintptr_t)addr, length, new_length, flags, (uintptr_t)to);
 }
 
 TV_EXPORT int madvise(void *addr, size_t length, int advice)
 {
-	enum { DONTNEED_LOCKED = 24 };
-	uint64_t regions = tv_regions();
-	int rc = REAL(madvise)(addr, length, advice);
-
-	if (rc || (advice != MADV_DONTNEED && advice != DONTNEED_LOCKED && advice != MADV_REMOVE))
-		return rc;
-	/* The call often fails, so the engine hears afterwards. A second call undoes any write in between. */
-	return lose(regions, addr, length, advice == MADV_REMOVE ? TV_REMOVED : TV_EMPTIED) ? REAL(madvise)(addr, length, advice) : 0;
+	return TV_MAPPING(REAL(madvise)(addr, length, advice), SYS_madvise, (uintptr_t)addr, length, advice);
 }
 
 TV_EXPORT void *shmat(int id, const void *addr, int flags)
 {
-	struct shmid_ds segment;
-
-	if (flags & SHM_REMAP && !shmctl(id, IPC_STAT, &segment))
-		lose(tv_regions(), (char *)addr - (flags & SHM_RND ? (uintptr_t)addr % SHMLBA : 0), segment.shm_segsz, TV_MOVED);
-	return REAL(shmat)(id, addr, flags);
+	return TV_MAPPING(REAL(shmat)(id, addr, flags), SYS_shmat, id, (uintptr_t)addr, flags);
 }
 
 TV_EXPORT int shmdt(const void *addr)
 {
-	tv_lose(tv_regions(), (uintptr_t)addr, 0, TV_UNMAPPED);
-	return REAL(shmdt)(addr);
+	return TV_MAPPING(REAL(shmdt)(addr), SYS_shmdt, (uintptr_t)addr);
 }
-
-/* Gives the value of a call that may lower the program break. */
-#define WATCHING_BREAK(regions, call) \
-	({ \
-		void *before = __atomic_load_n(&__curbrk, __ATOMIC_RELAXED); \
-		__auto_type value = call; \
-		void *after = __atomic_load_n(&__curbrk, __ATOMIC_RELAXED); \
-		if (after < before) \
-			shrunk(regions, after, before); \
-		value; \
-	})
 
 TV_EXPORT int brk(void *end)
 {
-	uint64_t regions = tv_regions();
+	return TV_MAPPING(REAL(brk)(end), SYS_brk, (uintptr_t)end);
+}
 
-	return WATCHING_BREAK(regions, REAL(brk)(end));
+static uintptr_t program_break(void)
+{
+	return (uintptr_t)__atomic_load_n(&__curbrk, __ATOMIC_RELAXED);
 }
 
 TV_EXPORT void *sbrk(intptr_t change)
 {
-	uint64_t regions = tv_regions();
-
-	return WATCHING_BREAK(regions, REAL(sbrk)(change));
+	return TV_MAPPING(REAL(sbrk)(change), SYS_brk, change < 0 ? program_break() + change : 0);
 }
 
 /*
  * glibc's malloc unmaps by calls that cannot be wrapped. A large block has a mapping of its own, which a
- * bit in the word before it tells. Other allocators use the calls above. Returns the block's end, or NULL.
+ * bit in the word before it tells. Other allocators use the calls above. Returns the block's end, or 0.
  */
-__attribute__((noinline, no_sanitize_address)) static char *mapped_end(void *block)
+__attribute__((noinline, no_sanitize_address)) static uintptr_t mapped_end(void *block)
 {
 	enum { IS_MMAPPED = 2 };
 
 	if (!block || !glibc_allocates || !(((size_t *)block)[-1] & IS_MMAPPED))
-		return NULL;
-	return (char *)block + malloc_usable_size(block);
+		return 0;
+	return (uintptr_t)block + malloc_usable_size(block);
 }
 
-static uintptr_t page_of(const void *addr)
+static uintptr_t page_of(uintptr_t addr)
 {
-	return (uintptr_t)addr & -(uintptr_t)getpagesize();
+	return addr & -(uintptr_t)getpagesize();
+}
+
+/* Tells of pages that have gone, or surely will. */
+static void unmapped(uint64_t regions, uintptr_t start, uintptr_t end)
+{
+	if (regions && tv_may_be_registered(start, end))
+		tv_tell(&(struct tv_loss){ .serial = regions, .number = SYS_munmap, .args = { start, end - start }, .returned = 1 });
+}
+
+/* Tells of the pages that the heap has given back since it ended at old_break. */
+static void trimmed(uint64_t regions, uintptr_t old_break)
+{
+	uintptr_t end = program_break();
+
+	if (end < old_break)
+		unmapped(regions, page_of(end + getpagesize() - 1), old_break);
 }
 
 TV_EXPORT void *realloc(void *block, size_t size)
 {
 	uint64_t regions = tv_regions();
-	char *end = regions ? mapped_end(block) : NULL;
-	void *result = WATCHING_BREAK(regions, REAL(realloc)(block, size));
+	uintptr_t old_break = program_break(), end = regions ? mapped_end(block) : 0, start = end ? page_of((uintptr_t)block) : 0;
+	void *result = REAL(realloc)(block, size);
+	uintptr_t new_end = end ? mapped_end(result) : 0;
 
-	if (end && result == block)
-		shrunk(regions, mapped_end(result), end);
-	else if (end && (result || !size))
-		tv_lose(regions, page_of(block), page_up((uintptr_t)end), TV_MOVED);
+	trimmed(regions, old_break);
+	if (!end || (!result && size) || !tv_may_be_registered(start, end))
+		return result;
+	if (new_end) {
+		uintptr_t to = page_of((uintptr_t)result);
+
+		tv_tell(&(struct tv_loss){ .serial = regions, .number = SYS_mremap, .args = { start, end - start, new_end - to }, .result = to, .returned = 1 });
+	} else {
+		unmapped(regions, start, end);
+	}
 	return result;
 }
 
 static __attribute__((noinline)) void free_watching(uint64_t regions, void *block)
 {
-	char *end = mapped_end(block);
+	uintptr_t old_break = program_break(), end = mapped_end(block);
 
 	if (end)
-		tv_lose(regions, page_of(block), page_up((uintptr_t)end), TV_UNMAPPED);
-	WATCHING_BREAK(regions, (REAL(free)(block), 0));
+		unmapped(regions, page_of((uintptr_t)block), end);
+	REAL(free)(block);
+	trimmed(regions, old_break);
 }
 
 /* dlsym frees its last error, which is left alone rather than have it call itself for ever. */
