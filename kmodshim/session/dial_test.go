@@ -28,3 +28,10 @@ func TestStopInAnyStepIsNotHeldAgainstThePeer(t *testing.T) {
 		assert.False(t, port.MissedSince(began), name)
 	}
 }
+
+func TestKeepalivesThatNeverLeaveShowNoLife(t *testing.T) {
+	const now = time.Hour
+	assert.Equal(t, now, session.Health{Known: true, SinceHeard: time.Second}.AliveAt(now))
+	assert.Equal(t, now-8*time.Second, session.Health{Known: true, SinceHeard: 10 * time.Second}.AliveAt(now))
+	assert.Equal(t, now, session.Health{Known: true, SinceHeard: time.Minute, Unsent: 1}.AliveAt(now), "window probes back off")
+}

@@ -33,6 +33,8 @@ func (h Health) AliveAt(now Instant) Instant {
 	switch {
 	case !h.Known:
 		return 0
+	case h.Delivered() && h.Probes == 0: // a keepalive that this host's own queue drops is not counted
+		return now - max(0, h.SinceHeard-redialAfter)
 	case h.Unacked == 0 && h.Probes == 0:
 		return now
 	}
