@@ -93,7 +93,7 @@ type Position struct {
 
 // The features.
 const (
-	// FeatureSharedMemory moves the frames to shared memory, and closes the connection after the answer.
+	// FeatureSharedMemory is FeatureRings with an earlier layout. It is always declined.
 	FeatureSharedMemory = 1 << 0
 	// FeatureDeepReads raises MaxReads to MaxDeepReads, each way.
 	FeatureDeepReads = 1 << 1
@@ -105,6 +105,10 @@ const (
 	FeatureFlush = 1 << 4
 	// FeatureDetail has greetings give some of the QP's attributes, and refusals their causes.
 	FeatureDetail = 1 << 5
+	// FeatureRings moves the frames to shared memory, and closes the connection after the answer.
+	FeatureRings = 1 << 6
+	// FeatureProbes allows OpProbe, and on a connection manager's stream an OpCM with no payload.
+	FeatureProbes = 1 << 7
 )
 
 // Token is what the connection manager gives two QPs between which an address is translated.
@@ -125,6 +129,9 @@ func (g *Greeting) extras() (fields []*[16]byte) {
 	}
 	if offer && g.Features&FeatureToken != 0 {
 		fields = append(fields, (*[16]byte)(&g.Token))
+	}
+	if offer && g.Features&FeatureRings != 0 {
+		fields = append(fields, &g.Ticket.Name, &g.Ticket.Claim, &g.Ticket.Proof)
 	}
 	if g.Verdict == Accepted && g.Features&FeatureEcho != 0 {
 		fields = append(fields, &g.SeenFrom, &g.SeenAt)
@@ -159,7 +166,7 @@ type Greeting struct {
 	PathMTU, Serves uint8
 	AimedAt         uint32
 
-	Ticket Ticket // sent with an offer of FeatureSharedMemory
+	Ticket Ticket // sent with an offer of FeatureRings or FeatureSharedMemory
 	Token  Token  // and of FeatureToken
 	// With FeatureEcho, an answer has the source and destination of the connection as it arrived.
 	SeenFrom, SeenAt [16]byte

@@ -58,6 +58,19 @@ func TestGreetingLayout(t *testing.T) {
 	assert.Equal(t, greeting, got)
 }
 
+// A release that offers the earlier shared memory puts its ticket before the token.
+func TestExtrasAreInTheOrderOfTheirBits(t *testing.T) {
+	ticket := framing.Ticket{Name: [16]byte{1}, Claim: [16]byte{2}, Proof: [16]byte{3}}
+	for feature, want := range map[uint32][]byte{framing.FeatureSharedMemory: {1, 2, 3, 4}, framing.FeatureRings: {4, 1, 2, 3}} {
+		offer := framing.Greeting{Features: feature | framing.FeatureToken, Ticket: ticket, Token: framing.Token{4}}
+		b := offer.Append(nil)
+		assert.Equal(t, want, bytes.ReplaceAll(b[framing.GreetingSize:], []byte{0}, nil))
+		got, err := framing.ReadGreeting(bytes.NewReader(b))
+		require.NoError(t, err)
+		assert.Equal(t, offer, got)
+	}
+}
+
 func TestLongerGreetingIsReadToItsEndAndNoFurther(t *testing.T) {
 	for _, size := range []int{framing.GreetingSize, framing.GreetingSize + 1, framing.MaxGreetingSize} {
 		b := append(greeting.Append(nil), bytes.Repeat([]byte{0xFF}, size-framing.GreetingSize)...)

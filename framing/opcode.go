@@ -42,6 +42,7 @@ const (
 	OpGoodbye Opcode = 0xC3 // the session ends
 	OpCM      Opcode = 0xC4 // the payload is a connection manager message
 	OpSelect  Opcode = 0xC5 // PSN: the number of the SRQ for the next XRC request
+	OpProbe   Opcode = 0xC6 // an OpAck whose sender has waited long for an answer
 )
 
 // trait is a set of facts about an opcode: the fields of its extension, in the
@@ -106,6 +107,7 @@ var opcodes = [256]opcodeInfo{
 	OpReady:         {"READY", whole},
 	OpStart:         {"START", whole | hasPSN},
 	OpGoodbye:       {"GOODBYE", whole},
+	OpProbe:         {"PROBE", whole},
 	OpCM:            {"CM", hasPayload | whole},
 }
 

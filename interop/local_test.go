@@ -1,6 +1,8 @@
 package interop
 
 import (
+	"context"
+	"encoding/binary"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -16,6 +18,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
+	"github.com/tcpverbs/tcpverbs/kmodshim"
+	"github.com/tcpverbs/tcpverbs/provider"
+	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 func oneHost(t *testing.T) *testenv.Host { return testenv.NewNetwork(t, 1, testenv.Options{}).Hosts[0] }
@@ -65,28 +70,23 @@ var withoutRole = testenv.NewRole("without", func(args []string) error {
 func TestWhichLinkAHostUses(t *testing.T) {
 	without := func(call int) string { return strings.Join(withoutRole.Args(strconv.Itoa(call)), " ") }
 	key := "env TCPVERBS_KEY_FILE=" + keygen(t)
-	for name, c := range map[string]struct {
-		server, client, link string
-		lends                bool
-	}{
-		"default":            {"", "", "shm", true},
-		"with a key":         {key, key, "shm", true},
-		"server wants tcp":   {"env TCPVERBS_LOCAL=tcp", "", "tcp", false},
-		"client wants tcp":   {"", "env TCPVERBS_LOCAL=tcp", "tcp", false},
-		"congestion control": {"", "env TCPVERBS_CC=reno", "tcp", false},
-		"a rate":             {"env TCPVERBS_RATE=100G", "", "tcp", false},
-		"multipath":          {"", "env TCPVERBS_MULTIPATH=on", "tcp", false},
-		"shm despite a rate": {"", "env TCPVERBS_RATE=1k TCPVERBS_LOCAL=shm", "shm", true},
-		"PID namespaces":     {"unshare -pf", "unshare -pf", "shm", false},
-		"no reading":         {without(unix.SYS_PROCESS_VM_READV), without(unix.SYS_PROCESS_VM_READV), "shm", false},
-		"no memory":          {without(unix.SYS_MEMFD_CREATE), without(unix.SYS_MEMFD_CREATE), "tcp", false},
-		"small files":        {"prlimit --fsize=100000", "prlimit --fsize=100000", "tcp", false},
+	for name, c := range map[string]struct{ server, client, link string }{
+		"default":            {"", "", "shm"},
+		"with a key":         {key, key, "shm"},
+		"server wants tcp":   {"env TCPVERBS_LOCAL=tcp", "", "tcp"},
+		"client wants tcp":   {"", "env TCPVERBS_LOCAL=tcp", "tcp"},
+		"congestion control": {"", "env TCPVERBS_CC=reno", "tcp"},
+		"a rate":             {"env TCPVERBS_RATE=100G", "", "tcp"},
+		"multipath":          {"", "env TCPVERBS_MULTIPATH=on", "tcp"},
+		"shm despite a rate": {"", "env TCPVERBS_RATE=1k TCPVERBS_LOCAL=shm", "shm"},
+		"PID namespaces":     {"unshare -pf", "unshare -pf", "shm"},
+		"no memory":          {without(unix.SYS_MEMFD_CREATE), without(unix.SYS_MEMFD_CREATE), "tcp"},
+		"small files":        {"prlimit --fsize=100000", "prlimit --fsize=100000", "tcp"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			h, line := oneHost(t), " ibv_rc_pingpong -c -s 300000 -n 20"
 			server, client := duo{server: c.server + line, client: c.client + line + " PEER", port: perftestPort, moved: 12e6}.run(t, h, h)
 			requireLink(t, c.link, server+client)
-			assert.Equal(t, c.lends, testenv.Total(client).ZerocopySends > 0)
 			assert.NotContains(t, server, "invalid data")
 		})
 	}
@@ -133,6 +133,41 @@ func TestLocalPeerStoppedOrKilled(t *testing.T) {
 	assert.NotContains(t, j.ends[1].Output(), "no answer for", "it must not take the time limit")
 	assert.Empty(t, j.a.Run("ls", "-A", "/dev/shm"))
 }
+
+func TestExitDoesNotWaitForAStoppedPeer(t *testing.T) {
+	for _, link := range []string{"shm", "tcp"} {
+		h := oneHost(t)
+		server := h.Start(h.Role([]string{"TCPVERBS_LOCAL=" + link}, abandoningWriter))
+		server.WaitOutput("rdma_cm: listening")
+		out := h.Start(h.Role(nil, abandoningWriter, h.Addr.String(), strconv.Itoa(server.Pid()))).Finish()
+		requireLink(t, link, out)
+		assert.Contains(t, out, "waited for the limit: false")
+	}
+}
+
+// abandoningWriter is a server, or with "ADDRESS PID" a client that stops it and exits in the middle of a write.
+var abandoningWriter = testenv.NewRole("abandoning writer", func(args []string) error {
+	const size, limit = 64 << 20, time.Second
+	ctx := context.Background()
+	pd := must(must(provider.Open()).AllocPD())
+	mr := must(pd.RegMRIOVA(make([]byte, size), 0, verbs.AccessRemote))
+	if len(args) == 0 {
+		<-must(must(pd.Listen(ctx, ":7")).Accept(ctx, provider.ConnAttr{PrivateData: binary.BigEndian.AppendUint32(nil, mr.RKey())})).Done()
+		return nil
+	}
+	conn := must(pd.Dial(ctx, args[0]+":7", provider.ConnAttr{}))
+	write := verbs.SendWR{Opcode: verbs.OpWrite, Flags: verbs.SendSignaled, RKey: binary.BigEndian.Uint32(conn.PeerData())}
+	must(0, conn.PostSend(write))
+	must(conn.SendCQ().Next(ctx))
+	must(0, syscall.Kill(must(strconv.Atoi(args[1])), syscall.SIGSTOP))
+	write.SGList = []verbs.SGE{mr.SGE(0, size)}
+	must(0, conn.PostSend(write))
+	time.Sleep(50 * time.Millisecond)
+	start := time.Now()
+	kmodshim.Exit()
+	fmt.Println("waited for the limit:", time.Since(start) >= limit)
+	return nil
+})
 
 func TestSpinningProgramHearsOfALocalPeersDeath(t *testing.T) {
 	h := oneHost(t)

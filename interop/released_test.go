@@ -122,18 +122,14 @@ func TestReleasedPeer(t *testing.T) {
 }
 
 func TestReleasedPeerOnOneHost(t *testing.T) {
-	duos := stock("ibv_rc_pingpong -c -s 300000 -n 20", "ibv_uc_pingpong -c -n 50", "ibv_ud_pingpong -c -n 50", "ib_read_bw -F -n 50", "ib_atomic_bw -F -n 200")
+	duos := stock("ibv_rc_pingpong -c -s 1048576 -n 20", "ibv_uc_pingpong -c -n 50", "ibv_ud_pingpong -c -n 50", "ib_read_bw -F -s 1048576 -n 50", "ib_atomic_bw -F -n 200")
 	bothWays(t, func(t *testing.T, m mixed) {
-		link := "shm"
-		if m.server.isFirst() || m.client.isFirst() {
-			link = "tcp"
-		}
 		h := oneHost(t)
 		for _, d := range append(duos, checkedRping) {
 			server, client := m.serve(t, d, h, h)
 			output := h.Start(client).Finish() + server.Finish()
 			requireClean(t, output, 2*d.moved)
-			requireLink(t, link, output)
+			requireLink(t, "tcp", output)
 		}
 	})
 }

@@ -153,7 +153,7 @@ func (c *connected) bind(g *progress.Group, l *connection, answer []byte) {
 		q.dev.log.Warnf("%v: %v", q, err)
 	}
 	peer, _ := q.Machine.Peer()
-	l.Protocol, l.ZeroCopy = c.protocol, q.kind != unreliable && (l.local != nil || !q.dev.host.IsLocal(peer.Addr()))
+	l.Protocol, l.ZeroCopy = c.protocol, q.kind != unreliable && !q.dev.host.IsLocal(peer.Addr())
 	l.Broken = func(why error) { c.session.LinkFailed(progress.Now(), why) }
 	c.link, q.Conn = l, &l.Conn
 	if c.session.KeepsLink() { // a translator forgets a quiet connection, and the peer cannot dial

@@ -38,7 +38,7 @@ func (q *QP) attach(g *progress.Group, l *connection, greeting []byte) {
 		return
 	}
 	q.dev.localLinks.Add(1)
-	l.local.Loans, l.local.Grew, l.trim.Func = &q.ZeroCopySends, l.trimLater, l.trimNow
+	l.local.Grew, l.trim.Func = l.trimLater, l.trimNow
 	g.Attach(&l.Conn, greeting)
 	q.leaveMemory(g) // its options may have changed during the dial
 }

@@ -205,7 +205,7 @@ func (d *dial) greet(conn *greet.Conn, offer func() framing.Greeting) (*connecti
 	var l *connection
 	if err != nil {
 		settle(nil)
-	} else if l = settle(&answer); l == nil && answer.Features&framing.FeatureSharedMemory != 0 {
+	} else if l = settle(&answer); l == nil && answer.Features&framing.FeatureRings != 0 {
 		err = fmt.Errorf("%w: it accepts shared memory that it was not given", framing.ErrMalformed)
 	} else if l == nil {
 		var fd int

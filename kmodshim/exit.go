@@ -93,11 +93,11 @@ func (d *Device) flushed() bool { return d.drained() && d.delivered() }
 // the process has gone, unread input makes the kernel reset rather than send.
 func (d *Device) drained() bool {
 	return d.Drain(func(l *progress.Conn) bool {
-		if _, local := l.Link.(*shmbind.Link); local {
-			return !l.Blocked()
-		}
 		if l.Blocked() { // the program has walked away from reliable requests that are outstanding
 			return l.QP.Machine.Type() == verbs.RC && l.QP.Machine.Requester.Outstanding()
+		}
+		if _, local := l.Link.(*shmbind.Link); local {
+			return true
 		}
 		info, err := tcpbind.ReadInfo(l.Link.FD())
 		return err != nil || info.Unsent == 0 && (info.Unacked == 0 || d.host.IsLocal(tcpbind.PeerAddr(l.Link.FD()).Addr()))

@@ -54,12 +54,12 @@ func (d *dial) offerMemory(ours *framing.Greeting) (settle func(answer *framing.
 		d.dev.stayOnTCP(err)
 		return none
 	}
-	ours.Features, ours.Ticket = ours.Features|framing.FeatureSharedMemory, offer.Ticket
+	ours.Features, ours.Ticket = ours.Features|framing.FeatureRings, offer.Ticket
 	return func(answer *framing.Greeting) *connection {
 		local, err := offer.Take()
 		switch {
 		case answer == nil:
-		case local != nil && answer.Features&framing.FeatureSharedMemory != 0:
+		case local != nil && answer.Features&framing.FeatureRings != 0:
 			return newLocalConnection(local)
 		default:
 			d.dev.stayOnTCP(cmp.Or(err, errDeclined))
@@ -71,7 +71,7 @@ func (d *dial) offerMemory(ours *framing.Greeting) (settle func(answer *framing.
 	}
 }
 
-var errDeclined = errors.New("the peer asks for TCP, belongs to another user, is an older release, or is short of memory")
+var errDeclined = errors.New("the peer asks for TCP, belongs to another user, is of another release, or is short of memory")
 
 // arrival is a greeted connection that has not been given to a QP.
 type arrival struct {
@@ -82,7 +82,7 @@ type arrival struct {
 
 // claimMemory fetches what the greeting offers, if the QP wants it.
 func (q *QP) claimMemory(a *arrival) {
-	if a.greeting.Features&framing.FeatureSharedMemory == 0 {
+	if a.greeting.Features&framing.FeatureRings == 0 {
 		return
 	}
 	g := q.LockAsleep()
@@ -111,7 +111,7 @@ func (a *arrival) answer(l *connection, answer framing.Greeting) []byte {
 	if l.local == nil {
 		return answer.Append(nil)
 	}
-	answer.Features |= framing.FeatureSharedMemory
+	answer.Features |= framing.FeatureRings
 	_ = a.WriteGreeting(answer) // it fits a new socket, and a dialler that misses it closes the link
 	return nil
 }

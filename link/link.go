@@ -33,8 +33,8 @@ type Link interface {
 type Sender interface {
 	// Send takes the start of p, which is not empty.
 	Send(p []byte) (int, unix.Errno)
-	// Gather is Send for many parts. Only a Lender is asked to lend them.
-	Gather(parts [][]byte, lend bool) (int, unix.Errno)
+	// Gather is Send for many parts.
+	Gather(parts [][]byte) (int, unix.Errno)
 }
 
 // Receiver is a Link that receives for itself. It returns 0 at the end of the stream, and EAGAIN for nothing yet.
@@ -58,12 +58,6 @@ type Peeker interface {
 	Ignore()
 	// Answer takes the ring.
 	Answer()
-}
-
-// Lender is a Sender whose other end can read memory where it lies. Lent bytes count as sent once they have been read.
-type Lender interface {
-	// Recall ends any loan at once. It returns how many more bytes have been sent, or -1 if the link has failed.
-	Recall() int
 }
 
 // Pinner is a socket that takes MSG_ZEROCOPY. The kernel then holds the memory of bytes that count as sent.

@@ -58,4 +58,4 @@ func (l *Link) send(count int) (sent uintptr, errno unix.Errno) {
 }
 
 // Gather implements link.Sender.
-func (l *Link) Gather(parts [][]byte, _ bool) (int, unix.Errno) { return l.Send(parts[0]) }
+func (l *Link) Gather(parts [][]byte) (int, unix.Errno) { return l.Send(parts[0]) }

@@ -10,7 +10,6 @@ import (
 
 // Abort implements link.Link. The other end can still read what is in the ring.
 func (l *Link) Abort() {
-	l.Recall()
 	_ = unix.Shutdown(l.socket, unix.SHUT_RDWR) // a child may have a copy
 	_ = fds.Close(l.socket)
 	unmapMemory(l.memory)
@@ -19,8 +18,7 @@ func (l *Link) Abort() {
 // Close implements link.Link. Bytes are delivered once they are in the ring.
 func (l *Link) Close(rest []byte, limit time.Duration) <-chan struct{} {
 	done := make(chan struct{})
-	l.Recall()
-	l.Grew, l.Loans = nil, nil
+	l.Grew = nil
 	if l.flush(&rest) == nil {
 		l.Abort()
 		close(done)
@@ -55,7 +53,7 @@ func (l *Link) flush(rest *[]byte) error {
 	if len(*rest) == 0 {
 		return nil
 	}
-	n, errno := l.Gather([][]byte{*rest}, false)
+	n, errno := l.Gather([][]byte{*rest})
 	if *rest = (*rest)[n:]; len(*rest) == 0 || errno != 0 && errno != unix.EAGAIN {
 		return nil
 	}

@@ -35,13 +35,13 @@ func openSocket(kind int) (int, error) {
 	return fd, os.NewSyscallError("socket", err)
 }
 
-// peerOf returns the process at the other end of a socket, if it is of our user.
-func peerOf(fd int) (pid int, err error) {
+// checkPeer requires the other end of a socket to be of our user.
+func checkPeer(fd int) error {
 	peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	if err != nil || int(peer.Uid) != os.Geteuid() {
-		return 0, ErrElsewhere
+		return ErrElsewhere
 	}
-	return int(peer.Pid), nil
+	return nil
 }
 
 // Desk hands out a device's memory. The zero value is ready, and listens from its first offer on.
@@ -112,7 +112,7 @@ func (d *Desk) listen() error {
 const claimTime = 10 * time.Second
 
 func (d *Desk) serve(fd int) {
-	pid, err := peerOf(fd)
+	err := checkPeer(fd)
 	s := fds.NewSocket(fd)
 	defer s.Close()
 	var claim secret
@@ -123,11 +123,11 @@ func (d *Desk) serve(fd int) {
 	defer d.mu.Unlock()
 	if o := d.offers[claim]; err == nil && o != nil {
 		delete(d.offers, claim)
-		o.link, o.err = give(s, pid, o.Ticket.Proof)
+		o.link, o.err = give(s, o.Ticket.Proof)
 	}
 }
 
-func give(s *fds.Socket, pid int, proof secret) (*Link, error) {
+func give(s *fds.Socket, proof secret) (*Link, error) {
 	socket, err := s.Detach()
 	if err != nil {
 		return nil, err
@@ -138,7 +138,7 @@ func give(s *fds.Socket, pid int, proof secret) (*Link, error) {
 		return nil, err
 	}
 	defer fds.Close(file)
-	l := newLink(memory, 0, 1, socket, pid)
+	l := newLink(memory, 0, 1, socket)
 	if err := unix.Sendmsg(socket, proof[:], unix.UnixRights(file), nil, unix.MSG_NOSIGNAL); err != nil {
 		l.Abort()
 		return nil, os.NewSyscallError("sendmsg", err)
@@ -152,11 +152,10 @@ func Claim(ticket *framing.Ticket, limit time.Duration) (*Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	var pid int
 	if err = unix.Connect(fd, address(ticket.Name)); errors.Is(err, unix.ECONNREFUSED) {
 		err = ErrElsewhere
 	} else if err == nil {
-		pid, err = peerOf(fd)
+		err = checkPeer(fd)
 	}
 	if err != nil {
 		_ = fds.Close(fd)
@@ -179,7 +178,7 @@ func Claim(ticket *framing.Ticket, limit time.Duration) (*Link, error) {
 		unmapMemory(memory)
 		return nil, err
 	}
-	return newLink(memory, 1, 0, fd, pid), nil
+	return newLink(memory, 1, 0, fd), nil
 }
 
 var errNoMemory = errors.New("the peer gave none")
@@ -222,7 +221,7 @@ func Loop() (*Link, error) {
 		var file int
 		if memory, file, err = newMemory(); err == nil {
 			_ = fds.Close(file)
-			return newLink(memory, 0, 0, socket, os.Getpid()), nil
+			return newLink(memory, 0, 0, socket), nil
 		}
 	}
 	_ = fds.Close(socket)

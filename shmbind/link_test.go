@@ -6,7 +6,6 @@ import (
 	"os"
 	"slices"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -59,21 +58,18 @@ func drain(l *Link) (all []byte) {
 	}
 }
 
-// The stream arrives whole however it is cut, lent, recalled or trimmed, and a sleeper with work is always woken.
+// The stream arrives whole however it is cut or trimmed, and a sleeper with work is always woken.
 func TestStream(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		a, b := connect(t)
 		defer a.Abort()
 		defer b.Abort()
-		if rapid.IntRange(0, 3).Draw(t, "out of sight") == 0 {
-			b.peer = 0
-		}
-		size := rapid.OneOf(rapid.IntRange(1, 100), rapid.IntRange(1, 3*maxRecord), rapid.IntRange(LendFrom-1, ringSize+1))
+		size := rapid.OneOf(rapid.IntRange(1, 100), rapid.IntRange(1, 3*align), rapid.IntRange(1, 3*maxRecord), rapid.IntRange(ringSize/4, ringSize+1))
 		var want, got []byte
 		var unsent cursor
 		rest := func() [][]byte { return append([][]byte{unsent.front()}, unsent.parts[1:]...) }
 		send := func() {
-			n, errno := a.Gather(rest(), true)
+			n, errno := a.Gather(rest())
 			require.Contains(t, []unix.Errno{0, unix.EAGAIN}, errno)
 			unsent.skip(n)
 		}
@@ -82,7 +78,7 @@ func TestStream(t *testing.T) {
 			switch action := rapid.IntRange(0, 9).Draw(t, "action"); {
 			case action < 4 && unsent.done():
 				for i, n := range rapid.SliceOfN(size, 1, 4).Draw(t, "parts") {
-					unsent.parts = append(unsent.parts, noise(n, byte(4*step+i)))
+					unsent.parts = append(unsent.parts, noise(cacheLine+n, byte(4*step+i))[rapid.IntRange(0, cacheLine).Draw(t, "into a line"):][:n])
 				}
 				if want = append(want, slices.Concat(unsent.parts...)...); len(unsent.parts) > 1 {
 					send()
@@ -92,15 +88,6 @@ func TestStream(t *testing.T) {
 				}
 			case action < 4:
 				send()
-				writerSleeps = false
-			case action == 4 && !unsent.done():
-				lent := unsent.parts
-				if unsent.skip(a.Recall()); !unsent.done() {
-					unsent = cursor{parts: [][]byte{slices.Concat(rest()...)}}
-				}
-				for _, p := range lent {
-					clear(p)
-				}
 				writerSleeps = false
 			case action == 5:
 				a.Trim()
@@ -123,63 +110,12 @@ func TestStream(t *testing.T) {
 	})
 }
 
-func TestLongPartsAreLent(t *testing.T) {
-	a, b := connected(t)
-	var loans uint64
-	a.Loans = &loans
-	parts := [][]byte{noise(4*ringSize, 1)}
-	_, errno := a.Gather(parts, true)
-	require.Equal(t, unix.EAGAIN, errno)
-	if got := drain(b); len(got) == 0 {
-		testenv.Skip(t, "process_vm_readv is not allowed here")
-	} else {
-		require.True(t, bytes.Equal(parts[0], got))
-	}
-	n, _ := a.Gather(parts, true)
-	assert.Equal(t, []any{len(parts[0]), uint64(1)}, []any{n, loans})
-}
-
-func TestAnotherProgramsMemoryIsNotDelivered(t *testing.T) {
-	a, b := connected(t)
-	parts := [][]byte{noise(LendFrom, 1)}
-	_, _ = a.Gather(parts, true)
-	a.mark++ // as after exec
-	p := make([]byte, LendFrom)
-	n, _ := b.Receive(p)
-	assert.Zero(t, n)
-	assert.True(t, bytes.Equal(make([]byte, LendFrom), p))
-	n, _ = a.Gather(parts, true)
-	assert.Equal(t, LendFrom, n)
-	assert.True(t, bytes.Equal(parts[0], drain(b)))
-}
-
-func TestNothingReadAfterARecallIsDelivered(t *testing.T) {
-	a, b := connected(t)
-	source, target := make([]byte, 4<<20), make([]byte, 4<<20)
-	for round := range 50 {
-		clear(source)
-		_, _ = a.Gather([][]byte{source}, true)
-		counted := make(chan int)
-		go func() {
-			n, _ := b.Scatter([][]byte{target})
-			counted <- n
-		}()
-		time.Sleep(time.Duration(round) * 10 * time.Microsecond)
-		sent := a.Recall()
-		for i := len(source) - 1; i >= 0; i -= 4096 {
-			source[i] = 1
-		}
-		require.Equal(t, sent, <-counted)
-		require.Equal(t, -1, bytes.IndexByte(target, 1))
-	}
-}
-
 func TestFaultsLoseNothing(t *testing.T) {
 	a, b := connected(t)
-	gone, err := unix.Mmap(-1, 0, LendFrom, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	gone, err := unix.Mmap(-1, 0, maxRecord, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	require.NoError(t, err)
 	defer func() { _ = unix.Munmap(gone) }()
-	_, errno := a.Gather([][]byte{gone}, false)
+	_, errno := a.Gather([][]byte{gone})
 	assert.Equal(t, unix.EFAULT, errno)
 	_, _ = a.Send([]byte("kept"))
 	_, errno = b.Scatter([][]byte{gone})
@@ -187,19 +123,19 @@ func TestFaultsLoseNothing(t *testing.T) {
 	assert.Equal(t, "kept", string(drain(b)))
 }
 
-func TestARingOfEndedLoansDoesNotHoldTheReader(t *testing.T) {
+// What an earlier lap has left in the ring is never taken for a header.
+func TestShortRecordsOverSeveralLaps(t *testing.T) {
 	a, b := connected(t)
-	const length = 128 - headerSize - (128-headerSize-loanSize)%extentSize
-	for at := uint64(0); at < ringSize; at += recordSize(length) {
-		record, extents := loanAt(a.out, at, (length-loanSize)/extentSize)
-		for i := range extents {
-			extents[i].length = 1
+	random, source, got := rand.New(rand.NewPCG(1, 2)), bytes.Repeat([]byte{0xff}, 3*align), make([]byte, 4*align)
+	for a.tail < 4*ringSize {
+		want := 1 + random.IntN([]int{align, len(source)}[random.IntN(2)])
+		for sent := 0; sent < want; {
+			n, _ := a.Send(source[sent:want])
+			sent += n
 		}
-		record.state.Store(loanEnded)
-		word(a.out, at).Store(isLoan | length)
+		n, _ := b.Receive(got)
+		require.Equal(t, []any{want, false}, []any{n, b.Pending()})
 	}
-	n, errno := b.Receive(make([]byte, 10))
-	assert.Equal(t, []any{0, unix.EAGAIN, true}, []any{n, errno, b.head >= ringSize})
 }
 
 func TestCloseDeliversAllAndThenEnds(t *testing.T) {
@@ -258,7 +194,7 @@ func FuzzScribble(f *testing.F) {
 	for seed := range byte(30) {
 		f.Add(noise(400, seed))
 	}
-	source, target := noise(ringSize+LendFrom, 0), make([]byte, 2*LendFrom)
+	source, target := noise(ringSize, 0), make([]byte, ringSize)
 	f.Fuzz(func(t *testing.T, script []byte) {
 		a, b := connected(t)
 		for step := range slices.Chunk(script[:len(script)/4*4], 4) {
@@ -273,19 +209,19 @@ func FuzzScribble(f *testing.F) {
 			case 2:
 				n, _ = a.Send(source[:size])
 			case 3:
-				n, _ = a.Gather([][]byte{source[:size], source[:LendFrom]}, true)
-				size += LendFrom + int(a.lent)
+				n, _ = a.Gather([][]byte{source[:size], source[:ringSize/4]})
+				size += ringSize / 4
 			case 4:
 				n, _ = b.Receive(target[:size])
 			case 5:
 				n, _ = b.Scatter([][]byte{target[:size]})
 			case 6:
-				a.Recall()
+				b.Pending()
 			case 7:
 				a.Trim()
 				a.Listen(true, true)
 			}
-			require.LessOrEqual(t, n, size+int(a.lent))
+			require.LessOrEqual(t, n, size)
 		}
 	})
 }

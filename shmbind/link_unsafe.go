@@ -21,15 +21,15 @@ const (
 	ringSize    = 256 << 10
 	memorySize  = controlSize + 2*ringSize
 
-	// A record is a header and a payload, padded to a multiple of align. It never wraps.
-	headerSize, align = 8, 16
+	// A record is a header, a gap and a payload, padded to a multiple of align. It never wraps. The header
+	// is 0 until the record has come, and then the length of those two, with the gap's from gapShift up.
+	headerSize, align = 8, 2 * cacheLine
+	cacheLine         = 64
+	gapShift          = 32
 	// maxRecord lets the reader copy one record while the writer fills the next.
-	maxRecord = 16 << 10
+	maxRecord = 32 << 10
 	// A writer that has found its ring full waits for this much room.
 	roomStep = ringSize / 8
-
-	// A header is the payload's length, and this bit for a loan. 0 means that no record has come yet.
-	isLoan = 1 << 32
 )
 
 // What an end wants to be woken for.
@@ -46,7 +46,7 @@ type control struct {
 	_    [120]byte
 }
 
-// Link is one end, a link.Peeker and a link.Lender. One caller at a time may use it.
+// Link is one end, a link.Peeker. One caller at a time may use it.
 type Link struct {
 	ours, theirs *control
 	in, out      unsafe.Pointer // the rings
@@ -58,19 +58,18 @@ type Link struct {
 
 	memory []byte
 	socket int
-	peer   int // its process, or 0 if that is out of sight
 	ended  bool
 }
 
 // newLink makes end 0 or 1 of the memory, whose other end is the one given.
-func newLink(memory []byte, end, other, socket, peer int) *Link {
+func newLink(memory []byte, end, other, socket int) *Link {
 	base := unsafe.Pointer(&memory[0])
 	controls := (*[2]control)(base)
 	l := &Link{
-		ours: &controls[end], theirs: &controls[other], memory: memory, socket: socket, peer: peer,
+		ours: &controls[end], theirs: &controls[other], memory: memory, socket: socket,
 		in: unsafe.Add(base, controlSize+other*ringSize), out: unsafe.Add(base, controlSize+end*ringSize),
 	}
-	l.next = word(l.in, 0)
+	l.moveTo(0)
 	return l
 }
 

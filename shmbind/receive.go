@@ -12,14 +12,28 @@ import (
 type reader struct {
 	head uint64         // the position of the record being read, or awaited
 	next *atomic.Uint64 // its header
-	// length is that of its payload, once that has been checked, and taken is how much of it has been read.
+	// Words in its second cache line, and in the line after that unless that is in another page, which may be absent.
+	second, third *atomic.Uint64
+	// length is that of its gap and payload, once it has been checked, and taken is how much of those is done with.
 	length, taken uint64
-
-	borrower
 }
 
-// Pending reports whether there is input.
-func (l *Link) Pending() bool { return l.next.Load() != 0 }
+func (l *Link) moveTo(head uint64) {
+	const smallestPage = 4096
+	l.head, l.next, l.second = head, word(l.in, head), word(l.in, head+cacheLine)
+	l.third = l.second
+	if (head+align)%smallestPage != 0 {
+		l.third = word(l.in, head+align)
+	}
+}
+
+// Pending reports whether there is input. It also fetches the other lines that a short record is read
+// from, so that they cross from the writer's core beside the header, and not one after another.
+func (l *Link) Pending() bool {
+	l.second.Load()
+	l.third.Load()
+	return l.next.Load() != 0
+}
 
 // Receive implements link.Receiver.
 func (l *Link) Receive(p []byte) (n int, errno unix.Errno) {
@@ -43,8 +57,7 @@ func (l *Link) longest() uint64 { return min(ringSize-l.head%ringSize, maxRecord
 // finish moves on from the record at the head.
 func (l *Link) finish(payload uint64) {
 	before := l.head
-	l.head += recordSize(payload)
-	l.next = word(l.in, l.head)
+	l.moveTo(before + recordSize(payload))
 	if before/roomStep == l.head/roomStep {
 		publish(&l.ours.head, l.head)
 	} else {
@@ -66,32 +79,22 @@ func (l *Link) Scatter(parts [][]byte) (n int, errno unix.Errno) {
 }
 
 func (l *Link) scatter(c *cursor, got *int) unix.Errno {
-	for start := l.head; !c.done(); {
+	for !c.done() {
 		if l.length == 0 {
 			header := l.next.Load()
-			switch length := header &^ isLoan; {
-			case header == 0, l.head-start > ringSize: // a ring full of loans that bring nothing has no end
+			switch gap, length := header>>gapShift, uint64(uint32(header)); {
+			case header == 0:
 				return unix.EAGAIN
-			case length-1 >= l.longest(), header&isLoan != 0 && !l.beginLoan(length):
+			case gap >= length, length > l.longest():
 				return unix.EPROTO
 			default:
-				l.length, l.taken = length, 0
+				l.length, l.taken = length, gap
 			}
 		}
-		var n int
-		finished := false
-		switch {
-		case l.borrowed == nil:
-			n = copy(c.front(), bytesAt(l.in, l.head+headerSize, l.length)[l.taken:])
-			l.taken += uint64(n)
-			finished = l.taken == l.length
-		case *got > 0: // it may be the header that says where the loan's bytes belong
-			return 0
-		default:
-			n, finished = l.borrow(c)
-		}
+		n := copy(c.front(), bytesAt(l.in, l.head+headerSize, l.length)[l.taken:])
 		c.skip(n)
-		if *got += n; finished {
+		*got, l.taken = *got+n, l.taken+uint64(n)
+		if l.taken == l.length {
 			l.finish(l.length)
 			l.length = 0
 		}

@@ -17,42 +17,48 @@ type writer struct {
 	// Short of easy there is room, in a page that is surely there: an absent one can fault.
 	easy uint64
 
+	cleared uint64 // a place beyond the tail whose header is known to be 0
+
 	trimmed, looked uint64 // the tail when Trim last gave memory back, and when it last looked
 	grown           bool
-
-	lender
 }
 
 // Send implements link.Sender.
 func (l *Link) Send(p []byte) (int, unix.Errno) {
-	if l.tail+recordSize(uint64(len(p))) >= l.easy {
-		return l.Gather([][]byte{p}, false)
+	n := uint64(len(p))
+	if l.tail+recordSize(n) >= l.easy {
+		return l.Gather([][]byte{p})
 	}
-	copy(bytesAt(l.out, l.tail+headerSize, uint64(len(p))), p)
-	l.commit(uint64(len(p)), 0)
+	copy(bytesAt(l.out, l.tail+headerSize, n), p)
+	l.commit(0, n)
+	// The next record is likely to be short. Clearing the header after it now lets the reader keep that line.
+	if ahead := l.tail + align; ahead < l.easy {
+		publish(word(l.out, ahead), 0)
+		l.cleared = ahead
+	}
 	return len(p), 0
 }
 
-// commit shows the reader the record at the tail, after clearing the header that it will look at next.
-func (l *Link) commit(payload, kind uint64) {
-	end := l.tail + recordSize(payload)
-	publish(word(l.out, end), 0)
-	word(l.out, l.tail).Store(kind | payload)
+// commit shows the reader the record at the tail, once the header that it will look at next is clear.
+func (l *Link) commit(gap, payload uint64) {
+	end := l.tail + recordSize(gap+payload)
+	if end != l.cleared {
+		publish(word(l.out, end), 0)
+	}
+	word(l.out, l.tail).Store(gap<<gapShift | (gap + payload))
 	l.tail = end
 	l.wake(wakeForInput)
 }
 
-// Gather implements link.Sender. With lend, the other end may read long parts where they lie.
-// Those count as sent once it has, and until then or Recall, each call must offer the same parts.
-func (l *Link) Gather(parts [][]byte, lend bool) (n int, errno unix.Errno) {
+// Gather implements link.Sender.
+func (l *Link) Gather(parts [][]byte) (n int, errno unix.Errno) {
 	c := cursor{parts: parts}
-	if !mem.Guard(func() { errno = l.gather(&c, lend, &n) }) {
+	l.cleared = 0 // a fault may leave any bytes beyond the tail
+	if !mem.Guard(func() { errno = l.gather(&c, &n) }) {
 		errno = unix.EFAULT
 	}
-	if l.easy = 0; l.loan == nil {
-		offset := (l.tail%ringSize + controlSize) % pageSize
-		l.easy = min(l.limit, l.tail+min(pageSize-offset, maxRecord), l.tail+ringSize-l.tail%ringSize)
-	}
+	offset := (l.tail%ringSize + controlSize) % pageSize
+	l.easy = min(l.limit, l.tail+min(pageSize-offset, maxRecord), l.tail+ringSize-l.tail%ringSize)
 	if !l.grown && l.tail-l.trimmed > pageSize && l.Grew != nil {
 		l.grown = true
 		l.Grew()
@@ -63,28 +69,19 @@ func (l *Link) Gather(parts [][]byte, lend bool) (n int, errno unix.Errno) {
 	return 0, errno
 }
 
-func (l *Link) gather(c *cursor, lend bool, sent *int) unix.Errno {
-	if l.loan != nil {
-		if !l.repaid() {
-			return unix.EAGAIN
-		}
-		if *sent = l.Recall(); *sent < 0 {
-			return unix.EPROTO
-		}
-		c.skip(*sent)
-	}
+func (l *Link) gather(c *cursor, sent *int) unix.Errno {
 	for !c.done() {
 		room, ok := l.space()
-		switch lending := lend && !l.refused; {
+		switch {
 		case !ok:
 			return unix.EPROTO
-		case room == 0, lending && len(c.front()) >= LendFrom && l.lend(c, room):
+		case room == 0:
 			return unix.EAGAIN
-		default:
-			n := c.read(bytesAt(l.out, l.tail+headerSize, room), lending)
-			l.commit(uint64(n), 0)
-			*sent += n
 		}
+		gap := c.gap()
+		n := c.read(bytesAt(l.out, l.tail+headerSize, room)[gap:])
+		l.commit(gap, uint64(n))
+		*sent += n
 	}
 	return 0
 }
@@ -103,9 +100,6 @@ func (l *Link) space() (payload uint64, ok bool) {
 
 // Room reports whether a send that fell short is worth trying again.
 func (l *Link) Room() bool {
-	if l.loan != nil {
-		return l.repaid()
-	}
 	unread := l.tail - l.theirs.head.Load()
 	return unread <= ringSize-roomStep || unread > ringSize-align // or the send will say what is wrong
 }
@@ -113,7 +107,7 @@ func (l *Link) Room() bool {
 // Trim gives the sending ring's pages back to the kernel if it is empty, and nothing has been
 // sent since the last call. It reports whether it did, after which Grew may be called again.
 func (l *Link) Trim() bool {
-	idle := l.tail == l.looked && l.loan == nil && l.theirs.head.Load() == l.tail
+	idle := l.tail == l.looked && l.theirs.head.Load() == l.tail
 	if l.looked = l.tail; !idle {
 		return false
 	}

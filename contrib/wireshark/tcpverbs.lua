@@ -19,7 +19,7 @@ local opcodes = { -- the name, and the fields of the extension
 	[0x1D] = { "ATOMIC_WRITE", { "address", "key", "value" } },
 	[0x64] = { "DATAGRAM", { "qkey", "src_qpn" } }, [0x65] = { "DATAGRAM_IMM", { "qkey", "src_qpn", "imm" } },
 	[0xC0] = { "NAK", { "reason", "rnr_timer", "cause" } }, [0xC1] = { "READY" }, [0xC2] = { "START", { "psn" } },
-	[0xC3] = { "GOODBYE" }, [0xC4] = { "CM" }, [0xC5] = { "SELECT", { "srq" } },
+	[0xC3] = { "GOODBYE" }, [0xC4] = { "CM" }, [0xC5] = { "SELECT", { "srq" } }, [0xC6] = { "PROBE" },
 	[0x1C] = { "FLUSH", atomic },
 }
 local opcode_names = {}

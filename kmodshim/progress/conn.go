@@ -23,7 +23,7 @@ type Conn struct {
 	// Broken hears that the connection has failed, and has been closed.
 	Broken   func(why error)
 	Looped   bool // it leads back to its own QP, which needs no goodbye
-	ZeroCopy bool // it may be lent registered memory
+	ZeroCopy bool // the kernel may hold on to registered memory, if the link is a link.Pinner
 
 	fd     int
 	closed bool
@@ -32,11 +32,11 @@ type Conn struct {
 	sender   link.Sender
 	receiver link.Receiver
 	peeker   link.Peeker
-	lender   link.Lender
 	pinner   link.Pinner
 	placer   link.Placer
 
 	out          *link.Output // the batch that has not all left
+	large        bool         // it counts in Engine.largeBatches
 	blocked      bool         // it waits for room,
 	watchingRoom bool         // of which the poller is to tell,
 	retry        Timer        // or else this,
@@ -100,7 +100,6 @@ func (g *Group) Attach(l *Conn, greeting []byte) {
 		l.placer, _ = l.Protocol.(link.Placer)
 	}
 	if l.TLS == nil && l.ZeroCopy {
-		l.lender, _ = l.Link.(link.Lender)
 		l.pinner, _ = l.Link.(link.Pinner)
 	}
 	l.Protocol = l.QP.Machine.Observed(l.Protocol)
@@ -137,6 +136,7 @@ func (g *Group) detach(l *Conn) {
 	delete(g.memory.holders, l)
 	g.StopTimer(&l.retry)
 	g.spin.forget(l)
+	g.out.setLarge(l, false)
 	if l.watchingRoom && l.peeker == nil {
 		g.out.blocked--
 	}
@@ -162,21 +162,11 @@ func (g *Group) Break(l *Conn, why error) {
 func (g *Group) HangUp(l *Conn, last func(*link.Output)) {
 	var rest []byte
 	final := g.Collect(last)
-	if l.Looped || l.out != nil && (!l.recall() || !mem.Guard(func() { rest = slices.Concat(l.out.Parts()...) })) {
+	if l.Looped || l.out != nil && !mem.Guard(func() { rest = slices.Concat(l.out.Parts()...) }) {
 		g.Abort(l)
 		return
 	}
 	g.memory.close(l, func() { g.engine.linger(l, rest, final) })
-}
-
-// recall ends any loan of l's batch, and reports whether the link is still sound.
-func (l *Conn) recall() bool {
-	if l.lender == nil {
-		return true
-	}
-	sent := l.lender.Recall()
-	l.out.Advance(max(sent, 0))
-	return sent >= 0
 }
 
 // Collect returns the bytes that fill adds to a batch.

@@ -33,6 +33,8 @@ type Engine struct {
 	closing    atomic.Int32 // connections whose last bytes have not been delivered
 	inUse      inUse
 
+	largeBatches atomic.Int32 // that wait for room
+
 	mu     sync.Mutex
 	groups map[*Group]struct{}
 }

@@ -169,10 +169,8 @@ func (m *memory) vacate(r *mem.Range, force bool) (done bool) {
 			l.recalled, done = true, false
 		case l.pinned:
 			g.Break(l, errHeldMemory) // and the session resumes
-		case !l.recall() || !l.out.Detach():
+		case !l.out.Detach():
 			g.out.sourceGone(l)
-		case l.peeker != nil: // the end of a loan rings no bell
-			g.spin.listen(l)
 		}
 		if l.out == nil && !l.pinned {
 			delete(m.holders, l)

@@ -44,10 +44,10 @@ func (c choppy) some(p []byte) []byte {
 func (c choppy) Send(p []byte) (int, unix.Errno)    { return sockio.Send(c.FD(), c.some(p)) }
 func (c choppy) Receive(p []byte) (int, unix.Errno) { return sockio.Receive(c.FD(), c.some(p)) }
 
-func (c choppy) Gather(parts [][]byte, _ bool) (int, unix.Errno) { return c.Send(parts[0]) }
-func (c choppy) Scatter(parts [][]byte) (int, unix.Errno)        { return c.Receive(parts[0]) }
+func (c choppy) Gather(parts [][]byte) (int, unix.Errno)  { return c.Send(parts[0]) }
+func (c choppy) Scatter(parts [][]byte) (int, unix.Errno) { return c.Receive(parts[0]) }
 
-// end is an RC queue pair with a device to itself, and no session.
+// end is an RC queue pair with a group to itself, and no session.
 type end struct {
 	progress.QP
 	t      *testing.T
@@ -75,13 +75,16 @@ func (s strict) Ended()                  { s.t.Error("the QP ended") }
 func (s strict) SetTimer(time.Duration)  { s.t.Error("a request was refused") }
 func (s strict) Background(_, _ func())  { s.t.Error("a request blocked") }
 
-func newEnd(t *testing.T, carrier link.Link) *end {
-	e := &end{t: t, memory: make([]byte, depth*slot), broken: make(chan error, 2)}
+func newEngine() *progress.Engine {
+	return progress.New(progress.Config{Log: diag.New(diag.Error), CheckEvery: time.Second})
+}
+
+func newEnd(t *testing.T, engine *progress.Engine, memory []byte, carrier link.Link) *end {
+	e := &end{t: t, memory: memory, broken: make(chan error, 2)}
 	domain, span := new(mem.Table).NewDomain(nil), mem.RangeOf(e.memory)
 	region, err := domain.Register(span, verbs.AccessRemote)
 	require.NoError(t, err)
 	e.region = verbs.SGE{Addr: span.IOVA, LKey: region.Key()}
-	engine := progress.New(progress.Config{Log: diag.New(diag.Error), CheckEvery: time.Second})
 	e.cq, err = engine.NewCQ(queue.CQConfig{Size: 2 * depth}, nil, nil)
 	require.NoError(t, err)
 	e.Machine, err = qp.New(qp.Config{
@@ -121,7 +124,7 @@ func connect(t *testing.T, seed uint64) (a, b *end) {
 	side := func(i int) link.Link {
 		return choppy{tcpbind.NewLink(fds[i]), rand.New(rand.NewPCG(seed, uint64(i)))}
 	}
-	return newEnd(t, side(0)), newEnd(t, side(1))
+	return newEnd(t, newEngine(), make([]byte, depth*slot), side(0)), newEnd(t, newEngine(), make([]byte, depth*slot), side(1))
 }
 
 func (e *end) list(i, size int) []verbs.SGE {

@@ -16,10 +16,8 @@ import (
 const (
 	// batchSize is how much one send offers the kernel: by default, all that a socket can hold. To stay
 	// in the cache, a batch is small if it is sealed, or if more than a few links have plenty to send.
+	// What is unsent must be copied if its memory is deregistered, so only a few large ones wait in all groups together.
 	batchSize, smallBatchSize, fewLinks = 4 << 20, 256 << 10, 4
-
-	// The other end of a link.Lender waits between one batch and the next.
-	lentBatchSize = 8 << 20
 
 	// Below pinFrom, pinning pages costs more than copying them.
 	pinFrom = 128 << 10
@@ -131,10 +129,11 @@ func (s *sender) sendAlone(l *Conn) {
 	}
 	k := s.g.work()
 	out := k.next()
-	out.SetLimit(batchSize)
+	limit := s.limit(l)
+	out.SetLimit(limit)
 	l.Protocol.Fill(out)
 	if out.Borrowed() > 0 || out.Full() {
-		l.out = k.output(batchSize)
+		l.out = k.output(limit)
 		s.send([]*Conn{l})
 		return
 	} else if len(out.Buf) == 0 {
@@ -154,7 +153,7 @@ func (s *sender) sendAlone(l *Conn) {
 		s.rode(l)
 		return
 	}
-	l.out = k.output(batchSize)
+	l.out = k.output(limit)
 	if errno = s.sent(l, n, errno, false); errno != 0 {
 		s.failed(l, errno)
 	}
@@ -178,7 +177,7 @@ func (s *sender) send(links []*Conn) {
 	batch := s.g.work().batch
 	for i, l := range links {
 		if l.sender != nil {
-			counts[i], errnos[i] = l.sender.Gather(l.out.Parts(), l.lender != nil && l.out.Borrowed() > 0)
+			counts[i], errnos[i] = l.sender.Gather(l.out.Parts())
 			continue
 		}
 		pin[i] = l.pinner != nil && l.out.Borrowed() >= pinFrom && len(l.held) < maxHeld && !l.recalled && l.pinner.MayPin()
@@ -202,18 +201,32 @@ func (s *sender) send(links []*Conn) {
 	s.owes(link.LazyAck)
 }
 
+// limit returns the size of l's next batch. A link.Peeker's ring holds no more than a small one.
+func (s *sender) limit(l *Conn) int {
+	if l.peeker != nil || l.TLS != nil || s.blocked > fewLinks || s.g.engine.largeBatches.Load() > fewLinks {
+		return smallBatchSize
+	}
+	return batchSize
+}
+
+// setLarge says whether l has a large batch that waits for room.
+func (s *sender) setLarge(l *Conn, large bool) {
+	switch {
+	case large == l.large:
+	case large:
+		s.g.engine.largeBatches.Add(1)
+	default:
+		s.g.engine.largeBatches.Add(-1)
+	}
+	l.large = large
+}
+
 // prepare gives l a batch, and reports whether there is anything to send.
 func (s *sender) prepare(l *Conn) bool {
 	if l.closed || l.out != nil {
 		return !l.closed
 	}
-	limit := batchSize
-	if l.lender != nil {
-		limit = lentBatchSize
-	} else if l.TLS != nil || s.blocked > fewLinks {
-		limit = smallBatchSize
-	}
-	out := s.g.work().output(limit)
+	out := s.g.work().output(s.limit(l))
 	l.Protocol.Fill(out)
 	if len(out.Parts()) == 0 {
 		s.g.workspace.recycle(out)
@@ -263,6 +276,7 @@ func (s *sender) sent(l *Conn, n int, errno unix.Errno, pin bool) unix.Errno {
 	}
 	l.backoff = 0
 	whole := l.out.Advance(n)
+	s.setLarge(l, !whole && l.out.Borrowed() > 2*smallBatchSize) // a small batch may end with a whole frame too many
 	if l.pinned || !whole {
 		g.memory.hold(l)
 	}

@@ -122,10 +122,10 @@ func (c *cursor) take(n uint32) []byte {
 }
 
 // Send implements link.Sender.
-func (l *Link) Send(p []byte) (int, unix.Errno) { return l.Gather([][]byte{p}, false) }
+func (l *Link) Send(p []byte) (int, unix.Errno) { return l.Gather([][]byte{p}) }
 
 // Gather implements link.Sender. The parts end with a frame, and cut no header that is new.
-func (l *Link) Gather(parts [][]byte, _ bool) (done int, _ unix.Errno) {
+func (l *Link) Gather(parts [][]byte) (done int, _ unix.Errno) {
 	for c := (cursor{parts: parts}); len(c.parts) > 0; {
 		count, offered := l.prepare(&c)
 		sent, errno := uintptr(0), unix.ENOBUFS

@@ -1,0 +1,5 @@
+//go:build !amd64
+
+package shmbind
+
+func copyLines(to, from []byte) { copy(to, from) }
