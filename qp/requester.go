@@ -93,7 +93,7 @@ func (r *Requester) Next() (w *queue.SendWQE, offset, left uint32) {
 		left = uint32(w.Total) - r.offset
 		r.staged = r.offloads(w)
 		if r.staged {
-			if left = r.readAhead(); left == 0 {
+			if left = r.readAhead(position{r.next, r.offset}); left == 0 {
 				return nil, 0, 0
 			}
 		}

@@ -101,19 +101,19 @@ func (r *Requester) offloads(w *queue.SendWQE) bool {
 	return w.Class == Carrying && offloaded(&r.q.user, w.List(), uint32(w.Total), 0)
 }
 
-// readAhead returns how much of the next request's payload can be sent. As a card does, it
+// readAhead returns how much of a request's payload, from a position on, can be sent. As a card does, it
 // reads on into the requests after that, up to a fence.
-func (r *Requester) readAhead() uint32 {
+func (r *Requester) readAhead(at position) uint32 {
 	a := &r.ahead
-	a.seek(position{r.next, r.offset})
+	a.seek(at)
 	for a.pieces.Len() < maxPieces && a.next.message != r.sq.Tail() {
 		w := r.sq.At(a.next.message)
-		if a.next.message != r.next && (w.Has(verbs.SendFence) || !r.offloads(w)) {
+		if a.next.message != at.message && (w.Has(verbs.SendFence) || !r.offloads(w)) {
 			break
 		}
 		a.add(r.q, &r.q.user, w.List(), uint32(w.Total), 0)
 	}
-	return a.ready(r.offset)
+	return a.ready(at.offset)
 }
 
 // Prepare reports whether a response is ready to go on from an offset, and with up to how many bytes.
