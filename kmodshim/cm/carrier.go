@@ -19,6 +19,8 @@ import (
 type Carrier interface {
 	// Scope names its set of rdma_cm ports on the host. Any processes that it connects have the same.
 	Scope() uint16
+	// ExpectsPSN reports whether the PSN in a message is the first that its sender expects, and not the first that it sends.
+	ExpectsPSN() bool
 	// Listen brings l the requests that it wants, until stop is called.
 	Listen(l *Listener) (stop func(), err error)
 	// Connect sends a request.

@@ -22,6 +22,8 @@ type direct struct {
 
 func (*direct) Scope() uint16 { return 1 }
 
+func (*direct) ExpectsPSN() bool { return false }
+
 func (d *direct) Listen(l *cm.Listener) (func(), error) {
 	d.listener = l
 	return func() { d.listener = nil }, nil

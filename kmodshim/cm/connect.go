@@ -180,6 +180,10 @@ func (id *ID) QPAttr(state verbs.QPState) (verbs.QPAttr, verbs.QPAttrMask, error
 	case framing.CMRequest:
 		request = c.ours
 	}
+	sends, expects := id.psn, c.theirs.PSN
+	if id.m.carrier.ExpectsPSN() {
+		sends, expects = expects, sends
+	}
 	switch state {
 	case verbs.StateInit:
 		attr.Access = verbs.AccessRemoteWrite
@@ -188,7 +192,7 @@ func (id *ID) QPAttr(state verbs.QPState) (verbs.QPAttr, verbs.QPAttrMask, error
 		}
 		return attr, initial | verbs.AttrAccess, nil
 	case verbs.StateRTR:
-		attr.AH, attr.PathMTU, attr.DestQPN, attr.RQPSN = id.path(), id.dev.ActiveMTU(), c.theirs.QPN, c.theirs.PSN
+		attr.AH, attr.PathMTU, attr.DestQPN, attr.RQPSN = id.path(), id.dev.ActiveMTU(), c.theirs.QPN, expects
 		attr.MaxDestRdAtomic = min(serve, framing.MaxReads)
 		if c.theirs.PathMTU != 0 {
 			attr.PathMTU = min(attr.PathMTU, verbs.MTU(c.theirs.PathMTU))
@@ -196,7 +200,7 @@ func (id *ID) QPAttr(state verbs.QPState) (verbs.QPAttr, verbs.QPAttrMask, error
 		return attr, verbs.AttrState | verbs.AttrAH | verbs.AttrPathMTU | verbs.AttrDestQPN | verbs.AttrRQPSN |
 			verbs.AttrMaxDestRdAtomic | verbs.AttrMinRNRTimer, nil
 	case verbs.StateRTS:
-		attr.SQPSN, attr.Timeout, attr.MaxRdAtomic = id.psn, id.ackTimeout, min(issue, framing.MaxReads)
+		attr.SQPSN, attr.Timeout, attr.MaxRdAtomic = sends, id.ackTimeout, min(issue, framing.MaxReads)
 		attr.RetryCount, attr.RNRRetry = request.RetryCount, c.theirs.RNRRetryCount
 		return attr, verbs.AttrState | verbs.AttrSQPSN | verbs.AttrTimeout | verbs.AttrRetryCount | verbs.AttrRNRRetry |
 			verbs.AttrMaxRdAtomic, nil

@@ -37,7 +37,7 @@ type ID struct {
 	m      *Manager
 	space  framing.CMSpace
 	handle Handler
-	psn    uint32 // where its QP starts to send
+	psn    uint32 // where its QP starts to send or, on some carriers, to receive
 
 	stage         stage
 	local, remote netip.AddrPort // as the program gave them, so perhaps IPv4-mapped

@@ -123,6 +123,7 @@ func (p *pool) seat() (*Seat, error) {
 			return nil, err
 		}
 		discard(s.fd)
+		_ = unix.SetsockoptInt(s.fd, unix.IPPROTO_UDP, unix.UDP_GRO, 1) // its last holder may have cleared it
 		go name.ServeUnix(p.handOver)
 		return s, nil
 	}

@@ -53,6 +53,8 @@ func New(s *cm.Shared) cm.Carrier { return &carrier{s, map[netip.AddrPort]*accep
 // Scope gives each range of TCP ports its own rdma_cm ports.
 func (m *carrier) Scope() uint16 { return m.Host.CMPorts().First }
 
+func (*carrier) ExpectsPSN() bool { return false }
+
 // idleProbes is the pace of keepalives on a stream where nothing is awaited.
 func (m *carrier) idleProbes() time.Duration { return max(m.Timeout()/3, eagerProbes) }
 
