@@ -47,7 +47,7 @@ type RejectError struct {
 
 func (e *RejectError) Error() string {
 	if e.Reason == cm.ReasonNoListener {
-		return "nobody listens there"
+		return cm.ErrNoListener.Error()
 	}
 	return fmt.Sprintf("the peer rejected the connection, with reason %d", e.Reason)
 }

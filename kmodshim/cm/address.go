@@ -5,6 +5,7 @@ import (
 	"net/netip"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/kmodshim/cm/ports"
 )
 
 // This file decides which device serves an ID, and between which GIDs a connection's QPs talk.
@@ -27,6 +28,18 @@ func (m *Manager) checkReach(e Ends, peer netip.Addr) error {
 		return fmt.Errorf("its device is at %v and ours at %v, which cannot reach each other; set TCPVERBS_ADDR", gid, device)
 	}
 	return nil
+}
+
+// suggestOtherWire explains a closed port of this host that is open on the other wire.
+func (id *ID) suggestOtherWire() {
+	h, to := id.m.Host, netip.AddrPortFrom(plain(id.remote.Addr()), id.remote.Port())
+	other := uint16(ScopeRoCE)
+	if id.m.carrier.Scope() == ScopeRoCE {
+		other = h.CMPorts().First
+	}
+	if h.IsLocal(to.Addr()) && ports.InUse(other, id.space, to) {
+		h.Log.Warnf("rdma_cm: the program at %v is on another wire; give both ends the same TCPVERBS_WIRE", to)
+	}
 }
 
 // sign adds to a Request or a Reply what the peer needs for its ends.

@@ -38,9 +38,12 @@ type Channel interface {
 	Close()
 }
 
+// ScopeRoCE is the scope of that wire. It is no TCP port, which the other's scopes are.
+const ScopeRoCE = 0
+
 // Why a peer will not be heard from, for [Conn.Lose].
 var (
-	ErrNoListener = errors.New("nobody listens there")
+	ErrNoListener = errors.New("nobody listens there, on this wire (TCPVERBS_WIRE)")
 	ErrPeerGone   = errors.New("the peer has gone")
 	ErrSilent     = fault.New(syscall.ETIMEDOUT, "the peer did not answer in time")
 )

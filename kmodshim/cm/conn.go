@@ -1,6 +1,7 @@
 package cm
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"time"
@@ -44,6 +45,9 @@ func (c *Conn) Receive(msg framing.CMMessage) error {
 // Lose says that the peer will not be heard from again. Any cause but ErrNoListener and ErrPeerGone gives
 // the event its errno. After a Reject or a lookup's Reply it raises nothing, and only saves waiting.
 func (c *Conn) Lose(cause error) {
+	if c.phase == requested && errors.Is(cause, ErrNoListener) {
+		c.id.suggestOtherWire()
+	}
 	c.lose(cause)
 	c.sync()
 }

@@ -25,13 +25,14 @@ type Route struct {
 	GID           verbs.GID      // and uses this GID of it
 	Resolved      bool           // the route is resolved
 	Path          verbs.AHAttr   // zero until there is a remote address
+	MTU           verbs.MTU      // of the device's port
 }
 
 // Route returns the ID's addresses and path.
 func (id *ID) Route() Route {
 	id.m.Lock()
 	defer id.m.Unlock()
-	r := Route{Local: id.local, Remote: id.remote, Attached: id.attached, Device: slices.Index(id.m.Devices, id.dev)}
+	r := Route{Local: id.local, Remote: id.remote, Attached: id.attached, Device: slices.Index(id.m.Devices, id.dev), MTU: id.dev.ActiveMTU()}
 	if id.remote.IsValid() {
 		r.Resolved, r.Path = id.stage != addrResolved, id.path()
 	}
@@ -204,6 +205,8 @@ func (id *ID) Group(group netip.Addr) (verbs.AHAttr, error) {
 		return verbs.AHAttr{}, fault.Invalid("only an id of the UDP port space can join a group")
 	case !plain(group).IsMulticast():
 		return verbs.AHAttr{}, fault.Invalid("%v is not a multicast address", group)
+	case id.m.carrier.Scope() == ScopeRoCE:
+		return verbs.AHAttr{}, fault.New(syscall.EOPNOTSUPP, "the wire roce has no multicast")
 	case id.m.Host.Key != nil:
 		return verbs.AHAttr{}, fault.New(syscall.EOPNOTSUPP, "multicast cannot be encrypted, so it is refused when TCPVERBS_KEY_FILE is set")
 	}

@@ -23,7 +23,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/udpbind/port"
 )
 
-var errClosedPort = fmt.Errorf("%w: UDP port 4791 is closed; if the peer is tcpverbs, check that both ends have TCPVERBS_WIRE=roce", cm.ErrNoListener)
+var errClosedPort = fmt.Errorf("%w: UDP port 4791 is closed; if the peer is tcpverbs, both ends need the same wire", cm.ErrNoListener)
 
 type carrier struct {
 	*cm.Shared
@@ -53,8 +53,7 @@ func New(s *cm.Shared) cm.Carrier {
 	return &carrier{Shared: s, listeners: map[*listener]struct{}{}, byID: map[uint32]*channel{}, byRequest: map[requestKey]*channel{}}
 }
 
-// Scope is no TCP port, so each wire has rdma_cm ports of its own.
-func (*carrier) Scope() uint16 { return 0 }
+func (*carrier) Scope() uint16 { return cm.ScopeRoCE }
 
 func (*carrier) ExpectsPSN() bool { return true }
 

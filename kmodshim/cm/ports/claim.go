@@ -87,6 +87,12 @@ func (b *Book) Claim(space framing.CMSpace, addrs []netip.Addr, port uint16, sha
 	return nil, fault.New(unix.EADDRNOTAVAIL, "all %d ephemeral rdma_cm ports are in use", ephemeralPorts)
 }
 
+// InUse reports whether anyone has a port of a scope, on an address or its wildcard.
+func InUse(scope uint16, space framing.CMSpace, at netip.AddrPort) bool {
+	c := Claim{book: &Book{scope: scope}, space: space, Port: at.Port(), Addrs: []netip.Addr{at.Addr()}}
+	return errors.Is(c.checkRivals(nil, false), unix.EADDRINUSE)
+}
+
 // Covers reports whether the claim has an address, or its wildcard.
 func (c *Claim) Covers(addr netip.Addr) bool {
 	return slices.Contains(c.Addrs, addr) || slices.Contains(c.Addrs, wildcardOf(addr))

@@ -94,7 +94,7 @@ func (s *Server) routeResp(r cm.Route) queryRouteResp {
 	binary.BigEndian.PutUint64(resp.NodeGUID[:], s.guids[r.Device])
 	resp.PortNum = 1
 	resp.Route[0] = pathRec{
-		DGID: r.Path.GID, SGID: r.GID, Reversible: 1, MTU: uint32(verbs.MTU4096), PKey: [2]byte{0xFF, 0xFF},
+		DGID: r.Path.GID, SGID: r.GID, Reversible: 1, MTU: uint32(r.MTU), PKey: [2]byte{0xFF, 0xFF},
 		HopLimit: r.Path.HopLimit, TrafficClass: r.Path.TrafficClass, NumbPath: 1,
 		MTUSelector: exactly, RateSelector: exactly, LifeTimeSelector: exactly, LifeTime: lifeTime,
 	}
