@@ -66,6 +66,17 @@ type QPStats struct {
 	LastError     string // why the QP last failed, or empty
 
 	TCP TCPStats // of one open TCP connection; zero if there is none
+
+	RoCE RoCEStats // zero on the TCP wire
+}
+
+// RoCEStats counts what a QP has met on the RoCE wire.
+type RoCEStats struct {
+	Resent       uint64 // packets of requests and responses that were sent again
+	Timeouts     uint64
+	BadPackets   uint64 // malformed, out of place, or not from the peer
+	CNPsSent     uint64 // congestion notifications
+	CNPsReceived uint64
 }
 
 // Link names what carries a QP's traffic. It is empty before the first connection.
@@ -75,7 +86,8 @@ type Link string
 const (
 	LinkTCP          Link = "tcp"
 	LinkSharedMemory Link = "shm"
-	LinkPacket       Link = "packet"  // a packet socket
+	LinkPacket       Link = "packet" // a packet socket
+	LinkRoCE         Link = "roce"
 	LinkBoth         Link = "tcp+shm" // a UD queue pair with peers of each kind
 )
 
