@@ -54,6 +54,7 @@ type Device struct {
 	host         *host.Host
 	log          *diag.Logger
 	stopWatching func()
+	roce         *rocePort // on that wire
 
 	dialling atomic.Int32 // dials that carry completed datagrams
 
@@ -78,7 +79,7 @@ type Device struct {
 	atExit     func()
 }
 
-// Open returns a device with no QPs. It takes no port yet.
+// Open returns a device with no QPs. It takes no TCP port yet.
 func Open(h *host.Host) (*Device, error) {
 	d := &Device{
 		GID: verbs.GIDOf(h.Addr), host: h, log: h.Log,
@@ -97,6 +98,12 @@ func Open(h *host.Host) (*Device, error) {
 			return nil, fmt.Errorf("TCPVERBS_IO is uring, which cannot be used here: %w", err)
 		default:
 			d.log.Infof("using epoll, since io_uring cannot be used here: %v", err)
+		}
+	}
+	if h.Settings.Wire == settings.WireRoCE {
+		var err error
+		if d.roce, err = d.openRoCE(); err != nil {
+			return nil, err
 		}
 	}
 	d.Engine = progress.New(config)
@@ -138,6 +145,9 @@ func (d *Device) loopback() netip.Addr {
 func (d *Device) nextQPN() (uint32, error) {
 	if len(d.qps)+len(d.reserved) == MaxQP {
 		return 0, fault.Limit(syscall.ENOMEM, "the device has its limit of %d QPs", MaxQP)
+	}
+	if d.roce != nil {
+		return d.roce.nextQPN(d.qps), nil
 	}
 	if err := d.claimSlot(); err != nil {
 		return 0, err
@@ -214,6 +224,9 @@ func (d *Device) Close() {
 	d.closed = true
 	d.mu.Unlock()
 	d.desk.Close()
+	if d.roce != nil {
+		d.roce.close()
+	}
 	d.Events.Close()
 	opened.remove(d)
 	d.summarize()

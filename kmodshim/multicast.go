@@ -70,6 +70,8 @@ func (q *QP) Attach(gid verbs.GID) (bool, error) {
 		return false, fault.ErrClosed
 	} else if t, ok := q.transport.(joiner); ok {
 		return t.join(gid)
+	} else if q.kind == datagram {
+		return false, errNotOnRoCE("multicast")
 	}
 	return false, fault.Invalid("only a UD or raw packet QP can join a multicast group")
 }

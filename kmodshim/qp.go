@@ -47,6 +47,9 @@ type QP struct {
 // NewQP returns a QP in RESET. It fills in the number, the GIDs and the CQs of config.
 func (d *Device) NewQP(config qp.Config, sendCQ, recvCQ *progress.CQ, owner any) (*QP, error) {
 	q := &QP{owners: []any{owner}, dev: d, kind: kinds[config.Type], options: d.host.Options()}
+	if d.roce != nil && q.kind == framing.KindXRC {
+		return nil, errNotOnRoCE("XRC")
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	var err error
@@ -65,6 +68,15 @@ func (d *Device) NewQP(config qp.Config, sendCQ, recvCQ *progress.CQ, owner any)
 	if err := d.Add(&q.QP, (*progressOwner)(q), sendCQ, recvCQ); err != nil {
 		q.Machine.Close()
 		return nil, err
+	}
+	if d.roce != nil && q.kind != unconnected {
+		if err := q.usePackets(); err != nil {
+			g := q.Lock()
+			defer g.Unlock()
+			q.Machine.Close()
+			g.Leave(&q.QP)
+			return nil, err
+		}
 	}
 	d.qps[q.num] = q
 	d.totals.qps++
@@ -99,6 +111,11 @@ func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 	if err != nil {
 		return err
 	}
+	if p, ok := q.transport.(*packets); ok && mask&verbs.AttrPathMTU != 0 {
+		if err := p.checkPath(next.PathMTU); err != nil {
+			return err
+		}
+	}
 	if mask&(verbs.AttrRateLimit|verbs.AttrAH) != 0 {
 		if err := q.tune(&next); err != nil {
 			return err
@@ -130,6 +147,14 @@ func (q *QP) socketOptions(attr *verbs.QPAttr) tcpbind.Options {
 		o.Rate = 1000 * uint64(attr.RateLimit)
 	}
 	return o
+}
+
+// rate returns the QP's pacing limit in bits a second, or 0.
+func (q *QP) rate() uint64 {
+	if limit := q.Machine.Attr().RateLimit; limit != 0 {
+		return 1000 * uint64(limit)
+	}
+	return q.options.Rate
 }
 
 func (q *QP) currentOptions() tcpbind.Options { return q.socketOptions(new(q.Machine.Query())) }

@@ -78,12 +78,7 @@ func (p *rawPort) Carried() { noteUse() }
 
 func (p *rawPort) Age(arrived int64) time.Duration { return time.Since(time.Unix(0, arrived)) }
 
-func (p *rawPort) Rate() uint64 {
-	if limit := p.q.Machine.Attr().RateLimit; limit != 0 {
-		return 1000 * uint64(limit)
-	}
-	return p.q.options.Rate
-}
+func (p *rawPort) Rate() uint64 { return p.q.rate() }
 
 // AddRule puts a flow in force.
 func (q *QP) AddRule(r *ethernet.Rule) error {

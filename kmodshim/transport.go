@@ -33,12 +33,12 @@ type accepter interface {
 	accept(conn *arrival, reply *framing.Greeting)
 }
 
-// newTransport returns that of a new QP. A raw packet QP gets its own from OpenPort.
+// newTransport returns that of a new QP. A raw packet QP gets its own from OpenPort, and one on the RoCE wire from usePackets.
 func newTransport(q *QP) transport {
-	switch q.kind {
-	case unconnected:
+	switch {
+	case q.kind == unconnected, q.dev.roce != nil:
 		return idle{}
-	case datagram:
+	case q.kind == datagram:
 		return newDatagrams(q)
 	}
 	return newConnected(q)

@@ -15,6 +15,9 @@ type XRCD struct {
 
 // NewXRCD returns an empty domain.
 func (d *Device) NewXRCD() (x *XRCD, err error) {
+	if d.roce != nil {
+		return nil, errNotOnRoCE("XRC")
+	}
 	x = &XRCD{dev: d}
 	if x.Anchor, err = d.NewCQ(queue.CQConfig{Size: 1}, nil, nil); err == nil {
 		x.XRCDomain, err = qp.NewXRCDomain(x.Anchor.Queue())

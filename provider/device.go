@@ -169,6 +169,9 @@ func (d *Device) Attr() verbs.DeviceAttr {
 		MaxQP: limits[kindQP], MaxCQ: limits[kindCQ], MaxPD: limits[kindPD], MaxMR: limits[kindMR], MaxMW: limits[kindMW],
 		MaxSRQ: limits[kindSRQ], MaxAH: limits[kindAH], MaxDM: maxDM,
 	}
+	if h.Settings.Wire == settings.WireRoCE {
+		attr.MaxMcastAttach = 0
+	}
 	if h.Key == nil {
 		attr.MaxFlow, attr.MaxWQ, attr.MaxTSO = limits[kindFlow], limits[kindWQ], ethernet.MaxTSO
 		attr.MaxIndirectionTables, attr.MaxIndirectionTableSize = limits[kindTable], maxIndirectionTableSize

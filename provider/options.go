@@ -21,6 +21,10 @@ type Option struct{ name, value string }
 // interface. A list with commas between, or "all", gives several [Devices]. The default is the source address of the default route.
 func WithAddr(addr string) Option { return Option{"addr", addr} }
 
+// WithWire chooses what the device speaks: the default "tcp", or "roce" for RoCE v2 on UDP
+// port 4791, as cards and Linux's rxe do. Both ends need the same.
+func WithWire(wire string) Option { return Option{"wire", wire} }
+
 // WithPorts sets the range of TCP ports, ends included, which must be the same
 // on every host. The default is 24000 to 26047.
 func WithPorts(first, last uint16) Option {

@@ -58,6 +58,9 @@ func All(s settings.Settings) ([]*Host, error) {
 	if err != nil {
 		return nil, fmt.Errorf("TCPVERBS_ADDR: %w", err)
 	}
+	if err := checkWire(s); err != nil {
+		return nil, fmt.Errorf("TCPVERBS_WIRE: %w", err)
+	}
 	if err := tcpbind.CheckCC(s.CC); err != nil {
 		return nil, fmt.Errorf("TCPVERBS_CC: %w", err)
 	}
@@ -97,6 +100,27 @@ func Open(all ...*Host) (err error) {
 	faults := inject.NewSet(first.Log)
 	for _, h := range all {
 		h.Faults, h.Trace, h.Option = faults, first.Trace, first.Option
+	}
+	return nil
+}
+
+// checkWire refuses the settings that RoCE cannot honour.
+func checkWire(s settings.Settings) error {
+	if s.Wire != settings.WireRoCE {
+		return nil
+	} else if s.KeyFile != "" {
+		return errors.New("RoCE has no encryption, so it cannot go with TCPVERBS_KEY_FILE")
+	}
+	for _, other := range []struct {
+		name string
+		set  bool
+	}{
+		{"PORTS", s.Ports != settings.Default().Ports}, {"LOCAL", s.Local != settings.LocalAuto},
+		{"CC", s.CC != ""}, {"MULTIPATH", s.Multipath}, {"TCP_OPTION", s.TCPOption},
+	} {
+		if other.set {
+			return fmt.Errorf("%s%s is for the TCP wire, and cannot go with roce", settings.Prefix, other.name)
+		}
 	}
 	return nil
 }

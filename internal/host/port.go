@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/tcpverbs/tcpverbs/internal/host/netif"
+	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -163,11 +164,11 @@ func (h *Host) Watch(changed func(before, after Port)) (stop func()) {
 // MTU returns the interface's, as of the last Refresh.
 func (h *Host) MTU() int { return h.view.iface.Load().MTU }
 
-// ActiveMTU returns the port's. In strict mode that is the largest that a RoCE packet on the interface could carry.
+// ActiveMTU returns the port's. In strict mode, and on the RoCE wire, that is the largest that a RoCE packet on the interface could carry.
 func (h *Host) ActiveMTU() verbs.MTU {
 	const headers = 96 // as Linux counts them: GRH, UDP, BTH, XRCETH, AtomicETH and ICRC
 	mtu := verbs.MTU4096
-	for h.Settings.Strict && mtu > verbs.MTU256 && 128<<mtu > h.MTU()-headers {
+	for (h.Settings.Strict || h.Settings.Wire == settings.WireRoCE) && mtu > verbs.MTU256 && 128<<mtu > h.MTU()-headers {
 		mtu--
 	}
 	return mtu

@@ -30,6 +30,15 @@ const (
 	IOEpoll IO = "epoll"
 )
 
+// Wire names what a device speaks.
+type Wire string
+
+// The wires.
+const (
+	WireTCP  Wire = "tcp"
+	WireRoCE Wire = "roce" // RoCE v2
+)
+
 // Local names what carries traffic within a host.
 type Local string
 
@@ -52,7 +61,8 @@ func (r PortRange) String() string { return fmt.Sprintf("%d-%d", r.First, r.Last
 // Settings holds values whose form has been checked. Whether this machine has
 // the address, the key file or the congestion control is for package host.
 type Settings struct {
-	Addr      string    // IP addresses or interfaces with commas between, or "all"; empty picks one
+	Addr      string // IP addresses or interfaces with commas between, or "all"; empty picks one
+	Wire      Wire
 	Ports     PortRange // at least two ports
 	IO        IO
 	Local     Local
@@ -71,7 +81,7 @@ type Settings struct {
 
 // Default returns the settings of an empty environment.
 func Default() Settings {
-	return Settings{Ports: PortRange{24000, 26047}, IO: IOAuto, Local: LocalAuto, Timeout: 10 * time.Second, Log: diag.Warn}
+	return Settings{Wire: WireTCP, Ports: PortRange{24000, 26047}, IO: IOAuto, Local: LocalAuto, Timeout: 10 * time.Second, Log: diag.Warn}
 }
 
 // A Definition describes one setting.
@@ -118,6 +128,8 @@ func asIs[T ~string](v T) string { return string(v) }
 var definitions = []Definition{
 	define(Definition{Name: "addr", Arg: "ADDRESS", Usage: "IP address or interface of each device, or all; that of the default route if not given"},
 		func(s *Settings) *string { return &s.Addr }, parseAddrs, asIs),
+	define(Definition{Name: "wire", Arg: "WIRE", Usage: "what devices speak: tcp, or roce for RoCE v2", Choices: []string{"tcp", "roce"}},
+		func(s *Settings) *Wire { return &s.Wire }, parseWire, asIs),
 	define(Definition{Name: "ports", Arg: "FIRST-LAST", Usage: "TCP port range, the same on every host"},
 		func(s *Settings) *PortRange { return &s.Ports }, parsePorts, PortRange.String),
 	define(Definition{Name: "io", Arg: "ENGINE", Usage: "I/O engine: auto, uring or epoll", Choices: []string{"auto", "uring", "epoll"}},

@@ -130,6 +130,16 @@ func parseIO(s string) (IO, error) {
 	return "", errors.New("want auto, uring or epoll")
 }
 
+func parseWire(s string) (Wire, error) {
+	switch strings.ToLower(s) {
+	case "tcp":
+		return WireTCP, nil
+	case "roce", "rocev2":
+		return WireRoCE, nil
+	}
+	return "", errors.New("want tcp or roce")
+}
+
 func parseLocal(s string) (Local, error) {
 	if local := Local(strings.ToLower(s)); local == LocalAuto || local == LocalShared || local == LocalTCP {
 		return local, nil
