@@ -31,7 +31,7 @@ func runOnRoCE(t *testing.T, line string, a, b *testenv.Host) {
 func TestStockProgramsOnRoCE(t *testing.T) {
 	lines := []string{
 		"ibv_rc_pingpong -c -s 100000 -n 50", "ibv_rc_pingpong -e", "ibv_uc_pingpong -c", "ibv_ud_pingpong -c -s 1024", "ibv_srq_pingpong -c -q 100 -r 200",
-		"ib_send_bw -F -b -n 200", "ib_write_bw -F -l 16 -s 8 -n 1600",
+		"ib_send_lat -F -R -n 200", "ib_send_bw -F -b -n 200", "ib_write_bw -F -l 16 -s 8 -n 1600",
 	}
 	for _, verb := range []string{"send", "write", "read", "atomic"} {
 		lines = append(lines, "ib_"+verb+"_lat -F -n 200", "ib_"+verb+"_bw -F -n 200")

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/stat"
+	"github.com/tcpverbs/tcpverbs/kmodshim/cm/gsi"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/shmbind"
@@ -70,6 +71,7 @@ func Exit() {
 			last()
 		}
 	}
+	gsi.Exit()
 }
 
 // AtExit has f called if the process ends with the device open.

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/kmodshim/cm/gsi"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/qp/roce"
 	"github.com/tcpverbs/tcpverbs/udpbind"
@@ -18,6 +19,7 @@ type rocePort struct {
 	seat   *port.Seat
 	socket *udpbind.Socket
 	index  uint32 // of the last QP number
+	stop   func() // answering for QP 1
 }
 
 func errNotOnRoCE(what string) error {
@@ -34,7 +36,13 @@ func (d *Device) openRoCE() (*rocePort, error) {
 		seat.Close()
 		return nil, err
 	}
-	return &rocePort{seat: seat, socket: socket, index: rand.Uint32N(port.QPs)}, nil // a later process will have the same seat
+	p := &rocePort{seat: seat, socket: socket, index: rand.Uint32N(port.QPs)} // a later process will have the same seat
+	if p.stop, err = gsi.Answer(seat, d.host); err != nil {
+		socket.Close()
+		seat.Close()
+		return nil, err
+	}
+	return p, nil
 }
 
 // nextQPN returns a number that is not among some, which are fewer than a seat has.
@@ -48,16 +56,17 @@ func (p *rocePort) nextQPN(taken map[uint32]*QP) uint32 {
 }
 
 func (p *rocePort) close() {
+	p.stop()
 	p.socket.Close()
 	p.seat.Close()
 }
 
-// BadPackets returns how many have come on the RoCE wire that no QP could be given.
+// BadPackets returns how many have come on the RoCE wire that no QP could be given. Those for QP 1 are the whole process's.
 func (d *Device) BadPackets() uint64 {
 	if d.roce == nil {
 		return 0
 	}
-	return d.roce.socket.Bad()
+	return d.roce.socket.Bad() + gsi.Dropped()
 }
 
 // packets is the transport of an RC, UC or UD queue pair on the RoCE wire. It has one link for all its life.

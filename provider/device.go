@@ -228,5 +228,8 @@ type statSource struct{ d *Device }
 func (s statSource) Inject(rules string) error { return s.d.Inject(rules) }
 
 func (s statSource) Snapshot() stat.Snapshot {
-	return stat.Snapshot{Device: s.d.Name(), Addr: s.d.Addr().String(), IO: s.d.IO(), Traffic: s.d.shim.Traffic(), QPs: s.d.Stats(), Flows: s.d.shim.Flows()}
+	d := s.d
+	return stat.Snapshot{
+		Device: d.Name(), Addr: d.Addr().String(), IO: d.IO(), Traffic: d.shim.Traffic(), QPs: d.Stats(), Flows: d.shim.Flows(), BadPackets: d.shim.BadPackets(),
+	}
 }

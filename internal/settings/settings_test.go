@@ -25,6 +25,7 @@ var typed = map[string]map[string][]string{
 		"eth0,fd00::a": {"eth0, [FD00::a],", "eth0 fd00::a", `"eth0";"fd00::a"`},
 	},
 	"ports":    {"100-200": {"100 - 200", "100:200", "100..200", "100–200"}, "1-65535": {"1-65535"}},
+	"wire":     {"roce": {"RoCE ", "RoCEv2"}, "tcp": {"TCP", ""}},
 	"io":       {"uring": {"URING", "io_uring"}, "epoll": {" Epoll "}, "auto": {""}},
 	"local":    {"shm": {"SHM "}, "tcp": {"Tcp"}, "auto": {""}},
 	"timeout":  {"30s": {"30", "30 S", "30 seconds", "0.5min"}, "200ms": {"200MS", ".2"}, "1m30s": {"1m 30s"}},
@@ -73,6 +74,7 @@ func TestBadValuesAreNamedAndChangeNothing(t *testing.T) {
 	for name, values := range map[string][]string{
 		"TCPVERBS_ADDR":      {"10.0.0", "10.0.0.256", "10.0.0.1:80", "0.0.0.0", "::", "224.0.0.1", "fd00:::1", "a b/c", "all,eth0", "a-very-long-interface"},
 		"TCPVERBS_PORTS":     {"24000", "0-10", "5-5", "9-8", "1-65536", "-1-5", "1-2-3", "24 000-25000"},
+		"TCPVERBS_WIRE":      {"udp"},
 		"TCPVERBS_IO":        {"poll"},
 		"TCPVERBS_TIMEOUT":   {"-1s", "0", "1us", "25h", "soon", "1,5s", "s"},
 		"TCPVERBS_LOG":       {"loud"},
@@ -97,7 +99,7 @@ func TestFromEnv(t *testing.T) {
 	})
 	require.NoError(t, err)
 	assert.Equal(t, Settings{
-		Addr: "lo", Ports: PortRange{10, 19}, IO: IOEpoll, Local: LocalAuto, Timeout: 2 * time.Second, Log: diag.Info, KeyFile: "a=b",
+		Addr: "lo", Wire: WireTCP, Ports: PortRange{10, 19}, IO: IOEpoll, Local: LocalAuto, Timeout: 2 * time.Second, Log: diag.Info, KeyFile: "a=b",
 		CC: "reno", Rate: 1000, Multipath: true,
 	}, s)
 

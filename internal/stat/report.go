@@ -27,6 +27,8 @@ type Device struct {
 	Traffic Traffic `json:"traffic"` // of its closed QPs too
 	QPs     []QP    `json:"qps"`
 	Flows   []Flow  `json:"flows,omitempty"`
+
+	BadPackets uint64 `json:"bad_packets"` // on the RoCE wire, and for no QP
 }
 
 // A Flow is a steering rule of a raw packet QP, and the frames that it has taken.
@@ -65,7 +67,17 @@ type QP struct {
 	ZeroCopySends uint64 `json:"zerocopy_sends"`
 	LastError     string `json:"last_error"`
 
-	TCP TCP `json:"tcp"`
+	TCP  TCP  `json:"tcp"`
+	RoCE RoCE `json:"roce"`
+}
+
+// RoCE is the JSON form of [verbs.RoCEStats].
+type RoCE struct {
+	Resent       uint64 `json:"resent"`
+	Timeouts     uint64 `json:"timeouts"`
+	BadPackets   uint64 `json:"bad_packets"`
+	CNPsSent     uint64 `json:"cnps_sent"`
+	CNPsReceived uint64 `json:"cnps_received"`
 }
 
 // TCP is the JSON form of [verbs.TCPStats].
@@ -79,7 +91,7 @@ type TCP struct {
 }
 
 func newDevice(s Snapshot) Device {
-	d := Device{Name: s.Device, Addr: s.Addr, IO: s.IO, Traffic: s.Traffic, Flows: s.Flows, QPs: make([]QP, len(s.QPs))}
+	d := Device{Name: s.Device, Addr: s.Addr, IO: s.IO, Traffic: s.Traffic, Flows: s.Flows, BadPackets: s.BadPackets, QPs: make([]QP, len(s.QPs))}
 	for i := range s.QPs {
 		d.QPs[i] = newQP(&s.QPs[i])
 	}
@@ -92,7 +104,7 @@ func newQP(s *verbs.QPStats) QP {
 		SendQueued: s.SendQueued, SendSlots: s.SendSlots, SendCapacity: s.Cap.MaxSendWR, RecvQueued: s.RecvQueued, RecvCapacity: s.Cap.MaxRecvWR,
 		SentMessages: s.SentMessages, SentBytes: s.SentBytes, ReceivedMessages: s.ReceivedMessages, ReceivedBytes: s.ReceivedBytes,
 		RNRWaits: s.RNRWaits, RNRRefusals: s.RNRRefusals, Dropped: s.Dropped, Reconnects: s.Reconnects,
-		ZeroCopySends: s.ZeroCopySends, LastError: s.LastError,
+		ZeroCopySends: s.ZeroCopySends, LastError: s.LastError, RoCE: RoCE(s.RoCE),
 		TCP: TCP{
 			RTTMicros: s.TCP.RTT.Microseconds(), Window: s.TCP.Window, Retransmits: s.TCP.Retransmits,
 			CongestionControl: s.TCP.CongestionControl, Multipath: s.TCP.Multipath, NoOptionRoom: s.TCP.NoOptionRoom,

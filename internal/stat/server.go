@@ -49,6 +49,7 @@ type Snapshot struct {
 	Traffic          Traffic
 	QPs              []verbs.QPStats
 	Flows            []Flow
+	BadPackets       uint64
 }
 
 // registry is the process's sources. The listener is open while it has any.
