@@ -45,6 +45,7 @@ func tables() []table {
 		{"epoll", epollRows()},
 		{"veth", vethRows()},
 		{"raw", rawRows()},
+		{"roce", roceRows()},
 		{"aids", aidRows()},
 		{"go", goRows()},
 		{"mpi", mpiRows()},

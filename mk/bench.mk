@@ -32,7 +32,7 @@ profile: ## record a new profile for the compiler, after a change to the data pa
 	CGO_ENABLED=0 $(GO) test -trimpath -o $(BUILD)/profile.test -run '^$$' -bench Profile -benchtime 1x -cpuprofile $(BUILD)/engine.pgo ./cmd/tcpverbs-perf/internal/perf
 	mv $(BUILD)/engine.pgo $(PROFILE)
 
-bench-programs: $(BENCH)/bench $(BENCH_GO) $(BENCH)/tcp $(BENCH)/mpi $(BENCH_VERBS)
+bench-programs: $(BENCH)/bench $(BENCH_GO) $(BENCH)/tcp $(BENCH)/udp $(BENCH)/mpi $(BENCH_VERBS)
 
 $(BENCH)/bench: FORCE
 	CGO_ENABLED=0 $(GO) build -o $@ ./bench
@@ -40,7 +40,7 @@ $(BENCH)/bench: FORCE
 $(BENCH_GO): $(BENCH)/%: FORCE
 	CGO_ENABLED=0 $(GO) build -o $@ ./bench/$*
 
-$(BENCH)/tcp: bench/programs/tcp.c $(BENCH_COMMON)
+$(BENCH)/tcp $(BENCH)/udp: $(BENCH)/%: bench/programs/%.c $(BENCH_COMMON)
 	@mkdir -p $(@D)
 	$(CC) $(BENCH_CFLAGS) -pthread -o $@ $(filter %.c,$^)
 

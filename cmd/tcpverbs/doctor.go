@@ -15,6 +15,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs/internal/doctor"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/internal/settings"
 )
 
 func newDoctor() *cobra.Command {
@@ -56,6 +57,8 @@ on all of them, run "tcpverbs doctor --listen" on HOST first.`,
 		switch {
 		case h == nil:
 			return errors.New("no device can be opened with these settings")
+		case s.Wire == settings.WireRoCE && (listen || len(args) == 1):
+			return errors.New("the way to another host can be checked only on the TCP wire; on RoCE, try ibv_rc_pingpong -g 0 there and here")
 		case len(args) == 1:
 			doctor.Peer(cmd.Context(), h, args[0], report)
 		case listen:

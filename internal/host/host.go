@@ -58,7 +58,7 @@ func All(s settings.Settings) ([]*Host, error) {
 	if err != nil {
 		return nil, fmt.Errorf("TCPVERBS_ADDR: %w", err)
 	}
-	if err := checkWire(s); err != nil {
+	if err := CheckWire(s); err != nil {
 		return nil, fmt.Errorf("TCPVERBS_WIRE: %w", err)
 	}
 	if err := tcpbind.CheckCC(s.CC); err != nil {
@@ -104,8 +104,8 @@ func Open(all ...*Host) (err error) {
 	return nil
 }
 
-// checkWire refuses the settings that RoCE cannot honour.
-func checkWire(s settings.Settings) error {
+// CheckWire refuses the settings that RoCE cannot honour.
+func CheckWire(s settings.Settings) error {
 	if s.Wire != settings.WireRoCE {
 		return nil
 	} else if s.KeyFile != "" {

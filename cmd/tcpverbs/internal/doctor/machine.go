@@ -30,7 +30,9 @@ func Machine(s settings.Settings, badSettings error, report func(Finding)) *host
 	report(checkAddress(s.Addr))
 	report(checkKey(s.KeyFile))
 	report(describePeers(s))
-	report(checkCC(s.CC))
+	if s.Wire == settings.WireTCP {
+		report(checkCC(s.CC))
+	}
 	if s.Multipath {
 		report(checkMultipath(s.Rate))
 	}
@@ -39,7 +41,11 @@ func Machine(s settings.Settings, badSettings error, report func(Finding)) *host
 	quiet := s
 	quiet.Log = diag.Error // its warnings are findings here
 	h, err := host.New(quiet)
-	if err == nil { // otherwise a finding above has the cause
+	switch {
+	case err != nil: // a finding above has the cause
+	case s.Wire == settings.WireRoCE:
+		checkRoCE(h, report)
+	default:
 		report(checkPorts(h))
 	}
 	checkLibraries(report)
@@ -52,6 +58,9 @@ func Machine(s settings.Settings, badSettings error, report func(Finding)) *host
 func checkSettings(s settings.Settings, err error) Finding {
 	if err != nil {
 		return fail("settings", err.Error(), `Correct or unset that; "tcpverbs run --help" lists the settings.`)
+	}
+	if err := host.CheckWire(s); err != nil {
+		return fail("settings", err.Error(), "Unset that, or TCPVERBS_WIRE.")
 	}
 	var changed []string
 	initial := settings.Default()

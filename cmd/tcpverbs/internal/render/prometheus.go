@@ -34,6 +34,11 @@ var qpMetrics = []struct {
 	{"tcp_rtt_seconds", "TCP's smoothed round-trip time.", func(q *stat.QP) any { return float64(q.TCP.RTTMicros) / 1e6 }},
 	{"tcp_window_segments", "TCP's congestion window.", func(q *stat.QP) any { return q.TCP.Window }},
 	{"tcp_retransmits_total", "Segments retransmitted on the present connection.", func(q *stat.QP) any { return q.TCP.Retransmits }},
+	{"roce_resent_total", "RoCE packets sent again.", func(q *stat.QP) any { return q.RoCE.Resent }},
+	{"roce_timeouts_total", "Times a RoCE peer did not answer in time.", func(q *stat.QP) any { return q.RoCE.Timeouts }},
+	{"roce_bad_packets_total", "RoCE packets that were malformed, out of place or from a stranger.", func(q *stat.QP) any { return q.RoCE.BadPackets }},
+	{"roce_cnps_sent_total", "Congestion notifications sent.", func(q *stat.QP) any { return q.RoCE.CNPsSent }},
+	{"roce_cnps_received_total", "Congestion notifications received.", func(q *stat.QP) any { return q.RoCE.CNPsReceived }},
 }
 
 var labelEscaper = strings.NewReplacer(`\`, `\\`, `"`, `\"`)

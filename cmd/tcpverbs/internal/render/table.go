@@ -13,6 +13,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/internal/stat/collect"
+	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // Table returns a table of QPs for each device. Given an earlier report, it
@@ -22,6 +23,9 @@ func Table(r collect.Report, earlier *collect.Report) string {
 	for _, p := range r.Processes {
 		for _, d := range p.Devices {
 			title := diag.Escape(fmt.Sprintf("%s, pid %d: %s at %s, io %s, %s", p.Command, p.PID, d.Name, d.Addr, d.IO, countQPs(len(d.QPs))))
+			if d.BadPackets != 0 {
+				title += fmt.Sprintf(", %d bad packets", d.BadPackets)
+			}
 			if earlier != nil {
 				title += "\n" + rates(p.PID, d, earlier, r.Time.Sub(earlier.Time))
 			}
@@ -58,6 +62,8 @@ func qpRows(qps []stat.QP) string {
 		}
 		if q.TCP != (stat.TCP{}) {
 			tcp = fmt.Sprintf("%s\t%d\t%d", micros(q.TCP.RTTMicros), q.TCP.Window, q.TCP.Retransmits)
+		} else if q.Link == string(verbs.LinkRoCE) {
+			tcp = fmt.Sprintf("-\t-\t%d", q.RoCE.Resent)
 		}
 		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%d/%d\t%s\t%s\t%s\t%s\t%s\t%s\t%d\t%s\n",
 			qpn(q.QPN), diag.Escape(q.Type), diag.Escape(q.State), peer, diag.Escape(cmp.Or(q.Link, "-")), max(q.SendQueued, q.SendSlots), q.SendCapacity, recvDepth(q),
@@ -68,6 +74,9 @@ func qpRows(qps []stat.QP) string {
 	for _, q := range qps {
 		if q.Dropped != 0 {
 			fmt.Fprintf(&out, "%s dropped: %d\n", qpn(q.QPN), q.Dropped)
+		}
+		if q.RoCE.BadPackets != 0 {
+			fmt.Fprintf(&out, "%s bad packets: %d\n", qpn(q.QPN), q.RoCE.BadPackets)
 		}
 		if q.TCP.NoOptionRoom != 0 {
 			fmt.Fprintf(&out, "%s segments with no room for the TCP option: %d\n", qpn(q.QPN), q.TCP.NoOptionRoom)
