@@ -107,6 +107,9 @@ func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 	g.Clock()
 	g.Flush(link.Frames)
 	g.Finish()
+	if q.dev.roce != nil { // programs ask for as many as their peer's card takes, and fewer will do
+		attr.MaxRdAtomic = min(attr.MaxRdAtomic, framing.MaxReads)
+	}
 	next, err := q.Machine.Check(attr, mask)
 	if err != nil {
 		return err
