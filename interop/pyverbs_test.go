@@ -23,12 +23,17 @@ func TestPyverbs(t *testing.T) {
 	for _, link := range testenv.Links {
 		t.Run(link, func(t *testing.T) {
 			t.Parallel()
-			pyverbs(t, link)
+			pyverbs(t, "TCPVERBS_LOCAL="+link, nil)
 		})
 	}
+	t.Run("roce", func(t *testing.T) {
+		t.Parallel()
+		pyverbs(t, "TCPVERBS_WIRE=roce", regexp.MustCompile(`(?i)xrc|mcast|multicast`))
+	})
 }
 
-func pyverbs(t *testing.T, link string) {
+// pyverbs runs it with a setting, under which the tests that lacking matches may skip.
+func pyverbs(t *testing.T, setting string, lacking *regexp.Regexp) {
 	testenv.Need(t, python, "gunzip")
 	if found, _ := filepath.Glob(pyverbsHome + "/test_qp.py*"); len(found) == 0 {
 		testenv.Skip(t, "%s is missing; reinstall python3-pyverbs with its documentation", pyverbsHome)
@@ -36,7 +41,7 @@ func pyverbs(t *testing.T, link string) {
 	a, _ := testenv.TwoHosts(t)
 	dir := t.TempDir()
 	a.Run("sh", "-c", `cd "$1" && cp -r "$2" tests && gunzip tests/*.gz && rm tests/test_mlx5* tests/test_efa* tests/test_cuda*`, "sh", dir, pyverbsHome)
-	cmd := a.Verbs([]string{"TCPVERBS_LOG=error", "TCPVERBS_LOCAL=" + link}, python, filepath.Join(testenv.Root(t), "interop/testdata/pyverbs_suite.py"))
+	cmd := a.Verbs([]string{"TCPVERBS_LOG=error", setting}, python, filepath.Join(testenv.Root(t), "interop/testdata/pyverbs_suite.py"))
 	cmd.Dir = dir
 	suite := a.Start(cmd)
 	suite.Patience = 3 * testenv.Patience
@@ -50,6 +55,8 @@ func pyverbs(t *testing.T, link string) {
 	passing := strings.Fields(read(t, "testdata/pyverbs-passing.txt"))
 	require.GreaterOrEqual(t, len(passing), 110)
 	for _, name := range passing {
-		assert.Equal(t, "passed", outcomes[name], name)
+		if lacking == nil || !lacking.MatchString(name) {
+			assert.Equal(t, "passed", outcomes[name], name)
+		}
 	}
 }

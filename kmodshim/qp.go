@@ -188,6 +188,9 @@ func (q *QP) retune(change func()) error {
 	options, class, attr := q.options, q.trafficClass, q.Machine.Query()
 	change()
 	err := q.tune(&attr)
+	if q.dev.roce != nil && (q.options.CC != "" || q.options.Multipath) {
+		err = errNotOnRoCE("a control of TCP's")
+	}
 	if err != nil {
 		q.options, q.trafficClass = options, class
 		_ = q.tune(&attr)

@@ -8,6 +8,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/ibpacket"
 	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -65,6 +66,9 @@ func (c *Connected) takeExpected(op verbs.Opcode, h *ibpacket.Header, payload []
 	switch {
 	case !h.Opcode.Known():
 		r.Reject(fmt.Errorf("%v is not supported", h.Opcode))
+	case h.Opcode.Begins() && h.Opcode.Ends() && len(payload) > 0 && c.placeQuickly(h, payload):
+		c.expected++
+		c.placed, c.ackDue = c.expected, c.ackDue || h.AckReq
 	case carries(op):
 		if verdict = c.place(op, h, payload); verdict == qp.Accepted || verdict == qp.Done {
 			c.expected++
@@ -80,6 +84,23 @@ func (c *Connected) takeExpected(op verbs.Opcode, h *ibpacket.Header, payload []
 		c.oldestLanding() // which forgets those that have landed
 		*c.landings.Push() = last
 	}
+}
+
+// placeQuickly tries the responder's shortcuts on a message of one packet.
+func (c *Connected) placeQuickly(h *ibpacket.Header, payload []byte) (placed bool) {
+	r, sound := &c.q.Responder, false
+	if !r.Plain() || !r.Established() || len(payload) > int(c.mtu()) {
+		return false
+	}
+	defer mem.EndGuard(mem.BeginGuard(), &sound)
+	switch h.Opcode {
+	case ibpacket.SendOnly, ibpacket.SendOnlyImm:
+		placed = r.PutSend(payload, h.Imm, h.Opcode.HasImm(), h.Solicited)
+	case ibpacket.WriteOnly:
+		placed = int(h.Length) == len(payload) && r.PutWrite(h.Addr, h.Key, payload)
+	}
+	sound = true
+	return placed
 }
 
 var errSequence = errors.New("its packets are not a first, middles and a last")
