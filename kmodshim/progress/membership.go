@@ -96,7 +96,8 @@ func (g *Group) retire() {
 		g.lease.worker.drop(g)
 		g.poller.Close()
 	}
-	g.poller, g.lease, g.out.due = nil, lease{g: g}, [len(g.out.due)]duties{}
+	g.poller, g.out.due = nil, [len(g.out.due)]duties{}
+	g.lease.Rules, g.lease.worker, g.lease.ticking = pace.Rules{}, nil, false // the worker reads lease.g with no lock
 }
 
 // merge makes one group of two CQs' groups, and returns it locked. The caller
