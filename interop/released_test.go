@@ -185,6 +185,20 @@ func TestReleasedPeerResumes(t *testing.T) {
 	})
 }
 
+// A release would end the connection at a frame that it does not know, but takes a repeated ACK.
+func TestReleasedPeerUnderLoss(t *testing.T) {
+	d := duo{server: "rping -s -V -C 20", client: "rping -c -V -C 20 -a PEER"}
+	bothWays(t, func(t *testing.T, m mixed) {
+		a, b := lossHosts(t)
+		dropEvery(a, 13, 1)
+		dropEvery(b, 13, 1)
+		server, client := m.serve(t, d, a, b)
+		output := b.Start(client).Finish() + server.Finish()
+		requireClean(t, output, 1000)
+		assert.Zero(t, testenv.Total(output).Reconnects)
+	})
+}
+
 func TestReleasedPerfPeer(t *testing.T) {
 	const port = 18516
 	bothWays(t, func(t *testing.T, m mixed) {

@@ -2,6 +2,7 @@ package kmodshim
 
 import (
 	"github.com/tcpverbs/tcpverbs/internal/secure"
+	"github.com/tcpverbs/tcpverbs/kmodshim/loss"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/kmodshim/session"
 	"github.com/tcpverbs/tcpverbs/shmbind"
@@ -34,6 +35,7 @@ func (q *QP) attach(g *progress.Group, l *connection, greeting []byte) {
 	if l.local == nil {
 		q.dev.tcpLinks.Add(1)
 		q.addOption(l, len(greeting))
+		q.watchLoss(l)
 		g.Attach(&l.Conn, greeting)
 		return
 	}
@@ -41,6 +43,16 @@ func (q *QP) attach(g *progress.Group, l *connection, greeting []byte) {
 	l.local.Grew, l.trim.Func = l.trimLater, l.trimNow
 	g.Attach(&l.Conn, greeting)
 	q.leaveMemory(g) // its options may have changed during the dial
+}
+
+// probeBudgets are those of the process's QPs.
+var probeBudgets loss.Budgets
+
+// watchLoss has an RC queue pair probe its TCP link when an answer is overdue.
+func (q *QP) watchLoss(l *connection) {
+	if peer, _ := q.Machine.Peer(); q.Machine.Type() == verbs.RC {
+		l.Loss = loss.NewWatch(probeBudgets.Of(peer.Addr()), func() loss.Flight { return loss.Flight(tcpbind.ReadFlight(l.fd)) })
+	}
 }
 
 // addOption has a TCP link's segments carry the TCP option, if the device is set to.

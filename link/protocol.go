@@ -23,6 +23,14 @@ type Placer interface {
 	Placed(n int)
 }
 
+// Prober is a Protocol with frames that change nothing, which show TCP that an earlier segment was lost.
+type Prober interface {
+	// OnProbe has heard called, inside Receive, when the peer asks for one. It reports whether the peer may be asked.
+	OnProbe(heard func()) (asks bool)
+	// Probe adds one to an empty batch. With ask, it asks for one in return.
+	Probe(out *Output, ask bool)
+}
+
 // Urgency says how soon a protocol's output should leave.
 type Urgency uint8
 

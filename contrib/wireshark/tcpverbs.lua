@@ -106,6 +106,7 @@ local function frame(bytes, tree)
 	add(tree, bytes, 16, extension or {})
 	if bytes:len() > start then tree:add(payload, bytes(start)) end
 	if name == "CM" then
+		if bytes:len() == start then return "CM probe" end
 		add(tree, bytes, start, { "cm_type" })
 		return "CM " .. (cm_types[bytes(start, 1):uint()] or "?")
 	end

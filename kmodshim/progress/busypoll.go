@@ -38,6 +38,7 @@ func (s *spinner) start() {
 func (s *spinner) stop() {
 	if s.on {
 		s.on, s.g.unfinished = false, true
+		s.g.timers.arm()
 		s.review()
 		for _, l := range s.recent {
 			s.listen(l)

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/secure"
+	"github.com/tcpverbs/tcpverbs/kmodshim/loss"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
 	"github.com/tcpverbs/tcpverbs/link"
 	"github.com/tcpverbs/tcpverbs/link/sockio"
@@ -20,6 +21,7 @@ type Conn struct {
 	TLS      *secure.Stream // or nil
 	QP       *QP
 	Protocol link.Protocol
+	Loss     *loss.Watch // or nil, if it is not to be probed
 	// Broken hears that the connection has failed, and has been closed.
 	Broken   func(why error)
 	Looped   bool // it leads back to its own QP, which needs no goodbye
@@ -47,7 +49,8 @@ type Conn struct {
 	recent      bool // it is in spinner.recent
 	unannounced bool // it is a Peeker, and has work for which no bell may ring
 
-	heard pace.Instant // when input last came, or 0
+	heard   pace.Instant // when input last came, or 0
+	probing probing
 
 	// Input that its protocol cannot take yet, and since when.
 	stash   []byte
@@ -102,6 +105,7 @@ func (g *Group) Attach(l *Conn, greeting []byte) {
 	if l.TLS == nil && l.ZeroCopy {
 		l.pinner, _ = l.Link.(link.Pinner)
 	}
+	l.beginProbing()
 	l.Protocol = l.QP.Machine.Observed(l.Protocol)
 	if l.peeker != nil {
 		g.spin.remember(l)
@@ -135,6 +139,8 @@ func (g *Group) detach(l *Conn) {
 	delete(g.conns, l.fd)
 	delete(g.memory.holders, l)
 	g.StopTimer(&l.retry)
+	g.StopTimer(&l.probing.look)
+	g.StopTimer(&l.probing.answer)
 	g.spin.forget(l)
 	g.out.setLarge(l, false)
 	if l.watchingRoom && l.peeker == nil {

@@ -150,6 +150,7 @@ func (s *sender) sendAlone(l *Conn) {
 		s.g.untimed += callCost + n
 		out.Clear()
 		l.Protocol.Sent()
+		l.spoke(s.g)
 		s.rode(l)
 		return
 	}
@@ -291,6 +292,7 @@ func (s *sender) sent(l *Conn, n int, errno unix.Errno, pin bool) unix.Errno {
 	}
 	l.out = nil
 	l.Protocol.Sent()
+	l.spoke(g)
 	// More than a batch goes on from the poller, so that no call runs for long.
 	s.awaitRoom(l, l.Protocol.Urgency() == link.Frames)
 	g.Note(l)

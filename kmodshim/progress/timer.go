@@ -12,7 +12,7 @@ import (
 const never pace.Instant = math.MaxInt64
 
 // A Timer calls Func under its group's lock. Whoever polls the group meets it to some microseconds. Otherwise
-// the runtime's timer does, to about a millisecond. Output that Func notes is sent.
+// the runtime's timer does, to about a millisecond, once any lease has ended. Output that Func notes is sent.
 type Timer struct {
 	Func  func(g *Group)
 	at    pace.Instant
@@ -48,7 +48,7 @@ func (s *timers) arm() {
 	if len(s.heap) > 0 {
 		s.next = s.heap[0].at
 	}
-	if s.next < s.backstopAt {
+	if s.next < s.backstopAt && !s.g.spin.on { // waking a thread would interrupt the spinner
 		s.backstopAt = s.next
 		Restart(&s.backstop, s.next-Now(), s.wake)
 	}

@@ -76,6 +76,9 @@ func (s *Session) greeting(verdict framing.Verdict) framing.Greeting {
 		Kind: s.config.Kind, Verdict: verdict, Features: framing.FeatureFlush | framing.FeatureDetail, SrcQPN: s.config.QPN, DstQPN: s.peer.QPN,
 		Session: s.id, PeerSession: s.peerID, Epoch: s.epoch,
 	}
+	if s.reliable() {
+		g.Features |= framing.FeatureProbes
+	}
 	attr := s.config.QP.Query()
 	g.PathMTU, g.Serves = uint8(attr.PathMTU), attr.MaxDestRdAtomic
 	if !s.config.QP.Strict() {

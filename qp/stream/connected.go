@@ -30,6 +30,7 @@ type Connected struct {
 	q        *qp.QP
 	reliable bool
 	features uint32 // see Agree
+	onProbe  func() // or nil
 
 	sentStart bool // this link has carried our OpStart
 	input

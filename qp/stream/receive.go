@@ -81,6 +81,8 @@ func (c *Connected) beginFrame(h *framing.Header) error {
 	case !c.reliable, op == framing.OpDatagram, op == framing.OpDatagramImm, op == framing.OpCM:
 		return violation("%v is not for an %v QP", op, c.q.Type())
 	case op == framing.OpAck:
+	case op == framing.OpProbe:
+		c.probed()
 	case op == framing.OpNak:
 		return c.refused(h)
 	case op == framing.OpReady:

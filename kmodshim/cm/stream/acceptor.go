@@ -82,10 +82,12 @@ func (d *acceptor) serve(conn *greet.Conn, hello framing.Greeting) {
 		_ = conn.Close()
 		return
 	}
-	answer.Session, s.epoch = s.name, hello.Epoch
+	answer.Session, answer.Features, s.epoch = s.name, hello.Features&framing.FeatureProbes, hello.Epoch
 	_ = conn.SetDeadline(time.Time{})
-	st := &socket{conn: conn}
+	st := d.m.newSocket(conn)
+	st.probes = answer.Features != 0
 	st.queue(answer.Append(nil))
+	st.watchLoss()
 	d.m.AfterUnlock(st.flush)
 	s.attach(st)
 	d.m.Unlock()

@@ -67,16 +67,15 @@ func (m *carrier) targets(request framing.CMMessage) []target {
 
 func (d *dialler) run(ctx context.Context, targets []target) {
 	s, m := d.s, d.s.m
-	conn, found, err := d.find(ctx, targets, listenGrace)
+	st, found, err := d.find(ctx, targets, listenGrace)
 	for err == nil {
 		m.Lock()
 		if s.closed {
 			m.Unlock()
-			_ = conn.Close()
+			_ = st.conn.Close()
 			return
 		}
 		s.peerName = d.peerName
-		st := &socket{conn: conn, queuedMessages: 1, probeEvery: eagerProbes}
 		s.attach(st)
 		s.probeWithBytes(st, firstByte)
 		m.Unlock()
@@ -88,7 +87,7 @@ func (d *dialler) run(ctx context.Context, targets []target) {
 		}
 		m.Host.Log.Debugf("rdma_cm: the stream to %v broke (%v); dialling again", found.to, why)
 		d.pause(ctx, firstPause-time.Since(since))
-		conn, _, err = d.find(ctx, []target{found}, 0)
+		st, _, err = d.find(ctx, []target{found}, 0)
 		if errors.Is(err, cm.ErrNoListener) || errors.Is(err, greet.ErrKey) {
 			err = cm.ErrPeerGone
 		}
@@ -98,7 +97,7 @@ func (d *dialler) run(ctx context.Context, targets []target) {
 
 // find offers the request at each target in turn, round after round, until one
 // takes it, all have refused it for grace, or the budget is spent.
-func (d *dialler) find(ctx context.Context, targets []target, grace time.Duration) (*greet.Conn, target, error) {
+func (d *dialler) find(ctx context.Context, targets []target, grace time.Duration) (*socket, target, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer clear(d.slow)
@@ -111,11 +110,11 @@ func (d *dialler) find(ctx context.Context, targets []target, grace time.Duratio
 		)
 		late := time.Since(start) >= grace
 		for _, t := range targets {
-			conn, err := d.offer(ctx, t)
+			st, err := d.offer(ctx, t)
 			congestion.Answered(t.host(), b.outage(err))
 			switch {
 			case err == nil:
-				return conn, t, nil
+				return st, t, nil
 			case ctx.Err() != nil:
 				return nil, target{}, ctx.Err()
 			case b.spend(err, time.Since(last), congestion.Stretch(t.host(), d.timeout)):

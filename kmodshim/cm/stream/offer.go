@@ -35,7 +35,7 @@ type opening struct {
 
 // offer sends the request to a target. After errSlow the stream stays open until
 // ctx ends, and the next offer to that target takes it up again.
-func (d *dialler) offer(ctx context.Context, t target) (*greet.Conn, error) {
+func (d *dialler) offer(ctx context.Context, t target) (*socket, error) {
 	o, err := d.slow[t], errSlow
 	if o == nil {
 		var failed error
@@ -54,8 +54,9 @@ func (d *dialler) offer(ctx context.Context, t target) (*greet.Conn, error) {
 		return nil, err
 	}
 	delete(d.slow, t)
+	var st *socket
 	if err == nil {
-		err = d.greet(o.conn)
+		st, err = d.greet(o.conn)
 	}
 	if !o.stop() {
 		return nil, ctx.Err()
@@ -65,7 +66,7 @@ func (d *dialler) offer(ctx context.Context, t target) (*greet.Conn, error) {
 		return nil, err
 	}
 	_ = o.conn.Control(func(fd int) { limitSilence(fd, 0) }) // a connection outlasts a partition in which it is idle
-	return o.conn, nil
+	return st, nil
 }
 
 // open connects to a target, and starts the handshake.
@@ -101,21 +102,31 @@ func limitSilence(fd int, limit time.Duration) {
 	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(min(limit, longest).Milliseconds()))
 }
 
-func (d *dialler) greet(conn *greet.Conn) error {
+func (d *dialler) greet(conn *greet.Conn) (*socket, error) {
 	d.epoch++
-	hello := framing.Greeting{Kind: framing.KindCM, Session: d.s.name, PeerSession: d.peerName, Epoch: d.epoch}
+	hello := framing.Greeting{Kind: framing.KindCM, Features: framing.FeatureProbes, Session: d.s.name, PeerSession: d.peerName, Epoch: d.epoch}
 	if _, err := conn.Write(appendFrame(hello.Append(nil), 0, d.request)); err != nil {
-		return err
+		return nil, err
 	}
+	m := d.s.m
+	st := m.newSocket(conn)
+	m.Lock()
+	st.queuedMessages, st.probeEvery, st.greeting = 1, eagerProbes, true
+	st.watchLoss()
+	m.Unlock()
+
 	answer, err := conn.ReadGreeting()
+	m.Lock()
+	st.greeting, st.probes = false, answer.Features&framing.FeatureProbes != 0
+	m.Unlock()
 	switch {
 	case err != nil:
-		return err
+		return nil, err
 	case answer.Verdict == framing.NotYet:
-		return cm.ErrBusy
+		return nil, cm.ErrBusy
 	case answer.Verdict != framing.Accepted || answer.Kind != framing.KindCM || answer.Session == 0:
-		return cm.ErrPeerGone
+		return nil, cm.ErrPeerGone
 	}
 	d.peerName = answer.Session
-	return nil
+	return st, nil
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
+	"github.com/tcpverbs/tcpverbs/kmodshim/loss"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 
@@ -18,12 +19,17 @@ import (
 // under the manager's lock, which fixes their order, and written outside it, so
 // that a socket with no room holds up no other ID.
 type socket struct {
-	conn *greet.Conn
+	m      *carrier
+	conn   *greet.Conn
+	probes bool // framing.FeatureProbes is agreed; set before it is read from
 
 	// The manager's lock guards these.
 	queuedMessages int
 	ahead          int // bytes of the next message's header that have been queued already
 	probeEvery     time.Duration
+	greeting       bool // it is a dialler's, whose greeting has not been answered
+	loss           *loss.Watch
+	look           *time.Timer // for that
 
 	writing sync.Mutex // held throughout a flush; taken before mu
 	reset   bool       // a write took the news of a reset; guarded by writing
@@ -42,6 +48,7 @@ func (st *socket) queue(p []byte) {
 func (st *socket) queueMessage(msg framing.CMMessage) {
 	st.queue(appendFrame(nil, st.queuedMessages, msg)[st.ahead:])
 	st.queuedMessages, st.ahead = st.queuedMessages+1, 0
+	st.watchLoss()
 }
 
 // queueByte queues one more byte of the next message, whose header starts the
@@ -83,6 +90,13 @@ func (st *socket) flush() {
 // stream, even within a frame.
 func (st *socket) read(n int) (framing.CMMessage, error) {
 	msg, err := readFrame(st.conn, n)
+	for st.probes && errors.Is(err, errEmpty) {
+		st.acknowledge()
+		msg, err = readFrame(st.conn, n)
+	}
+	if st.probes && err == nil && msg.Type == framing.CMReady {
+		st.acknowledge()
+	}
 	if !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF) && !errors.Is(err, syscall.EPIPE) {
 		return msg, err
 	}
@@ -105,6 +119,7 @@ func (st *socket) probe(every time.Duration) {
 // close ends the stream after its last message.
 func (st *socket) close() {
 	st.flush()
+	st.discardProbes()
 	_ = st.conn.Close() // the peer needs nothing more from us
 }
 
@@ -113,7 +128,7 @@ func (st *socket) closeSecond(limit time.Duration) {
 	st.flush()
 	_ = st.conn.SetReadDeadline(time.Now().Add(limit))
 	go func() {
-		_, _ = st.conn.Read(make([]byte, 1)) // only the end is left to come
+		_, _ = io.Copy(io.Discard, st.conn) // only probes and the end are left to come
 		_ = st.conn.Close()
 	}()
 }
@@ -127,6 +142,9 @@ func appendFrame(b []byte, n int, msg framing.CMMessage) []byte {
 	payload, _ := msg.AppendBinary(nil)
 	return append(frameHeader(n, len(payload)).Append(b), payload...)
 }
+
+// errEmpty is a probe, where those are agreed.
+var errEmpty = fmt.Errorf("%w: an empty CM message", framing.ErrMalformed)
 
 // readFrame reads message number n. It judges the header before it makes room
 // for the payload.
@@ -145,6 +163,9 @@ func readFrame(r io.Reader, n int) (msg framing.CMMessage, err error) {
 	h := decoder.Header()
 	if !piece.Start || h.Opcode != framing.OpCM || h.Length > maxPayload || h.MSN != framing.MSN(n) {
 		return msg, fmt.Errorf("%w: header %x where CM message %d should be", framing.ErrMalformed, head, n)
+	}
+	if h.Length == 0 {
+		return msg, errEmpty
 	}
 	payload := make([]byte, h.Length)
 	if _, err := io.ReadFull(r, payload); err != nil {

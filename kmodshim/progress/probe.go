@@ -1,0 +1,87 @@
+package progress
+
+import (
+	"time"
+
+	"github.com/tcpverbs/tcpverbs/link"
+)
+
+// This file sends the probes that package loss calls for.
+
+// sleeperWait is the least time between looks while nobody spins, since each then wakes a thread.
+const sleeperWait = 500 * time.Microsecond
+
+// probing is a Conn's part in that.
+type probing struct {
+	prober       link.Prober
+	look, answer Timer
+	sending      bool // its batch is a probe or an answer
+}
+
+// beginProbing clears l.Loss unless its protocol can probe.
+func (l *Conn) beginProbing() {
+	p := &l.probing
+	if p.prober, _ = l.Protocol.(link.Prober); p.prober == nil || l.Loss == nil {
+		l.Loss = nil
+		return
+	}
+	p.look.Func, p.answer.Func = l.look, l.answer
+	// The answer waits until the reads are over, since a send that fails reads too.
+	l.Loss.Asks = p.prober.OnProbe(func() { l.QP.Group().SetTimer(&p.answer, l.heard) })
+}
+
+// spoke follows a batch that has all left.
+func (l *Conn) spoke(g *Group) {
+	if l.Loss != nil && l.QP.Machine.Requester.InFlight() && !l.probing.sending && l.Loss.Sent(g.now) {
+		l.startLooking(g)
+	}
+}
+
+// listened follows input.
+func (l *Conn) listened(g *Group) {
+	if l.Loss != nil && l.Loss.Heard(g.now) && l.QP.Machine.Requester.InFlight() && !l.closed {
+		l.startLooking(g)
+	}
+}
+
+func (l *Conn) startLooking(g *Group) { l.lookAt(g, l.Loss.Start(g.Clock())) }
+
+func (l *Conn) lookAt(g *Group, at time.Duration) {
+	if !g.spin.on {
+		at = max(at, g.now+sleeperWait)
+	}
+	g.SetTimer(&l.probing.look, at)
+}
+
+func (l *Conn) look(g *Group) {
+	r := &l.QP.Machine.Requester
+	_, done := r.Awaiting()
+	probe, next := l.Loss.Look(g.now, r.InFlight(), uint64(r.Oldest())<<32|uint64(done))
+	if next != 0 {
+		l.lookAt(g, next)
+	}
+	if probe {
+		l.probe(g, l.Loss.Asks)
+	}
+}
+
+func (l *Conn) answer(g *Group) {
+	if l.Loss.Answer() {
+		l.probe(g, false)
+	}
+}
+
+// probe sends nothing if frames are on their way, which will serve.
+func (l *Conn) probe(g *Group, ask bool) {
+	if l.out != nil || l.blocked || !l.QP.Machine.Receiving() {
+		return
+	}
+	l.out = g.work().output(batchSize)
+	l.probing.prober.Probe(l.out, ask)
+	g.out.seal(l)
+	if !l.closed {
+		l.probing.sending = true
+		g.out.send([]*Conn{l})
+		l.probing.sending = false
+	}
+}
