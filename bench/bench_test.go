@@ -51,7 +51,7 @@ func TestFiguresAreThoseOfTheRoundWithTheMedianRatio(t *testing.T) {
 	r := row{against: "it", unit: delay, ours: p50(ours), other: p50(other), must: 1.5}
 	assert.Equal(t, []string{"2.00 µs", "it", "1.00 µs", "2.00", "1.25 to 2.50", "≤ 1.50: **missed**"}, r.cells(all))
 
-	r.unit, r.aim = unit{"", 1, true}, 3
+	r.unit, r.aim = unit{scale: 1, moreIsBetter: true}, 3
 	assert.Equal(t, "≥ 1.50, aim 3.00: met", r.cells(all)[5])
 	assert.False(t, all.failed())
 }
@@ -61,7 +61,15 @@ func TestOfTwoMiddleRoundsTheWorseIsShown(t *testing.T) {
 	ours := scripted("ours", &ran, 1, 2, 3, 4)
 	all, _ := measure(t, 4, ours)
 	assert.Equal(t, "3.00 µs", row{unit: delay, ours: p50(ours)}.cells(all)[0])
-	assert.Equal(t, "2.00", row{unit: unit{"", 1, true}, ours: p50(ours)}.cells(all)[0])
+	assert.Equal(t, "2.00", row{unit: unit{scale: 1, moreIsBetter: true}, ours: p50(ours)}.cells(all)[0])
+}
+
+func TestASpeedUpIsTheOthersDelayOverOurs(t *testing.T) {
+	var ran []string
+	ours, other := scripted("ours", &ran, 50), scripted("other", &ran, 100_000)
+	all, _ := measure(t, 1, ours, other)
+	cells := row{unit: speedUp, ours: p50(ours), other: p50(other), must: 200}.cells(all)
+	assert.Equal(t, []string{"2000.00", "≥ 200.00: met"}, []string{cells[3], cells[5]})
 }
 
 func TestTheDocsHaveNoTargets(t *testing.T) {

@@ -14,17 +14,19 @@ type unit struct {
 	symbol       string
 	scale        float64
 	moreIsBetter bool
+	inverse      bool // the ratio is the other's figure over ours
 }
 
 var (
-	delay      = unit{" µs", 1, false}
-	longDelay  = unit{" ms", 1e-3, false}
-	messages   = unit{" M/s", 1e-6, true}
-	throughput = unit{" GB/s", 1e-9, true}
-	lineRate   = unit{" Mbit/s", 8e-6, true}
-	memory     = unit{" KiB", 1.0 / kib, false}
-	count      = unit{"", 1, false}
-	share      = unit{"%", 1, false}
+	delay      = unit{symbol: " µs", scale: 1}
+	longDelay  = unit{symbol: " ms", scale: 1e-3}
+	speedUp    = unit{symbol: " µs", scale: 1, moreIsBetter: true, inverse: true}
+	messages   = unit{symbol: " M/s", scale: 1e-6, moreIsBetter: true}
+	throughput = unit{symbol: " GB/s", scale: 1e-9, moreIsBetter: true}
+	lineRate   = unit{symbol: " Mbit/s", scale: 8e-6, moreIsBetter: true}
+	memory     = unit{symbol: " KiB", scale: 1.0 / kib}
+	count      = unit{symbol: "", scale: 1}
+	share      = unit{symbol: "%", scale: 1}
 )
 
 // show gives three significant digits, or all those before the point.
@@ -56,7 +58,9 @@ func (r row) results(all results) []result {
 	for round, value := range all.values(r.ours) {
 		if r.standsAlone() {
 			rounds = append(rounds, result{ours: value, score: value})
-		} else if other := theirs[round]; other > 0 {
+		} else if other := theirs[round]; other > 0 && r.unit.inverse {
+			rounds = append(rounds, result{value, other, other / value})
+		} else if other > 0 {
 			rounds = append(rounds, result{value, other, value / other})
 		}
 	}

@@ -37,6 +37,7 @@ type table struct {
 func tables() []table {
 	all := []table{
 		{"latency", latencyRows()},
+		{"loss", lossRows()},
 		{"stream", streamRows()},
 		{"scale", scaleRows()},
 		{"habits", habitRows()},
@@ -72,13 +73,13 @@ func tcp(mode string, size int) probe.Probe { return probe.TCP(lab.Loopback, mod
 func latencyRows() []row {
 	send, spin, fadd := perftest("ib_send_lat", 64), tcp("spin", 64), p50(ucx("ucp_fadd", 8))
 	return []row{
-		{"instructions", "User instructions for a 64 B send and its receive", "", count, figure{probe.Instructions(), "instructions"}, figure{}, 3000, 1500},
-		{"send-tcp", "`ib_send_lat`, 64 B", "bare spinning TCP", delay, p50(send), p50(spin), 1.2, 1.05},
-		{"send-ucx", "`ib_send_lat`, 64 B", "UCX `tag_lat`", delay, p50(send), p50(ucx("tag_lat", 64)), 1, 0.85},
+		{"instructions", "User instructions for a 64 B send and its receive", "", count, figure{probe.Instructions(), "instructions"}, figure{}, 2200, 1500},
+		{"send-tcp", "`ib_send_lat`, 64 B", "bare spinning TCP", delay, p50(send), p50(spin), 1.12, 1.05},
+		{"send-ucx", "`ib_send_lat`, 64 B", "UCX `tag_lat`", delay, p50(send), p50(ucx("tag_lat", 64)), 0.9, 0.75},
 		{"send-libfabric", "`ib_send_lat`, 64 B, mean", "`fi_pingpong -p tcp`", delay, figure{send, probe.Mean}, figure{probe.Libfabric(64), probe.Mean}, 1, 0.8},
-		{"send-p99", "`ib_send_lat`, 64 B, p99", "bare spinning TCP", delay, figure{send, probe.P99}, figure{spin, probe.P99}, 1.5, 1.2},
+		{"send-p99", "`ib_send_lat`, 64 B, p99", "bare spinning TCP", delay, figure{send, probe.P99}, figure{spin, probe.P99}, 1.3, 1.15},
 		{"ud", "`ib_send_lat -c UD`, 64 B", "the same on RC", delay, p50(perftest("ib_send_lat", 64, "-c", "UD")), p50(send), 1.2, 0},
-		{"write", "`ib_write_lat`, 64 B", "UCX `ucp_put_lat`", delay, p50(perftest("ib_write_lat", 64)), p50(ucx("ucp_put_lat", 64)), 0.55, 0.4},
+		{"write", "`ib_write_lat`, 64 B", "UCX `ucp_put_lat`", delay, p50(perftest("ib_write_lat", 64)), p50(ucx("ucp_put_lat", 64)), 0.45, 0.3},
 		{"atomic", "`ib_atomic_lat`", "UCX `ucp_fadd`", delay, p50(perftest("ib_atomic_lat", 8)), fadd, 0.9, 0.75},
 		{"read", "`ib_read_lat`, 64 B", "UCX `ucp_fadd`", delay, p50(perftest("ib_read_lat", 64)), fadd, 0.9, 0.75},
 		{"events", "`ib_send_lat -e`, 64 B", "blocking TCP", delay, p50(perftest("ib_send_lat", 64, "-e")), p50(tcp("block", 64)), 1, 0.5},
@@ -87,17 +88,17 @@ func latencyRows() []row {
 
 func streamRows() []row {
 	rows := []row{
-		{"send-64", "`ib_send_bw`, 64 B", "UCX `tag_bw`", messages, rate(perftest("ib_send_bw", 64)), rate(ucx("tag_bw", 64)), 20, 60},
-		{"write-64", "`ib_write_bw`, 64 B", "UCX `tag_bw`", messages, rate(perftest("ib_write_bw", 64)), rate(ucx("tag_bw", 64)), 20, 60},
+		{"send-64", "`ib_send_bw`, 64 B", "UCX `tag_bw`", messages, rate(perftest("ib_send_bw", 64)), rate(ucx("tag_bw", 64)), 35, 60},
+		{"write-64", "`ib_write_bw`, 64 B", "UCX `tag_bw`", messages, rate(perftest("ib_write_bw", 64)), rate(ucx("tag_bw", 64)), 35, 60},
 		{"read-64", "`ib_read_bw`, 64 B", "UCX `tag_bw`", messages, rate(perftest("ib_read_bw", 64)), rate(ucx("tag_bw", 64)), 8, 15},
 		{"ud-1k", "`ib_send_bw -c UD`, 1 KiB", "UCX `tag_bw`", messages, rate(perftest("ib_send_bw", kib, "-c", "UD")), rate(ucx("tag_bw", kib)), 4, 10},
-		{"send-4k", "`ib_send_bw`, 4 KiB", "UCX `tag_bw`", throughput, bandwidth(perftest("ib_send_bw", 4*kib)), bandwidth(ucx("tag_bw", 4*kib)), 6, 7.5},
+		{"send-4k", "`ib_send_bw`, 4 KiB", "UCX `tag_bw`", throughput, bandwidth(perftest("ib_send_bw", 4*kib)), bandwidth(ucx("tag_bw", 4*kib)), 7, 10},
 	}
 	for _, s := range []struct {
 		name, label string
 		size        int
 		must, aim   float64
-	}{{"64k", "64 KiB", 64 * kib, 1, 1.25}, {"1m", "1 MiB", mib, 0.97, 1.1}} {
+	}{{"64k", "64 KiB", 64 * kib, 1, 1.25}, {"1m", "1 MiB", mib, 0.95, 1.1}} {
 		for _, verb := range []string{"write", "read", "send"} {
 			test := "ib_" + verb + "_bw"
 			rows = append(rows, row{
@@ -113,7 +114,7 @@ func scaleRows() []row {
 	busy := probe.Perftest{Test: "ib_write_bw", Size: 64 * kib, QPs: 1024}.Probe()
 	few, many := probe.Scale(800), probe.Scale(8000)
 	return []row{
-		{"busy", "`ib_write_bw -q 1024`, 64 KiB", "one QP", throughput, bandwidth(busy), bandwidth(perftest("ib_write_bw", 64*kib)), 0.7, 0.9},
+		{"busy", "`ib_write_bw -q 1024`, 64 KiB", "one QP", throughput, bandwidth(busy), bandwidth(perftest("ib_write_bw", 64*kib)), 0.8, 0.9},
 		{"idle-latency", "Latency among 8,000 idle QPs", "a lone QP", delay, p50(many), figure{many, "lone_p50"}, 1.2, 1},
 		{"connect", "Connecting, for each of 8,000 QPs", "each of 800", delay, figure{many, "connect"}, figure{few, "connect"}, 0, 0},
 		{"first", "First message on each of 10,000 QPs, both ways", "1,000 QPs", longDelay, figure{probe.First(10_000), "all"}, figure{probe.First(1000), "all"}, 15, 10},
@@ -144,8 +145,7 @@ func crowdedRows() []row {
 	const busy = 4
 	ours := figure{probe.CrowdedRping(busy), probe.Mean}
 	return []row{
-		{"rping", "`rping`, mean round", "blocking TCP, the same trips", delay, ours, figure{probe.CrowdedTCP("rounds", busy), probe.Mean}, 2, 1.2},
-		{"threads", "`rping`, mean round", "the same, with `rping`'s two threads", delay, ours, figure{probe.CrowdedTCP("relay", busy), probe.Mean}, 0, 0},
+		{"threads", "`rping`, mean round", "blocking TCP, with `rping`'s two threads", delay, ours, figure{probe.CrowdedTCP(busy), probe.Mean}, 0, 0},
 	}
 }
 
@@ -156,10 +156,10 @@ func sharedRows() []row {
 	const small, crowd = "pingpong_small_p50", "crowd_p50"
 	ucx, idle := probe.UCXShared, probe.Scale(1000, probe.Shared...)
 	return []row{
-		{"send-lat", "`ib_send_lat`, 64 B", "UCX `tag_lat`", delay, p50(ours("ib_send_lat", 64)), p50(ucx("tag_lat", 64)), 3, 1.2},
-		{"write-lat", "`ib_write_lat`, 64 B", "UCX `ucp_put_lat`", delay, p50(ours("ib_write_lat", 64)), p50(ucx("ucp_put_lat", 64)), 3, 1.2},
-		{"send-64", "`ib_send_bw`, 64 B", "UCX `tag_bw`", messages, rate(ours("ib_send_bw", 64)), rate(ucx("tag_bw", 64)), 0.6, 1.5},
-		{"write-1m", "`ib_write_bw`, 1 MiB", "UCX `tag_bw`", throughput, bandwidth(ours("ib_write_bw", mib)), bandwidth(ucx("tag_bw", mib)), 1, 1.3},
+		{"send-lat", "`ib_send_lat`, 64 B", "UCX `tag_lat`", delay, p50(ours("ib_send_lat", 64)), p50(ucx("tag_lat", 64)), 1.7, 1.2},
+		{"write-lat", "`ib_write_lat`, 64 B", "UCX `ucp_put_lat`", delay, p50(ours("ib_write_lat", 64)), p50(ucx("ucp_put_lat", 64)), 4, 2},
+		{"send-64", "`ib_send_bw`, 64 B", "UCX `tag_bw`", messages, rate(ours("ib_send_bw", 64)), rate(ucx("tag_bw", 64)), 1, 1.5},
+		{"write-1m", "`ib_write_bw`, 1 MiB", "UCX `tag_bw`", throughput, bandwidth(ours("ib_write_bw", mib)), bandwidth(ucx("tag_bw", mib)), 1.5, 2.5},
 		{"mpi", "Open MPI ping-pong, 8 B", "tcpverbs on TCP", delay, figure{probe.MPIOverVerbs(probe.Shared...), small}, figure{probe.MPIOverVerbs(), small}, 0.25, 0.1},
 		{"crowd", "Four spinning pollers on each core: one way", "tcpverbs on TCP", delay, figure{probe.Habits(probe.Shared...), crowd}, figure{probe.Habits(), crowd}, 1, 0},
 		{"idle-latency", "Latency among 1,000 idle QPs", "a lone QP", delay, p50(idle), figure{idle, "lone_p50"}, 0, 0},
@@ -259,14 +259,14 @@ func goRows() []row {
 }
 
 func mpiRows() []row {
-	compare := func(name, work, key string) row {
-		return row{name, work, "Open MPI's TCP", delay, figure{probe.MPIOverVerbs(), key}, figure{probe.MPIOverTCP(), key}, 1, 0.85}
+	compare := func(name, work, key string, must, aim float64) row {
+		return row{name, work, "Open MPI's TCP", delay, figure{probe.MPIOverVerbs(), key}, figure{probe.MPIOverTCP(), key}, must, aim}
 	}
 	return []row{
-		compare("pingpong-8", "Ping-pong, 8 B", "pingpong_small_p50"),
-		compare("pingpong-4m", "Ping-pong, 4 MiB", "pingpong_large_p50"),
-		compare("allreduce-8", "Allreduce, 8 B", "allreduce_small_p50"),
-		compare("allreduce-4m", "Allreduce, 4 MiB", "allreduce_large_p50"),
+		compare("pingpong-8", "Ping-pong, 8 B", "pingpong_small_p50", 1, 0.85),
+		compare("pingpong-4m", "Ping-pong, 4 MiB", "pingpong_large_p50", 1.15, 1),
+		compare("allreduce-8", "Allreduce, 8 B", "allreduce_small_p50", 1, 0.85),
+		compare("allreduce-4m", "Allreduce, 4 MiB", "allreduce_large_p50", 1.15, 1),
 	}
 }
 

@@ -2,8 +2,7 @@
  * The bare TCP baselines. The end that is given a host dials, and prints the figures.
  *
  *   tcp spin|block SIZE COUNT PORT [HOST]    ping-pong, on non-blocking or blocking calls
- *   tcp rounds SIZE COUNT PORT [HOST]        blocking ping-pong for ever, with a line every COUNT
- *   tcp relay SIZE COUNT PORT [HOST]         the same, with a second thread that receives
+ *   tcp relay SIZE COUNT PORT [HOST]         ping-pong for ever, with a thread that receives, and a line every COUNT
  *   tcp stream SIZE COUNT PORT [HOST]        one write for each message, spinning
  *   tcp window CC FROM UNTIL PORT [HOST]     bytes that arrive between two clock readings
  */
@@ -82,21 +81,18 @@ static void *relay(void *argument)
 }
 
 /* The line is as long as that of "rping -v", so that both fill their output's buffer as often. */
-static _Noreturn void rounds(int fd, bool client, size_t size, size_t count, bool relayed)
+static _Noreturn void rounds(int fd, bool client, size_t size, size_t count)
 {
 	char *p = buffer(size);
 	struct inbox in = { .fd = fd, .size = size };
 	pthread_t thread;
 
-	MUST(!relayed || (!sem_init(&in.arrived, 0, 0) && !pthread_create(&thread, NULL, relay, &in)));
+	MUST(!sem_init(&in.arrived, 0, 0) && !pthread_create(&thread, NULL, relay, &in));
 	for (long round = 0;; round++) {
 		for (size_t i = 0; i < count; i++) {
 			if (client)
 				send_all(fd, p, size, 0);
-			if (relayed)
-				MUST(!sem_wait(&in.arrived));
-			else
-				recv_all(fd, p, size, 0);
+			MUST(!sem_wait(&in.arrived));
 			if (!client)
 				send_all(fd, p, size, 0);
 		}
@@ -168,8 +164,8 @@ int main(int argc, char **argv)
 
 	if (strcmp(mode, "stream") == 0)
 		stream(fd, argc > 5, size, count);
-	else if (strcmp(mode, "rounds") == 0 || strcmp(mode, "relay") == 0)
-		rounds(fd, argc > 5, size, count, strcmp(mode, "relay") == 0);
+	else if (strcmp(mode, "relay") == 0)
+		rounds(fd, argc > 5, size, count);
 	else
 		ping_pong(fd, argc > 5, size, count, strcmp(mode, "spin") == 0 ? MSG_DONTWAIT : 0);
 	return 0;

@@ -16,7 +16,7 @@ type Instant = time.Duration
 
 const (
 	// The first probe waits for patience times the usual round trip, and at least minWait.
-	patience, minWait = 3, 50 * time.Microsecond
+	patience, minWait = 2, 50 * time.Microsecond
 	// Until it has been timed, a round trip is taken to be the kernel's, and at least firstGuess.
 	firstGuess = 300 * time.Microsecond
 	// Each further probe waits four times as long, up to maxWait, where the kernel's own timer is near. The first to

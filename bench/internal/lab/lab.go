@@ -36,6 +36,8 @@ type Path struct {
 var (
 	// Loopback has both ends on one host.
 	Loopback = Path{"loopback", Host{"solo", "127.0.0.1", "lo"}, Host{"solo", "127.0.0.1", "lo"}}
+	// Dropping is a loopback that drops 1% of all packets but SYNs.
+	Dropping = Path{"dropping", Host{"dropping", "127.0.0.1", "lo"}, Host{"dropping", "127.0.0.1", "lo"}}
 	// Veth is a veth pair with the usual 1,500-byte MTU.
 	Veth = Path{"veth", Host{"veth1", "10.1.0.1", "eth0"}, Host{"veth2", "10.1.0.2", "eth0"}}
 	// Lossy is a veth pair with no segmentation offload, whose server drops 1% of data packets.
@@ -140,7 +142,7 @@ func (l *Lab) Prepare(ctx context.Context, p Path) error {
 	}
 	for _, h := range []Host{p.Client, p.Server} {
 		// The kernel may take a second to mark a new link as running, and UCX ignores it till then.
-		for err == nil && p != Loopback && do(ctx, strings.Fields(on(h, "grep -qx up /sys/class/net/"+h.Iface+"/operstate"))...) != nil {
+		for err == nil && h.Iface != "lo" && do(ctx, strings.Fields(on(h, "grep -qx up /sys/class/net/"+h.Iface+"/operstate"))...) != nil {
 			time.Sleep(20 * time.Millisecond)
 			err = ctx.Err()
 		}
@@ -154,6 +156,11 @@ func steps(p Path) []string {
 	switch p {
 	case Loopback:
 		return addHost(c)
+	case Dropping:
+		return append(addHost(c),
+			on(c, "nft add table inet loss"),
+			on(c, "nft add chain inet loss in { type filter hook input priority 0 ; }"),
+			on(c, "nft add rule inet loss in tcp flags & syn == 0 numgen random mod 100 == 0 drop"))
 	case Shaped:
 		near, far := Host{"router", "10.3.0.254", "near"}, Host{"router", "10.3.1.254", "far"}
 		return slices.Concat(addHost(c), addHost(s), addHost(near), cable(c, near), cable(s, far), []string{

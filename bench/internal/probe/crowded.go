@@ -25,13 +25,13 @@ func CrowdedRping(busy int) Probe {
 	})
 }
 
-// CrowdedTCP is blocking TCP making the trips of rping's round, among as many busy processes. With
-// the mode "relay" in place of "rounds", it has rping's two threads too.
-func CrowdedTCP(mode string, busy int) Probe {
+// CrowdedTCP is blocking TCP making the trips of rping's round, among as many busy processes.
+// It has rping's two threads too.
+func CrowdedTCP(busy int) Probe {
 	// A round has four sends, a read and its response, and a write and its acknowledgement.
 	const roundTrips = "4"
-	return crowded("TCP "+mode, busy, func(port int) int { return port }, func(l *lab.Lab, s lab.Side) []string {
-		return slices.Concat([]string{l.Built("tcp"), mode, "64", roundTrips, s.Port}, s.Peer)
+	return crowded("TCP relay", busy, func(port int) int { return port }, func(l *lab.Lab, s lab.Side) []string {
+		return slices.Concat([]string{l.Built("tcp"), "relay", "64", roundTrips, s.Port}, s.Peer)
 	})
 }
 

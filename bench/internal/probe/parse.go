@@ -50,7 +50,7 @@ func lastRow(out string, fields, first int) ([]float64, error) {
 // The columns are bytes, iterations, min, max, typical, mean, deviation, p99 and p99.9. An iteration
 // lasts for legs times the latency.
 func parsePerftestLatency(out string, legs float64) (Figures, error) {
-	row, err := lastRow(out, 9, 0)
+	row, err := lastRow(strings.ReplaceAll(out, "-nan", "nan"), 9, 0) // one long stall overflows the deviation
 	if err != nil {
 		return nil, err
 	}

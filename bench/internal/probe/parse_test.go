@@ -20,7 +20,7 @@ func TestEachProgramsUnitsAreConverted(t *testing.T) {
 		},
 		"perftest round trip": {
 			Perftest{Test: "ib_read_lat"}.parse,
-			" 64 1000 8.10 90.00 9.80 10.00 1.00 19.00 30.00\n",
+			" 64 1000 8.10 90.00 9.80 10.00 -nan 19.00 30.00\n",
 			Figures{P50: 9.8, Mean: 10, P99: 19, Rate: 100_000},
 		},
 		"perftest stream": {
