@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -198,4 +199,16 @@ func TestFloodsUnderAMemoryCap(t *testing.T) {
 	})
 	server.WaitOutput("has too many requests waiting")
 	assert.Contains(t, command(t, friend, "tcpverbs", "doctor", "--ports=24000-24001", victim.Addr.String()).Finish(), "24000: tcpverbs answers")
+}
+
+// The limit is on a forked child's copy of the engine, on the files that stand for /sys, and on the log.
+func TestFileSizeLimitKillsNobody(t *testing.T) {
+	h, log := testenv.Loopback(t), filepath.Join(t.TempDir(), "log")
+	limited := func(script string, args ...string) *testenv.Process {
+		return h.Start(h.Verbs(nil, append([]string{"sh", "-c", script}, args...)...))
+	}
+	child := limited(`ulimit -f 2000; "$0" listed_then_forked`, compile(t, "process.c", "-lrdmacm"))
+	child.Wait()
+	assert.Contains(t, child.Output(), "File too large")
+	assert.Contains(t, limited(`ulimit -f 0; TCPVERBS_ADDR=127.0.0.9 TCPVERBS_LOG=debug ibv_devinfo 2>"$0"`, log).Finish(), "PORT_ACTIVE")
 }

@@ -42,7 +42,7 @@ $(BUILD)/tools/tgt:
 test-conda: ## run conda-forge's newer rdma-core, UCX, libfabric, MPICH and Open MPI (needs micromamba)
 	@command -v micromamba >/dev/null || { echo "This needs micromamba."; exit 1; }
 	@scripts/install-packages build demo test
-	@$(MAKE) all $(BUILD)/conda/bin/mpiexec $(BUILD)/conda-openmpi/bin/mpiexec
+	@$(MAKE) all $(BUILD)/conda/bin/mpiexec $(BUILD)/conda-openmpi/bin/mpiexec $(BUILD)/conda-cuda/targets
 	TESTENV_BUILT=1 $(GO) test -count=1 -timeout 30m -tags conda -run Conda ./interop
 
 # One environment has room for one MPI.
@@ -50,6 +50,10 @@ $(BUILD)/conda/bin/mpiexec: MPI := mpich
 $(BUILD)/conda-openmpi/bin/mpiexec: MPI := 'openmpi>=5'
 $(BUILD)/conda/bin/mpiexec $(BUILD)/conda-openmpi/bin/mpiexec:
 	micromamba create -qy -p '$(abspath $(@D)/..)' --override-channels -c conda-forge rdma-core ucx 'libfabric>=2' $(MPI)
+
+# For cuda.h alone.
+$(BUILD)/conda-cuda/targets:
+	micromamba create -qy -p '$(abspath $(@D))' --override-channels -c conda-forge --no-deps cuda-cudart-dev_linux-64
 
 test-torch: ## run PyTorch RPC on its ibv transport (a large install)
 	@scripts/install-packages build demo test test-torch

@@ -147,7 +147,7 @@ func (mr *MR) change(pd *PD, span *mem.Range, access *verbs.Access) error {
 	}
 	oldSpan, oldAccess := mr.region.Describe()
 	if oldSpan.Backing != nil {
-		return fault.Limit(syscall.EOPNOTSUPP, "a region of a dma-buf or of device memory cannot be changed")
+		return fault.Limit(syscall.EOPNOTSUPP, "a region of a dma-buf, of a GPU's memory or of device memory cannot be changed")
 	}
 	span, access = cmp.Or(span, &oldSpan), cmp.Or(access, &oldAccess)
 	err := mr.settled(mr.region.Change(domain, *span, *access))

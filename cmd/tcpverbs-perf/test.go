@@ -15,6 +15,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/cmd/internal/cli"
 	"github.com/tcpverbs/tcpverbs/cmd/internal/cli/flags"
 	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs-perf/internal/perf"
+	"github.com/tcpverbs/tcpverbs/internal/settings"
 )
 
 // test is a command line that measures.
@@ -71,7 +72,7 @@ func newTest(name string) *cobra.Command {
 }
 
 func parseSize(text string) (int, error) {
-	n, ok := cli.ParseSize(text)
+	n, ok := settings.ParseSize(text)
 	if !ok {
 		return 0, fmt.Errorf("--size %.40q is not a number of bytes, such as 4096 or 64K", text)
 	}

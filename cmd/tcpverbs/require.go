@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/tcpverbs/tcpverbs/cmd/internal/cli"
+	"github.com/tcpverbs/tcpverbs/internal/settings"
 )
 
 // requirement is the value of --require.
@@ -25,7 +25,7 @@ func (r *requirement) Type() string     { return "bool" } // so that help shows 
 func (r *requirement) IsBoolFlag() bool { return true }
 
 func (r *requirement) Set(text string) error {
-	if least, ok := cli.ParseSize(text); ok {
+	if least, ok := settings.ParseSize(text); ok {
 		*r = requirement{least > 0, least}
 		return nil
 	}

@@ -92,7 +92,7 @@ func (w *wrapping) wrap(s settings.Settings, err error) error {
 		w.vars, err = launch.Environment(w.libs, s, os.Getenv)
 	}
 	if !w.noStacks {
-		w.vars = append(w.vars, launch.Stacks(w.vars, w.command, w.require.on, os.LookupEnv)...)
+		w.vars = append(w.vars, launch.Stacks(w.vars, w.command, w.require.on, s.GPUDirect, os.LookupEnv)...)
 	}
 	return err
 }

@@ -1,6 +1,6 @@
 // Package settings is the one definition of what a user can set. Each setting
-// is an environment variable, a flag of both commands and an option of the Go
-// API; all three go through [Settings.Set].
+// is an environment variable, a flag of both commands and, unless it is for GPUs,
+// an option of the Go API; all three go through [Settings.Set].
 package settings
 
 import (
@@ -77,11 +77,14 @@ type Settings struct {
 	Strict    bool
 	Faults    inject.Plan
 	Trace     string // what the names of trace files start with; empty for none
+
+	GPUDirect  bool
+	GPUStaging uint64 // bytes
 }
 
 // Default returns the settings of an empty environment.
 func Default() Settings {
-	return Settings{Wire: WireTCP, Ports: PortRange{24000, 26047}, IO: IOAuto, Local: LocalAuto, Timeout: 10 * time.Second, Log: diag.Warn}
+	return Settings{Wire: WireTCP, Ports: PortRange{24000, 26047}, IO: IOAuto, Local: LocalAuto, Timeout: 10 * time.Second, Log: diag.Warn, GPUStaging: 64 << 20}
 }
 
 // A Definition describes one setting.
@@ -158,6 +161,10 @@ var definitions = []Definition{
 		func(s *Settings) *inject.Plan { return &s.Faults }, parseFaults, inject.Plan.String),
 	define(Definition{Name: "trace", Arg: "FILE", Usage: "record verbs, events and requests in FILE.HOST.PID"},
 		func(s *Settings) *string { return &s.Trace }, parseFileName, asIs),
+	define(Definition{Name: "gpu-direct", Usage: "tell NCCL, UCX and libfabric that GPU memory can be registered"},
+		func(s *Settings) *bool { return &s.GPUDirect }, parseSwitch, strconv.FormatBool),
+	define(Definition{Name: "gpu-staging", Arg: "SIZE", Usage: "most host memory to pin for copies to and from GPUs"},
+		func(s *Settings) *uint64 { return &s.GPUStaging }, parseStaging, formatSize),
 }
 
 // Definitions returns every setting, in the order of the manual.

@@ -121,7 +121,7 @@ func tv_go_describe_devices(wanted, folder *C.char, room C.size_t) C.int {
 		err = syscall.ENAMETOOLONG
 	}
 	if err != nil {
-		processLog().Infof("%s will be absent: %v", what, err)
+		processLog().Infof("%s is not shown: %v", C.GoString(wanted), err)
 		return C.ENOENT
 	}
 	copy(unsafe.Slice(cast[byte](folder), room), path+"\x00")

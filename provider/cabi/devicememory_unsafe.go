@@ -17,7 +17,7 @@ func dmOf(c *C.struct_tv_dm) *handle[*provider.DM] { return (*handle[*provider.D
 //export tv_go_reg_dmabuf_mr
 func tv_go_reg_dmabuf_mr(cpd *C.struct_tv_pd, c *C.struct_tv_mr, fd C.int, iova C.uint64_t, access C.unsigned) C.int {
 	pd := pdOf(cpd)
-	mr, err := pd.obj.RegDMABufMR(int(fd), *cast[uint64](&c.ibv.addr), uint64(c.ibv.length), uint64(iova), verbs.Access(access))
+	mr, err := pd.dev.registerDMABuf(pd.obj, int(fd), *cast[uint64](&c.ibv.addr), uint64(c.ibv.length), uint64(iova), verbs.Access(access))
 	return pd.dev.holdMR("ibv_reg_dmabuf_mr", c, mr, err)
 }
 

@@ -40,8 +40,10 @@ func tv_go_dealloc_pd(c *C.struct_tv_pd) C.int { return pdOf(c).destroy("ibv_dea
 func tv_go_reg_mr(cpd *C.struct_tv_pd, c *C.struct_tv_mr, iova C.uint64_t, access C.unsigned) C.int {
 	pd := pdOf(cpd)
 	span := mem.Range{Addr: *cast[uintptr](&c.ibv.addr), Length: uint64(c.ibv.length), IOVA: uint64(iova)}
-	obj, err := bridge.RegMR(pd.obj, span, verbs.Access(access))
-	mr, _ := obj.(*provider.MR)
+	if err := pd.dev.findGPU(&span, verbs.Access(access)); err != nil {
+		return pd.dev.errno("ibv_reg_mr", err)
+	}
+	mr, err := register(pd.obj, span, verbs.Access(access))
 	return pd.dev.holdMR("ibv_reg_mr", c, mr, err)
 }
 

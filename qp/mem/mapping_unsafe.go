@@ -112,7 +112,7 @@ func checkMapped(addr uintptr, length uint64, write bool) ([]mapping, error) {
 		}
 		switch n := uint64(min(m.end, end) - at); {
 		case !m.readable && !m.writable:
-			return nil, fault.New(syscall.EFAULT, "the CPU may not touch the memory at %#x; if it is a GPU's, copy through host memory", at)
+			return nil, fault.New(syscall.EFAULT, "the CPU may not touch the memory at %#x; if it is a GPU's, it is not CUDA's, or has been freed, or this is a forked child or a Go program", at)
 		case write && !m.writable:
 			return nil, fault.New(syscall.EFAULT, "the memory at %#x is not writable, as IBV_ACCESS_LOCAL_WRITE and IBV_ACCESS_MW_BIND need", at)
 		case !write && !m.readable:

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/sendfile.h>
 #include <unistd.h>
 
@@ -91,16 +92,18 @@ static int copy_engine(void)
 	int from = open(engine_path, O_RDONLY | O_CLOEXEC);
 	int to = from < 0 ? -1 : memfd_create(ENGINE, MFD_CLOEXEC);
 	ssize_t n = -1;
+	struct rlimit limit;
 
-	while (to >= 0 && (n = sendfile(to, from, NULL, INT_MAX)) > 0)
+	getrlimit(RLIMIT_FSIZE, &limit); /* a write that starts there kills */
+	while (to >= 0 && (errno = EFBIG, (rlim_t)lseek(to, 0, SEEK_CUR) < limit.rlim_cur) && (n = sendfile(to, from, NULL, INT_MAX)) > 0)
 		;
 	int reason = errno;
 	if (from >= 0)
 		close(from);
-	if (to >= 0 && n < 0)
+	if (to >= 0 && n)
 		close(to);
 	errno = reason;
-	return n < 0 ? -1 : to;
+	return n ? -1 : to;
 }
 
 /*

@@ -1,4 +1,5 @@
-/* Decides which paths are the devices'. Any other costs two searches of its text. */
+/* Decides which paths are the devices'. Any other costs three searches of its text. */
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <stdio.h>
@@ -44,11 +45,20 @@ static bool spell_out(int at, const char *path, char whole[static TV_PATH_ROOM])
 	return true;
 }
 
+/* libfabric looks there for the kernel's support of GPUs. Other readers need the real file. */
+#define SYMBOLS "/proc/kallsyms"
+
+static bool is_libfabrics_probe(const char *path)
+{
+	return !strcmp(path, SYMBOLS) && dlopen("libfabric.so.1", RTLD_LAZY | RTLD_NOLOAD);
+}
+
 static bool is_ours(const char *path)
 {
 	static const char *const folders[] = {
 		"/sys/class/infiniband", "/sys/class/infiniband_verbs", "/dev/infiniband",
 		"/sys/devices/platform/tcpverbs[0-9]*", "/sys/class/net/*/device/infiniband",
+		"/sys/kernel/mm/memory_peers/nv_mem", "/sys/module/nvidia_peermem", SYMBOLS,
 	};
 
 	for (size_t i = 0; i < sizeof folders / sizeof *folders; i++)
@@ -76,7 +86,7 @@ static const char *redirect(int at, const char *path, char room[static TV_PATH_R
 
 const char *tv_redirect(int at, const char *path, char room[static TV_PATH_ROOM])
 {
-	if (!path || (!strstr(path, "infiniband") && !strstr(path, "platform/tcpverbs")))
+	if (!path || (!strstr(path, "infiniband") && !strstr(path, "platform/tcpverbs") && !strstr(path, "peer") && !is_libfabrics_probe(path)))
 		return path;
 	int saved = errno;
 	path = redirect(at, path, room);

@@ -15,7 +15,7 @@ const openMPI = "OMPI_MCA_"
 // or takes away a way of running. With sameHost, ranks of one host use the device too.
 //
 // MPICH, UCX and libfabric need none to use it between hosts.
-func Stacks(loader []Variable, command []string, sameHost bool, lookup func(string) (string, bool)) []Variable {
+func Stacks(loader []Variable, command []string, sameHost, gpuDirect bool, lookup func(string) (string, bool)) []Variable {
 	vars := []Variable{
 		// Debian's configuration leaves UCX out, and Open MPI takes it only for Mellanox's cards.
 		// There is no "all", so the first leaves out a component that is never the one chosen.
@@ -24,6 +24,9 @@ func Stacks(loader []Variable, command []string, sameHost bool, lookup func(stri
 	}
 	if sameHost {
 		vars = append(vars, Variable{"UCX_TLS", "rc_verbs,ud_verbs,self"}, Variable{"MPIR_CVAR_NOLOCAL", "1"})
+	}
+	if gpuDirect { // NCCL takes that path only for a card that is near the GPU on the PCI bus
+		vars = append(vars, Variable{"NCCL_NET_GDR_LEVEL", "SYS"})
 	}
 	getenv := func(name string) string { value, _ := lookup(name); return value }
 	chosen, names := readChoices(command, getenv), forwarded(slices.Concat(loader, vars))

@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"strings"
@@ -26,6 +27,12 @@ func Publish(devices []*host.Host, path string) (root string, err error) {
 	for i, h := range devices {
 		files.add(i, h, strings.Contains(path, "/counters"))
 		subject += fmt.Sprint(" ", h.Addr, h.Iface.Name, h.Iface.Whole)
+	}
+	if devices[0].Settings.GPUDirect {
+		maps.Copy(files, gpuDirect)
+		subject += " gpu-direct"
+	} else if path == "/"+symbols {
+		return "", errors.ErrUnsupported
 	}
 	fds.Briefly(func() {
 		for _, root = range stat.Places(subject) {
@@ -64,6 +71,9 @@ func write(path, line string) error {
 		return os.Symlink(target, path)
 	} else if line == absent {
 		return nil
+	}
+	if err := fds.CheckFileSize(uint64(len(line) + 1)); err != nil {
+		return err
 	}
 	return os.WriteFile(path, []byte(line+"\n"), 0o444)
 }

@@ -21,6 +21,16 @@ const linkTo = "-> "
 // CapMask is the port's capabilities: IBV_PORT_CM_SUP and IBV_PORT_IP_BASED_GIDS.
 const CapMask = 1<<16 | 1<<26
 
+const symbols = "proc/kallsyms"
+
+// gpuDirect is what nvidia-peermem shows. NCCL and UCX look for either of the first two. libfabric looks for these two
+// symbols, and with the second takes a device whose name it does not know.
+var gpuDirect = tree{
+	"sys/kernel/mm/memory_peers/nv_mem/version": "1.0",
+	"sys/module/nvidia_peermem/version":         "1.0",
+	symbols:                                     "0000000000000000 t ib_register_peer_memory_client\n0000000000000000 t ib_umem_dmabuf_get",
+}
+
 var quietCounters = strings.Fields(`symbol_error link_error_recovery link_downed port_rcv_errors port_rcv_remote_physical_errors
 	port_rcv_switch_relay_errors port_xmit_discards port_xmit_constraint_errors port_rcv_constraint_errors local_link_integrity_errors
 	excessive_buffer_overrun_errors VL15_dropped port_xmit_wait`)

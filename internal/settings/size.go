@@ -1,6 +1,7 @@
-package cli
+package settings
 
 import (
+	"errors"
 	"regexp"
 	"strconv"
 	"strings"
@@ -22,4 +23,19 @@ func ParseSize(text string) (bytes uint64, ok bool) {
 		return 0, false
 	}
 	return uint64(n), true
+}
+
+func parseStaging(s string) (uint64, error) {
+	size, ok := ParseSize(s)
+	if !ok || size < 256<<10 || size > 64<<30 {
+		return 0, errors.New("want a size from 256K to 64G, such as 64M")
+	}
+	return size, nil
+}
+
+func formatSize(bytes uint64) string {
+	if bytes%(1<<20) == 0 {
+		return strconv.FormatUint(bytes>>20, 10) + "M"
+	}
+	return strconv.FormatUint(bytes, 10)
 }
