@@ -8,7 +8,6 @@ import (
 	"regexp"
 	"testing"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
@@ -29,13 +28,4 @@ func TestCondaCUDAHeader(t *testing.T) {
 		checks += fmt.Sprintf("void *use_%s = %[1]s;\n", f[1])
 	}
 	testenv.CompileC(t, write(t, "checks.c", checks), include, "-c")
-}
-
-func TestCondaLibfabricOffersGPUMemory(t *testing.T) {
-	h := oneHost(t)
-	library := "LD_PRELOAD=" + filepath.Join(testenv.Root(t), "build/conda/lib/libfabric.so.1")
-	for setting, offered := range map[string]bool{"TCPVERBS_GPU_DIRECT=1": true, "TCPVERBS_GPU_DIRECT=0": false} {
-		info := h.Start(h.Verbs([]string{library, setting}, "fi_info", "-p", "verbs", "-t", "FI_EP_MSG", "-c", "FI_HMEM"))
-		assert.Equal(t, offered, info.Wait() == 0, info.Output())
-	}
 }

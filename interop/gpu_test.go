@@ -33,7 +33,7 @@ func TestGPUMemory(t *testing.T) {
 	for _, name := range strings.Fields(testenv.Loopback(t).Run(program)) {
 		onLoopback(t, name, func(t *testing.T, h *testenv.Host) {
 			t.Parallel()
-			env := map[string][]string{"ending_in_flight": {"COPY_MICROSECONDS=3000"}}[name]
+			env := map[string][]string{"ending_in_flight": {"COPY_MICROSECONDS=3000"}, "flushing_read": {"TCPVERBS_GPU_DIRECT=1"}}[name]
 			assert.Contains(t, h.Start(h.Verbs(env, program, name)).Finish(), said[name])
 		})
 	}
@@ -56,18 +56,19 @@ func TestGPUMemory(t *testing.T) {
 }
 
 func TestGPUDirectIsAdvertisedOnlyWhenAskedFor(t *testing.T) {
-	testenv.Need(t, "ucx_info")
+	testenv.Need(t, "ucx_info", "fi_info")
 	h := oneHost(t)
 	const probes = `ls /sys/kernel/mm/memory_peers/nv_mem/version /sys/module/nvidia_peermem/version; echo "level=$NCCL_NET_GDR_LEVEL"
-		grep -c ib_register_peer_memory_client /proc/kallsyms; UCX_LOG_LEVEL=debug ucx_info -d | grep 'cuda GPUDirect'`
+		grep -c ib_register_peer_memory_client /proc/kallsyms; LD_PRELOAD=$LD_PRELOAD:libfabric.so.1 grep -c 'ib_register_peer_memory_client' /proc/kallsyms
+		UCX_LOG_LEVEL=debug ucx_info -d | grep 'cuda GPUDirect'`
 	run := func(flags ...string) string {
 		return command(t, h, "tcpverbs", slices.Concat([]string{"run"}, flags, []string{"--", "sh", "-c", probes})...).Finish()
 	}
 	on, off := run("--gpu-direct"), run()
 	assert.NotContains(t, on, "No such file")
-	assert.Contains(t, on, "level=SYS\n0\n", "only libfabric is shown the symbol")
+	assert.Contains(t, on, "level=SYS\n0\n1\n", "only libfabric is shown the symbol")
 	assert.Contains(t, on, "cuda GPUDirect RDMA is enabled")
 	assert.Equal(t, 2, strings.Count(off, "No such file"), off)
-	assert.Contains(t, off, "level=\n")
+	assert.Contains(t, off, "level=\n0\n0\n")
 	assert.Contains(t, off, "cuda GPUDirect RDMA is disabled")
 }

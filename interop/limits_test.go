@@ -210,5 +210,14 @@ func TestFileSizeLimitKillsNobody(t *testing.T) {
 	child := limited(`ulimit -f 2000; "$0" listed_then_forked`, compile(t, "process.c", "-lrdmacm"))
 	child.Wait()
 	assert.Contains(t, child.Output(), "File too large")
-	assert.Contains(t, limited(`ulimit -f 0; TCPVERBS_ADDR=127.0.0.9 TCPVERBS_LOG=debug ibv_devinfo 2>"$0"`, log).Finish(), "PORT_ACTIVE")
+	assert.Contains(t, limited(`(ulimit -f 0; TCPVERBS_ADDR=127.0.0.9 TCPVERBS_LOG=debug ibv_devinfo 2>"$0") | cat`, log).Finish(), "PORT_ACTIVE")
+}
+
+func TestARealTimePollerLetsTheDeviceRun(t *testing.T) {
+	program := compile(t, "realtime.c")
+	onLoopback(t, "poller", func(t *testing.T, h *testenv.Host) {
+		if strings.Contains(h.Start(h.Verbs(nil, program)).Finish(), "not allowed") {
+			testenv.Skip(t, "real-time scheduling is not allowed")
+		}
+	})
 }

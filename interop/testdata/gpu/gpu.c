@@ -140,6 +140,7 @@ static void flushing_read(void)
 	struct buffer host = make(HOST, MAPPING), device = make(DEVICE, MAPPING);
 	struct ibv_qp *qp = new_qp(IBV_QPT_RC);
 
+	MUST(!ibv_reg_dmabuf_mr(pair.pd, 0, 0, 0, -1, 0) && errno == EBADF); /* their probe, under TCPVERBS_GPU_DIRECT */
 	MUST((device.mr = ibv_reg_dmabuf_mr(pair.pd, 0, MAPPING, device.at, open("/dev/null", O_RDONLY), RIGHTS)));
 	aim(qp, (struct address){ .gid = address_of(&pair, 0).gid, .qpn = qp->qp_num });
 	carry(qp, IBV_WR_RDMA_READ, device, host, 1);

@@ -24,7 +24,7 @@ const CapMask = 1<<16 | 1<<26
 const symbols = "proc/kallsyms"
 
 // gpuDirect is what nvidia-peermem shows. NCCL and UCX look for either of the first two. libfabric looks for these two
-// symbols, and with the second takes a device whose name it does not know.
+// symbols, and with the second, after version 2.6, takes a device whose name it does not know.
 var gpuDirect = tree{
 	"sys/kernel/mm/memory_peers/nv_mem/version": "1.0",
 	"sys/module/nvidia_peermem/version":         "1.0",
