@@ -49,7 +49,7 @@ func offerCore(at pace.Instant, idle time.Duration) bool {
 		runtime.Gosched()
 	}
 	if naps.Due(at, idle) && realTime() {
-		_ = unix.Nanosleep(&unix.Timespec{Nsec: int64(pace.Nap)}, nil)
+		nap()
 		return true
 	}
 	if !yielding.Allowed(at) {

@@ -40,7 +40,7 @@ func (s *stalling) Gather(parts [][]byte) (int, unix.Errno) { return s.Send(part
 func TestALinkThatCannotSayWhenItHasRoomIsNotSpunOn(t *testing.T) {
 	near, far := socketPair(t)
 	link := &stalling{Link: near, until: time.Now().Add(200 * time.Millisecond)}
-	a, b := newEnd(t, link), newEnd(t, far)
+	a, b := newEnd(t, newEngine(), make([]byte, depth*slot), link), newEnd(t, newEngine(), make([]byte, depth*slot), far)
 	a.post(verbs.OpWrite, b, 0, 8)
 	a.await(0)
 	require.Less(t, link.tries.Load(), int32(20))
