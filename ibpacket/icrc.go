@@ -18,15 +18,19 @@ type Flow struct {
 	port     uint16
 	is4      bool
 
-	length  int    // of the last packet,
-	prefix  uint32 // and the CRC of what preceded it, with an identification of 0
-	scratch [8 + 40 + 8]byte
+	recent  [2]prefix // for data, and for its acknowledgements
+	scratch [8 * block]byte
+}
+
+type prefix struct {
+	length int
+	sum    uint32
 }
 
 // Set names the addresses, which on IPv4 are in their mapped form, and the UDP source port.
 func (f *Flow) Set(from, to *[16]byte, port uint16) {
 	if f.from != *from || f.to != *to || f.port != port {
-		f.from, f.to, f.port, f.length = *from, *to, port, 0
+		f.from, f.to, f.port, f.recent = *from, *to, port, [2]prefix{}
 		f.is4 = [12]byte(from[:]) == [12]byte{10: 0xFF, 11: 0xFF}
 	}
 }
@@ -61,17 +65,42 @@ var idTerms = func() (terms [MaxSegments]uint32) {
 	return terms
 }()
 
+// prefix returns the CRC of what precedes a packet of n bytes, with an identification of 0.
+func (f *Flow) prefix(n int) uint32 {
+	if f.recent[0].length != n {
+		f.recent[0], f.recent[1] = f.recent[1], f.recent[0]
+	}
+	last := &f.recent[0]
+	if last.length != n {
+		last.length, last.sum = n, crc32.ChecksumIEEE(f.headers(n, 0))
+	}
+	return last.sum
+}
+
+// Package crc32 is quickest on whole blocks, and at least four. Otherwise it reads tables, which a system call has
+// just pushed out of the cache.
+const block, leastBlocks = 16, 4 * 16
+
+// sum copies the packet's start, so as to mask it, and to put zeros before it that make whole blocks. Those leave an
+// empty register empty, and the prefix can be added to the first word in place of the register.
 func (f *Flow) sum(packet []byte, index int) uint32 {
-	if f.length != len(packet) {
-		f.length, f.prefix = len(packet), crc32.ChecksumIEEE(f.headers(len(packet), 0))
-	}
-	sum, congestion := f.prefix, packet[4]
+	covered, register := packet[:len(packet)-ICRCSize], ^f.prefix(len(packet))
 	if f.is4 {
-		sum ^= idTerms[index%MaxSegments]
+		register ^= idTerms[index%MaxSegments]
 	}
-	packet[4] = 0xFF
-	sum = crc32.Update(sum, crc32.IEEETable, packet[:len(packet)-ICRCSize])
-	packet[4] = congestion
+	n := len(covered)
+	if n > len(f.scratch) {
+		n = block + n%block
+	}
+	padded := f.scratch[:max(leastBlocks, (n+block-1)&^(block-1))]
+	start := padded[len(padded)-n:]
+	clear(padded[:leastBlocks])
+	copy(start, covered)
+	binary.LittleEndian.PutUint64(start, binary.LittleEndian.Uint64(covered)^uint64(register)|0xFF<<32)
+	sum := crc32.Update(1<<32-1, crc32.IEEETable, padded)
+	if n < len(covered) {
+		sum = crc32.Update(sum, crc32.IEEETable, covered[n:])
+	}
 	return sum
 }
 
@@ -81,7 +110,7 @@ func (f *Flow) Seal(packet []byte, index int) {
 }
 
 // Check reports whether a datagram has a packet's size and a right ICRC. It is quickest if the sender gave that index
-// to Seal. It changes the packet for a moment.
+// to Seal.
 func (f *Flow) Check(packet []byte, index int) bool {
 	n := len(packet)
 	if n < BTHSize+ICRCSize || n > MaxSize || n%4 != 0 {

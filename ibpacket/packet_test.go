@@ -1,7 +1,6 @@
 package ibpacket
 
 import (
-	"bytes"
 	"encoding/binary"
 	"hash/crc32"
 	"net/netip"
@@ -45,9 +44,7 @@ func FuzzParse(f *testing.F) {
 		}
 	}
 	f.Fuzz(func(t *testing.T, p []byte) {
-		before := bytes.Clone(p)
 		flowOf("10.0.0.1", "10.0.0.2", 1).Check(p, 0)
-		require.Equal(t, before, p)
 		var h, again Header
 		payload, err := h.Parse(p)
 		if err != nil {

@@ -158,7 +158,9 @@ func (p *packets) Route(to *verbs.Dest) verbs.GID {
 	if to.SGIDIndex != p.index {
 		p.source, p.index = p.q.dev.SourceGID(to.SGIDIndex), to.SGIDIndex
 	}
-	if to.QPN != p.q.num || to.GID != p.source { // see noteLink
+	if to.GID.Addr().Is4() != p.source.Addr().Is4() {
+		return verbs.GID{}
+	} else if to.QPN != p.q.num || to.GID != p.source { // see noteLink
 		noteUse()
 	}
 	return p.source

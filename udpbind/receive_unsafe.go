@@ -120,9 +120,7 @@ func (r *reader) describe(i int, head *ibpacket.Head) (datagram []byte, port uin
 // sort puts a datagram's good packets in their links' inboxes. If all are for own it leaves them, and says so.
 func (s *Socket) sort(own *Link, head *ibpacket.Head, port uint16, segment int, datagram []byte) (kept bool) {
 	r := &s.reader
-	if len(datagram) < ibpacket.BTHSize { // package port's own
-		return false
-	} else if head.To != r.owned && !s.config.Owns(netip.AddrFrom16(head.To).Unmap()) {
+	if segment < ibpacket.BTHSize || head.To != r.owned && !s.config.Owns(netip.AddrFrom16(head.To).Unmap()) {
 		s.bad.Add(1)
 		return false
 	}
