@@ -13,6 +13,9 @@ const (
 	busyPollAfter = 64
 	// maxRecent bounds the link.Peekers that every pass looks at. The others ring.
 	maxRecent = 64
+	// Entering the engine takes as long as dozens of looks at a Peeker. So for a few polls after
+	// input, while an answer is likely, each looks many times.
+	dwellScans, dwellLooks = 16, 100
 )
 
 // spinner has the links that are read unasked while a caller or the worker spins on a group.
@@ -23,6 +26,7 @@ type spinner struct {
 	streak int     // its reads in a row
 	polled *Conn   // the socket that is not in the poller
 	recent []*Conn // Peekers that have brought input
+	scans  uint    // since any input
 	hand   int     // the last of them that was offered to another
 }
 
@@ -48,7 +52,7 @@ func (s *spinner) stop() {
 
 // heardFrom notes that l has brought input.
 func (s *spinner) heardFrom(l *Conn) {
-	l.heard = s.g.now
+	l.heard, s.scans = s.g.now, 0
 	switch {
 	case l == s.hot:
 		s.streak = min(s.streak+1, busyPollAfter)
@@ -132,6 +136,11 @@ func (s *spinner) listen(l *Conn) {
 
 // scan serves the recent links, and reports whether any had work.
 func (s *spinner) scan(c *CQ) (worked bool) {
+	// The first polls after input may be of other CQs, on the way to its completion.
+	if s.scans++; c != nil && len(s.recent) == 1 && s.scans > 2 && s.scans <= dwellScans {
+		for i, p := 0, s.recent[0].peeker; i < dwellLooks && !p.Pending(); i++ {
+		}
+	}
 	for i := 0; i < len(s.recent); i++ { // a link that breaks leaves the list
 		l := s.recent[i]
 		if l.blocked && l.peeker.Room() {

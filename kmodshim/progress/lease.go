@@ -5,6 +5,10 @@ import (
 	"github.com/tcpverbs/tcpverbs/link"
 )
 
+// peekerBurst bounds the posts that wait to leave together on a link.Peeker. Sending them takes no
+// system call, and the other end can work on them while more are posted.
+const peekerBurst = 24
+
 // lease says who does a group's I/O. It applies the rules of package pace: first for callers, then for the worker.
 type lease struct {
 	g *Group
@@ -27,6 +31,9 @@ func (s *lease) posted(q *QP) {
 		s.Posted(g.Clock())
 	}
 	if more > 0 && !s.Overdue(g.now) {
+		if q.Conn != nil && q.Conn.peeker != nil {
+			more = min(more, peekerBurst)
+		}
 		q.Machine.Defer(more)
 		q.deferred, g.out.deferred = true, append(g.out.deferred, q)
 		return
