@@ -1,16 +1,14 @@
 package port
 
 import (
-	"bytes"
-	"crypto/rand"
-	"encoding/binary"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
-	"slices"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tcpverbs/tcpverbs/ibpacket"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
 )
@@ -131,33 +129,35 @@ func (f *founder) locate(first int) error {
 		return os.NewSyscallError("socket", err)
 	}
 	defer fds.Close(sender)
-	mark := make([]byte, atQPN)
-	_, _ = rand.Read(mark) // it never fails
+	// A probe is an empty datagram with a Q_Key of our own. Its QP number is neither 0 nor 1, and it has no ICRC, so others drop it.
+	h := ibpacket.Header{Opcode: ibpacket.UD | ibpacket.SendOnly, QKey: rand.Uint32()}
 	for index := first; index < len(f.sockets); index++ {
-		probe := binary.BigEndian.AppendUint32(slices.Clip(mark), uint32(index)*QPs)
-		err := unix.Sendto(sender, probe, 0, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}, Port: Number})
+		h.DestQPN = uint32(index)*QPs + 2
+		err := unix.Sendto(sender, ibpacket.End(h.Append(nil, 0), 0), 0, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}, Port: Number})
 		if errors.Is(err, unix.ENETUNREACH) {
 			return fmt.Errorf("sharing UDP port %d needs the loopback interface; try \"ip link set lo up\": %w", Number, err)
 		}
 	}
-	f.collect(mark, len(f.at)+len(f.sockets)-first)
+	f.collect(h.QKey, len(f.at)+len(f.sockets)-first)
 	return nil
 }
 
 // collect reads probes until it has located so many sockets, or no more come.
-func (f *founder) collect(mark []byte, want int) {
+func (f *founder) collect(qkey uint32, want int) {
 	waits := make([]unix.PollFd, len(f.sockets))
 	for i, fd := range f.sockets {
 		waits[i] = unix.PollFd{Fd: int32(fd), Events: unix.POLLIN}
 	}
 	for limit := deadline(5 * glance); len(f.at) < want && limit.await(waits); {
 		for _, w := range waits {
-			var p [atQPN + 5]byte
 			if w.Revents == 0 {
 				continue
 			}
-			if n, _ := unix.Read(int(w.Fd), p[:]); n == atQPN+4 && bytes.HasPrefix(p[:], mark) {
-				f.at[int(binary.BigEndian.Uint32(p[atQPN:])/QPs)] = int(w.Fd)
+			var h ibpacket.Header
+			var p [64]byte
+			n, _ := unix.Read(int(w.Fd), p[:])
+			if _, err := h.Parse(p[:max(n, 0)]); err == nil && h.Opcode.Service() == ibpacket.UD && h.QKey == qkey {
+				f.at[int(h.DestQPN/QPs)] = int(w.Fd)
 			}
 		}
 	}

@@ -15,12 +15,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tcpverbs/tcpverbs/ibpacket"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
 )
 
 const (
 	// Number is RoCE v2's UDP port.
-	Number = 4791
+	Number = ibpacket.Port
 	// QPs is how many QP numbers a seat has.
 	QPs = 1 << (24 - indexBits)
 	// IDs is how many communication IDs a seat has.
