@@ -32,11 +32,13 @@ type program struct {
 const perftestPort, ucxPort = 18515, 13337
 
 var (
-	rcPingpong = program{server: "ibv_rc_pingpong -g GID -c -s 10000 -n 30", port: perftestPort}
+	rcPingpong = program{server: "ibv_rc_pingpong -g GID -c -s 10000 -n 60", port: perftestPort}
 	rping      = program{server: "rping -s -V -C 20 -S 5000", client: "rping -c -V -C 20 -S 5000 -a PEER"}
 	udaddy     = program{server: "udaddy -c 2", client: "udaddy -c 2 -s PEER"}
 	rping6     = program{server: "rping -s -V -C 20 -S 5000 -a ::", client: rping.client, ipv6: true}
 
+	// pingpongs end with no handshake, so on any device one fails if its last ACK is lost.
+	pingpongs = []program{rcPingpong, {server: "ibv_srq_pingpong -g GID -c -q 4 -n 30", port: perftestPort}}
 	// unreliable programs wait for ever for a packet that is lost.
 	unreliable = []program{
 		udaddy,
@@ -47,8 +49,7 @@ var (
 
 func reliable() []program {
 	all := []program{
-		rcPingpong, rping, rping6,
-		{server: "ibv_srq_pingpong -g GID -c -q 4 -n 30", port: perftestPort},
+		rping, rping6,
 		{server: "ucmatose -c 4 -C 10 -S 1000", client: "ucmatose -c 4 -C 10 -S 1000 -s PEER"},
 	}
 	for _, verb := range []string{"send", "write", "read", "atomic"} {
@@ -68,12 +69,12 @@ func reliable() []program {
 }
 
 // TestFew is CI's share.
-func TestFew(t *testing.T) { boot(t).capture(t, rcPingpong, rping, udaddy) }
+func TestFew(t *testing.T) { boot(t).capture(t, udaddy, rping, rcPingpong) }
 
 func TestAll(t *testing.T) {
 	l := boot(t)
-	t.Run("plain", func(t *testing.T) { l.bothWays(t, slices.Concat(reliable(), unreliable)...) })
-	t.Run("captured", func(t *testing.T) { l.capture(t, rcPingpong, rping, rping6, udaddy) })
+	t.Run("plain", func(t *testing.T) { l.bothWays(t, slices.Concat(pingpongs, reliable(), unreliable)...) })
+	t.Run("captured", func(t *testing.T) { l.capture(t, udaddy, rping, rping6, rcPingpong) })
 	t.Run("closed port", l.closedPort)
 	t.Run("iSER", l.iser)
 	t.Run("every other MAD lost", func(t *testing.T) {
@@ -83,6 +84,10 @@ func TestAll(t *testing.T) {
 	t.Run("1% lost", func(t *testing.T) {
 		l.lose(t, "numgen random mod 100 < 1")
 		l.bothWays(t, reliable()...)
+	})
+	t.Run("1% lost, but no ACK", func(t *testing.T) {
+		l.lose(t, "@th,64,8 != 0x11 numgen random mod 100 < 1")
+		l.bothWays(t, pingpongs...)
 	})
 }
 
@@ -154,8 +159,7 @@ func (l lab) capture(t *testing.T, programs ...program) {
 	dump.Signal(unix.SIGINT)
 	dump.Finish()
 
-	// Other dissectors would take a program's payload for their own.
-	out := testenv.Run(t, l.host.Command("tshark", "-r", file, "--disable-protocol", "rpcordma", "-T", "fields", "-e", "ip.src", "-e", "frame.protocols", "-e", "_ws.col.Info"))
+	out := testenv.Run(t, l.host.Command("tshark", "-r", file, "-T", "fields", "-e", "ip.src", "-e", "frame.protocols", "-e", "_ws.col.Info"))
 	assert.NotRegexp(t, "(?i)malformed", out)
 	for _, want := range []string{"ConnectRequest", "ConnectReply", "ReadyToUse", "Disconnect", "ServiceIDResReq", "RC Send", "RC Acknowledge", "RDMA Write", "RDMA Read", "UD Send"} {
 		assert.Regexp(t, `(?m)^`+l.host.Addr.String()+`\t.*infiniband.*`+want, out)
