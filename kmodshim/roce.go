@@ -150,6 +150,8 @@ func (p *packets) Patience() time.Duration {
 	return 0
 }
 
+func (p *packets) Unread() bool { return p.link.Unread() }
+
 func (p *packets) Carried() { noteUse() }
 
 func (p *packets) MTU() verbs.MTU { return p.q.dev.host.ActiveMTU() }

@@ -93,14 +93,21 @@ func (l *Link) Close(rest []byte, _ time.Duration) <-chan struct{} {
 // Pending implements link.Peeker. Only a system call can tell, and that is best made straight into the caller's buffer. So
 // it says yes unless another link has just looked, and a pass over many links makes one call.
 func (l *Link) Pending() bool {
-	s := l.socket
-	if l.offered && s.reading.TryLock() { // its QP takes nothing for now, and others count on it
+	if l.offered { // its QP takes nothing for now, and others count on it
+		l.Unread()
+	}
+	reads := l.socket.reads.Load()
+	l.offered, l.reads = reads == l.reads || l.filled.Load(), reads
+	return l.offered
+}
+
+// Unread looks at the socket, and reports whether the link has input.
+func (l *Link) Unread() bool {
+	if s := l.socket; s.reading.TryLock() {
 		s.read(nil, nil)
 		s.reading.Unlock()
 	}
-	reads := s.reads.Load()
-	l.offered, l.reads = reads == l.reads || l.filled.Load(), reads
-	return l.offered
+	return l.filled.Load()
 }
 
 // Room implements link.Peeker.

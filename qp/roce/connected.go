@@ -26,6 +26,8 @@ type Port interface {
 	TrafficClass() uint8
 	// Patience is the least time that a silent peer is given, whatever the QP's timeout and retry_cnt.
 	Patience() time.Duration
+	// Unread reports whether packets have come that the QP has not been given yet.
+	Unread() bool
 	// Carried says that packets have begun to pass between the QP and another.
 	Carried()
 

@@ -139,6 +139,17 @@ func TestASilentPeerIsGivenItsTime(t *testing.T) {
 	assert.Equal(t, []verbs.Status{verbs.Success}, statuses(w.a.sends), "a timeout of 0 is for ever")
 }
 
+func TestAnAnswerThatLiesUnreadIsNoSilence(t *testing.T) {
+	w := newWorld(t, verbs.RC, nil)
+	w.a.post(verbs.OpWrite, w.a.buffer(8, false), w.b.buffer(8, false))
+	w.step()
+	w.b.drive()
+	w.now += time.Second
+	w.run()
+	assert.Equal(t, []verbs.Status{verbs.Success}, statuses(w.a.sends))
+	assert.Zero(t, w.a.roce.Stats.Timeouts)
+}
+
 func TestRNR(t *testing.T) {
 	w := newWorld(t, verbs.RC, func(a *verbs.QPAttr) { a.RNRRetry = 2 })
 	w.a.post(verbs.OpWriteImm, w.a.buffer(600, false), w.b.buffer(600, false))

@@ -23,6 +23,7 @@ type timer struct {
 	at       time.Duration // or 0
 	wait     time.Duration // which ends then
 	answered bool          // since it was set
+	graced   bool          // the wait has been made longer, once
 	silence  time.Duration // the sum of the waits with no answer. Time for which this process was stopped is not in it.
 	backoff  time.Duration // the least wait, until a round trip has been measured again
 
@@ -60,7 +61,7 @@ func (c *Connected) arm(now time.Duration) {
 	if patience := c.patience(); patience > t.silence {
 		t.wait = min(t.wait, patience-t.silence)
 	}
-	t.at, t.answered, t.wantsSample = now+t.wait, false, t.sampleEnd == 0
+	t.at, t.answered, t.graced, t.wantsSample = now+t.wait, false, false, t.sampleEnd == 0
 	c.setDeadline()
 }
 
@@ -111,6 +112,10 @@ func (c *Connected) timedOut(now time.Duration) {
 		return
 	case c.postponed, t.answered, c.next == c.oldest: // in the last case the pacer holds it back
 		c.resume()
+		return
+	}
+	if !t.graced && c.port.Unread() { // it may be this side that has been off its core
+		t.at, t.graced = now+leastWait, true
 		return
 	}
 	c.Stats.Timeouts++

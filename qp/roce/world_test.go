@@ -73,6 +73,7 @@ func (n *node) Up() bool                     { return true }
 func (n *node) Rate() uint64                 { return n.rate }
 func (n *node) TrafficClass() uint8          { return 0 }
 func (n *node) Patience() time.Duration      { return n.patience }
+func (n *node) Unread() bool                 { return len(n.inbox) > 0 }
 func (n *node) Carried()                     {}
 func (n *node) MTU() verbs.MTU               { return verbs.MTU1024 }
 func (n *node) Route(*verbs.Dest) verbs.GID  { return home }
