@@ -8,9 +8,10 @@ import (
 
 // Flight is the part of the kernel's view of a connection that tells of loss. Under MPTCP it is the first subflow's.
 type Flight struct {
-	Unacked, Unsent, Unread bool
-	Losses                  uint32        // segments that were resent and needed to be, or that came out of order
-	RTT                     time.Duration // the least seen
+	Unacked        int // segments
+	Unsent, Unread bool
+	Losses         uint32        // segments that were resent and needed to be, or that came out of order
+	RTT            time.Duration // the least seen
 }
 
 // ReadFlight returns the zero value if the kernel will not say.
@@ -21,7 +22,7 @@ func ReadFlight(fd int) Flight {
 	}
 	unread, _ := unix.IoctlGetUint32(fd, unix.SIOCINQ)
 	return Flight{
-		Unacked: i.Unacked > 0, Unsent: i.Notsent_bytes > 0, Unread: unread > 0,
+		Unacked: int(i.Unacked), Unsent: i.Notsent_bytes > 0, Unread: unread > 0,
 		Losses: i.Total_retrans - i.Dsack_dups + i.Rcv_ooopack,
 		RTT:    time.Duration(min(i.Min_rtt, i.Rtt)) * time.Microsecond, // with no sample the first is all ones
 	}

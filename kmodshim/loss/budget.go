@@ -7,7 +7,7 @@ import (
 )
 
 const (
-	// A probe, its answer and TCP's acknowledgements of them are four packets at most. So where
+	// A probe, its answer and TCP's acknowledgements of them are six packets at most, and a request and its answer are two. So where
 	// nothing is lost, and once firstProbes have been spent, probing adds under 1%.
 	sendsPerProbe, firstProbes = 512, 32
 	// A loss shows that probes are worth sending.

@@ -30,13 +30,17 @@ const (
 
 // Flight is what the kernel knows of a connection. The zero value calls for no probe.
 type Flight struct {
-	Unacked bool // the peer's kernel may lack something that was sent
+	Unacked int  // segments that the peer's kernel may lack
 	Unsent  bool // a probe would only queue
 	Unread  bool // the silence is ours
 	// Losses rises when a segment has had to be resent, or has come out of order.
 	Losses uint32
 	RTT    time.Duration // the least seen
 }
+
+// probes returns how many it takes. If the first's SACK also brings a delayed ACK of an earlier segment,
+// Linux takes that delay for the round trip, and finds nothing overdue until a second's.
+func (f *Flight) probes() int { return min(f.Unacked, 2) }
 
 // Watch looks after one end of a connection. It has one caller at a time, who keeps a timer for it.
 //
@@ -100,27 +104,29 @@ func (w *Watch) Start(now Instant) Instant {
 
 func (w *Watch) wait() time.Duration { return max(patience*w.usual, minWait) << w.doubt }
 
-// Look says whether to send a probe, and when to look again, or 0 for not until Start. Mark is any
+// Look says how many probes to send, each in a packet of its own, and when to look again, or 0 for not until Start. Mark is any
 // number that changes as answers come. Other input does not end the back-off, or two ends that
 // are both stuck would keep each other probing.
-func (w *Watch) Look(now Instant, awaiting bool, mark uint64) (probe bool, next Instant) {
+func (w *Watch) Look(now Instant, awaiting bool, mark uint64) (probes int, next Instant) {
 	if w.sends > 0 || mark != w.mark || !awaiting {
 		w.learn()
 		w.mark, w.round = mark, 0
 	}
 	if next = w.due(); awaiting && next != 0 && next <= now {
 		f := w.read()
-		if awaiting = f.Unacked || f.Unsent || w.Asks; awaiting {
-			probe = !f.Unsent && !f.Unread && (f.Unacked && w.pause(w.round) >= lateWait || w.budget.spend())
+		awaiting = f.Unacked > 0 || f.Unsent || w.Asks
+		free := f.Unacked > 0 && w.pause(w.round) >= lateWait
+		for awaiting && !f.Unsent && !f.Unread && probes < max(f.probes(), 1) && (free || w.budget.spend()) {
+			probes++
 		}
-		w.round, w.roundAt, w.unproven = w.round+1, now, w.unproven || probe
+		w.round, w.roundAt, w.unproven = w.round+1, now, w.unproven || probes > 0
 		next = w.due()
 	}
 	if !awaiting {
 		next = 0
 	}
 	w.near = next != 0 && w.round == 0
-	return probe, next
+	return probes, next
 }
 
 func (w *Watch) pause(round int) time.Duration { return min(w.wait()<<(2*round), maxWait) }
@@ -160,9 +166,12 @@ func (w *Watch) read() Flight {
 	return f
 }
 
-// Answer reports whether to answer the peer's probe. The segment that brought it has acknowledged
-// all that the peer had, so anything else may be lost. An answer must not be a probe.
-func (w *Watch) Answer() bool {
+// Answer returns how many frames to send in answer to the peer's probe, none of which may ask for another. The
+// segment that brought it has acknowledged all that the peer had, so anything else may be lost.
+func (w *Watch) Answer() int {
 	f := w.read()
-	return f.Unacked && !f.Unsent
+	if f.Unsent {
+		return 0
+	}
+	return f.probes()
 }

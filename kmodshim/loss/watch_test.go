@@ -51,10 +51,9 @@ func (e *end) look(by Instant, awaiting bool) (ran, probed bool) {
 		return false, false
 	}
 	e.now = e.timer
-	if probed, e.timer = e.Look(e.now, awaiting, e.answers); probed {
-		e.probes++
-	}
-	return true, probed
+	probes, next := e.Look(e.now, awaiting, e.answers)
+	e.probes, e.timer = e.probes+probes, next
+	return true, probes > 0
 }
 
 func (e *end) pass(d time.Duration, awaiting bool) {
@@ -69,15 +68,15 @@ func (e *end) call(answer time.Duration, lost bool) time.Duration {
 	began := e.now
 	e.start(e.Sent(e.now))
 	for ran, probed := lost, false; ran && !probed; {
-		e.kernel.Unacked = true
+		e.kernel.Unacked = 1
 		if ran, probed = e.look(began+kernelTimeout, true); probed {
 			e.pass(e.kernel.RTT, true)
 			e.kernel.Losses++
 		}
 	}
-	e.kernel.Unacked = true
+	e.kernel.Unacked = 1
 	e.pass(min(answer, delayedAck), true)
-	e.kernel.Unacked = false
+	e.kernel.Unacked = 0
 	e.pass(answer-min(answer, delayedAck), true)
 	e.answers++
 	e.Heard(e.now)
@@ -122,7 +121,7 @@ func TestACleanPathGetsUnderOnePercentMorePackets(t *testing.T) {
 			e.call(answer, false)
 			e.pass(idle, false)
 		}
-		assert.Less(t, 4*(e.probes-firstProbes), calls/100)
+		assert.Less(t, 6*(e.probes-firstProbes), 2*calls/100)
 	})
 }
 
@@ -173,19 +172,21 @@ func TestInputThatIsNoAnswerDoesNotRenewTheProbes(t *testing.T) {
 
 func TestWhatTheKernelSaysDecides(t *testing.T) {
 	for _, c := range []struct {
-		kernel              Flight
-		asks, probe, answer bool
+		kernel         Flight
+		asks           bool
+		probes, answer int
 	}{
-		{Flight{Unacked: true}, false, true, true},
-		{Flight{}, true, true, false},
-		{Flight{}, false, false, false},
-		{Flight{Unacked: true, Unsent: true}, true, false, false},
-		{Flight{Unacked: true, Unread: true}, true, false, true},
+		{Flight{Unacked: 1}, false, 1, 1},
+		{Flight{Unacked: 40}, false, 2, 2},
+		{Flight{}, true, 1, 0},
+		{Flight{}, false, 0, 0},
+		{Flight{Unacked: 1, Unsent: true}, true, 0, 0},
+		{Flight{Unacked: 1, Unread: true}, true, 0, 1},
 	} {
 		e := newEnd(new(Budget), 10*us)
 		e.kernel, e.Asks = c.kernel, c.asks
 		e.start(e.Sent(e.now))
-		e.pass(time.Second, true)
-		assert.Equal(t, []bool{c.probe, c.answer}, []bool{e.probes > 0, e.Answer()}, "%+v", c)
+		e.look(e.timer, true)
+		assert.Equal(t, []int{c.probes, c.answer}, []int{e.probes, e.Answer()}, "%+v", c)
 	}
 }

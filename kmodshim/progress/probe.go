@@ -30,21 +30,14 @@ func (l *Conn) beginProbing() {
 	l.Loss.Asks = p.prober.OnProbe(func() { l.QP.Group().SetTimer(&p.answer, l.heard) })
 }
 
-// spoke follows a batch that has all left.
-func (l *Conn) spoke(g *Group) {
-	if l.Loss != nil && l.QP.Machine.Requester.InFlight() && !l.probing.sending && l.Loss.Sent(g.now) {
-		l.startLooking(g)
+// awaits reports whether l is probed, and waits for an answer.
+func (l *Conn) awaits() bool { return l.Loss != nil && l.QP.Machine.Requester.InFlight() }
+
+func (l *Conn) startLooking(g *Group) {
+	if !l.closed {
+		l.lookAt(g, l.Loss.Start(g.Clock()))
 	}
 }
-
-// listened follows input.
-func (l *Conn) listened(g *Group) {
-	if l.Loss != nil && l.Loss.Heard(g.now) && l.QP.Machine.Requester.InFlight() && !l.closed {
-		l.startLooking(g)
-	}
-}
-
-func (l *Conn) startLooking(g *Group) { l.lookAt(g, l.Loss.Start(g.Clock())) }
 
 func (l *Conn) lookAt(g *Group, at time.Duration) {
 	if !g.spin.on {
@@ -56,24 +49,24 @@ func (l *Conn) lookAt(g *Group, at time.Duration) {
 func (l *Conn) look(g *Group) {
 	r := &l.QP.Machine.Requester
 	_, done := r.Awaiting()
-	probe, next := l.Loss.Look(g.now, r.InFlight(), uint64(r.Oldest())<<32|uint64(done))
+	probes, next := l.Loss.Look(g.now, l.awaits(), uint64(r.Oldest())<<32|uint64(done))
 	if next != 0 {
 		l.lookAt(g, next)
 	}
-	if probe {
-		l.probe(g, l.Loss.Asks)
+	for left := probes; left > 0; left-- {
+		l.probe(g, l.Loss.Asks && left == 1)
 	}
 }
 
 func (l *Conn) answer(g *Group) {
-	if l.Loss.Answer() {
+	for range l.Loss.Answer() {
 		l.probe(g, false)
 	}
 }
 
 // probe sends nothing if frames are on their way, which will serve.
 func (l *Conn) probe(g *Group, ask bool) {
-	if l.out != nil || l.blocked || !l.QP.Machine.Receiving() {
+	if l.out != nil || l.closed || l.blocked || !l.QP.Machine.Receiving() {
 		return
 	}
 	l.out = g.work().output(batchSize)

@@ -256,7 +256,9 @@ func (r *receiver) arrived(l *Conn, placed int, p []byte) {
 	}
 	g.untimed += callCost + placed + len(p)
 	g.lease.Worked(g.roughClock(), responder.Count() != before)
-	l.listened(g)
+	if l.Loss != nil && l.Loss.Heard(g.now) && l.awaits() {
+		l.startLooking(g)
+	}
 	if !l.blocked && !l.closed {
 		g.out.list(l, l.Protocol.Urgency())
 	}

@@ -150,7 +150,9 @@ func (s *sender) sendAlone(l *Conn) {
 		s.g.untimed += callCost + n
 		out.Clear()
 		l.Protocol.Sent()
-		l.spoke(s.g)
+		if l.awaits() && l.Loss.Sent(s.g.now) {
+			l.startLooking(s.g)
+		}
 		s.rode(l)
 		return
 	}
@@ -292,7 +294,9 @@ func (s *sender) sent(l *Conn, n int, errno unix.Errno, pin bool) unix.Errno {
 	}
 	l.out = nil
 	l.Protocol.Sent()
-	l.spoke(g)
+	if l.awaits() && !l.probing.sending && l.Loss.Sent(g.now) {
+		l.startLooking(g)
+	}
 	// More than a batch goes on from the poller, so that no call runs for long.
 	s.awaitRoom(l, l.Protocol.Urgency() == link.Frames)
 	g.Note(l)

@@ -42,22 +42,28 @@ func (st *socket) watchLoss() {
 
 func (st *socket) lookForLoss() {
 	st.m.Lock()
-	defer st.m.Unlock()
 	now := time.Since(epoch)
-	probe, next := st.loss.Look(now, st.probes || st.greeting, 0)
+	probes, next := st.loss.Look(now, st.probes || st.greeting, 0)
 	if next != 0 {
 		st.look.Reset(next - now)
 	}
+	st.m.Unlock()
+	for range probes {
+		st.queueProbe()
+		st.flush()
+	}
+}
+
+func (st *socket) queueProbe() {
+	st.m.Lock()
+	defer st.m.Unlock()
 	switch {
-	case !probe:
-		return
 	case st.greeting: // nothing is agreed yet, and any release takes these
 		st.queueByte()
-	default:
+	case st.probes:
 		st.queue(frameHeader(st.queuedMessages, 0).Append(nil)[st.ahead:])
 		st.ahead = 0
 	}
-	st.m.AfterUnlock(st.flush)
 }
 
 // acknowledge has the kernel do so now, and not in 40 ms, after a message that has no answer. The peer would probe meanwhile.
