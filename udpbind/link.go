@@ -13,14 +13,8 @@ import (
 	"github.com/tcpverbs/tcpverbs/link"
 )
 
-const (
-	// Packets are dropped beyond these many bytes in one inbox, or in all.
-	maxInbox, maxQueued = 4 << 20, 64 << 20
-	// An empty inbox keeps a buffer of up to keepInbox. Larger ones are shared.
-	keepInbox = 1 << 10
-)
-
-var spareInboxes sync.Pool // of *[]byte
+// Packets are dropped beyond these many bytes in one inbox, or in all.
+const maxInbox, maxQueued = 4 << 20, 64 << 20
 
 // Link is one QP's link.Peeker, link.Sender and link.Receiver. Its descriptor is an eventfd.
 type Link struct {
@@ -37,8 +31,7 @@ type Link struct {
 	flow     ibpacket.Flow
 
 	mu        sync.Mutex
-	inbox     []byte // whole records,
-	taken     int    // of which this much has gone
+	inbox     inbox
 	listening bool
 	filled    atomic.Bool
 }
@@ -76,8 +69,8 @@ func (l *Link) Abort() {
 	delete(s.links, l.qpn)
 	s.reading.Unlock()
 	l.setSpinning(false)
-	s.queued.Add(int64(l.taken - len(l.inbox)))
-	l.inbox, l.taken = nil, 0
+	s.queued.Add(int64(-l.inbox.bytes))
+	l.inbox = inbox{}
 	_ = fds.Close(l.bell)
 }
 
@@ -173,17 +166,12 @@ func (l *Link) Scatter(parts [][]byte) (int, unix.Errno) { return l.Receive(part
 func (l *Link) put(head *ibpacket.Head, segment int, packets []byte) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	size, left := ibpacket.HeadSize+len(packets), len(l.inbox)-l.taken
+	size, left := ibpacket.HeadSize+len(packets), l.inbox.bytes
 	if left+size > maxInbox || l.socket.queued.Load() > maxQueued && left > 0 {
 		l.lost.Add(uint64((len(packets) + segment - 1) / segment))
 		return
 	}
-	if len(l.inbox)+size > cap(l.inbox) {
-		l.makeRoom(left, size)
-	}
-	start := len(l.inbox)
-	l.inbox = append(head.Append(l.inbox, segment), packets...)
-	ibpacket.Record(l.inbox[start:]).SetLength()
+	l.inbox.put(head, segment, packets)
 	l.socket.queued.Add(int64(size))
 	l.filled.Store(true)
 	if l.listening {
@@ -193,35 +181,12 @@ func (l *Link) put(head *ibpacket.Head, segment int, packets []byte) {
 	}
 }
 
-func (l *Link) makeRoom(left, size int) {
-	if left == 0 && size > keepInbox {
-		if spare, ok := spareInboxes.Get().(*[]byte); ok {
-			l.inbox = *spare
-		}
-	} else if l.taken >= left {
-		l.inbox, l.taken = append(l.inbox[:0], l.inbox[l.taken:]...), 0
-	}
-}
-
 // take moves the records that fit to p.
-func (l *Link) take(p []byte) (n int) {
+func (l *Link) take(p []byte) int {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for l.taken < len(l.inbox) {
-		record := ibpacket.First(l.inbox[l.taken:])
-		if len(record) > len(p)-n {
-			break
-		}
-		n, l.taken = n+copy(p[n:], record), l.taken+len(record)
-	}
+	n := l.inbox.take(p)
 	l.socket.queued.Add(int64(-n))
-	if l.taken == len(l.inbox) {
-		l.inbox, l.taken = l.inbox[:0], 0
-		l.filled.Store(false)
-		if cap(l.inbox) > keepInbox {
-			spareInboxes.Put(new(l.inbox))
-			l.inbox = nil
-		}
-	}
+	l.filled.Store(l.inbox.bytes > 0)
 	return n
 }
