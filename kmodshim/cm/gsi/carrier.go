@@ -133,10 +133,11 @@ func (m *carrier) Connect(c *cm.Conn, request framing.CMMessage) cm.Channel {
 		}
 	}
 	var err error
-	if ch.ours.Is4() == ch.theirs.Is4() {
+	if ch.named || request.Destination.Addr().IsLoopback() {
 		err = m.open()
 	} else {
-		err = fault.New(syscall.EHOSTUNREACH, "the device's address is %v, which cannot reach %v; set TCPVERBS_ADDR", ch.ours, ch.theirs)
+		err = fault.New(syscall.EHOSTUNREACH, "on the wire roce a connection must leave from a GID, and %v is none; use another address, or set TCPVERBS_ADDR",
+			request.Source.Addr())
 	}
 	if err != nil {
 		ch.x = &exchange{step: over}

@@ -124,7 +124,7 @@ func (m *carrier) check(a arrival) (reason uint16, _ error) {
 	case a.Transport != 0:
 		return mad.ReasonTransport, fmt.Errorf("it asks for transport %d, and only RC is served", a.Transport)
 	case a.MTU < uint8(verbs.MTU256) || a.MTU > uint8(h.ActiveMTU()):
-		return mad.ReasonMTU, fmt.Errorf("it asks for the path MTU %v, and the port's is %v", verbs.MTU(a.MTU), h.ActiveMTU())
+		return mad.ReasonMTU, fmt.Errorf("it asks for a path MTU of %d bytes, and the port has %d", verbs.MTU(a.MTU).Bytes(), h.ActiveMTU().Bytes())
 	}
 	return 0, nil
 }

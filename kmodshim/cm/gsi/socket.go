@@ -89,7 +89,7 @@ func (s *sender) send(r route, m mad.Message) {
 	flow.Seal(packet, 0)
 
 	to6 := &unix.SockaddrInet6{Addr: r.theirs.As16(), Port: port.Number}
-	if r.theirs.IsLinkLocalUnicast() {
+	if r.ours.IsLinkLocalUnicast() || r.theirs.IsLinkLocalUnicast() {
 		to6.ZoneId = uint32(s.host.InterfaceOf(r.ours).Index)
 	}
 	var to unix.Sockaddr = to6
