@@ -26,7 +26,7 @@ type Link struct {
 	// These are its caller's.
 	spinning bool
 	reads    uint32 // the socket's, at the last look
-	offered  bool   // Pending has said that there is input, and Receive has not followed
+	offers   int    // calls of Pending since the last Receive
 	sender   *sender
 	flow     ibpacket.Flow
 
@@ -86,12 +86,14 @@ func (l *Link) Close(rest []byte, _ time.Duration) <-chan struct{} {
 // Pending implements link.Peeker. Only a system call can tell, and that is best made straight into the caller's buffer. So
 // it says yes unless another link has just looked, and a pass over many links makes one call.
 func (l *Link) Pending() bool {
-	if l.offered { // its QP takes nothing for now, and others count on it
+	const unheeded = 8
+	l.offers++
+	if l.offers%unheeded == 0 { // its QP takes nothing for now, and others count on it
 		l.Unread()
 	}
-	reads := l.socket.reads.Load()
-	l.offered, l.reads = reads == l.reads || l.filled.Load(), reads
-	return l.offered
+	before := l.reads
+	l.reads = l.socket.reads.Load()
+	return l.reads == before || l.filled.Load()
 }
 
 // Unread looks at the socket, and reports whether the link has input.
@@ -142,7 +144,7 @@ func (l *Link) Answer() {
 // Receive implements link.Receiver. It needs room for ibpacket.MaxRecord, and gives whole records.
 func (l *Link) Receive(p []byte) (n int, _ unix.Errno) {
 	s := l.socket
-	l.offered = false
+	l.offers = 0
 	if !l.filled.Load() && s.reading.TryLock() {
 		if !l.filled.Load() { // or else it would overtake
 			n, _ = s.read(l, p)

@@ -112,3 +112,14 @@ func TestAnotherAddressOfTheHostIsNotHeard(t *testing.T) {
 	testenv.Eventually(t, "the packet", func() bool { return a.socket.Bad() == 1 })
 	assert.False(t, b.filled.Load())
 }
+
+func TestALinkThatTakesNothingStillReadsForTheOthers(t *testing.T) {
+	addr := netip.MustParseAddr("127.0.0.1")
+	a, b := open(t, addr)
+	a.Ignore()
+	a.Send(record(addr, 0, 8, b.qpn))
+	testenv.Eventually(t, "the packet", func() bool {
+		a.Pending()
+		return b.filled.Load()
+	})
+}
