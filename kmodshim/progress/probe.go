@@ -25,7 +25,7 @@ func (l *Conn) beginProbing() {
 		l.Loss = nil
 		return
 	}
-	p.look.Func, p.answer.Func = l.look, l.answer
+	p.look, p.answer = Timer{Func: l.look, soonest: sleeperWait}, Timer{Func: l.answer}
 	// The answer waits until the reads are over, since a send that fails reads too.
 	l.Loss.Asks = p.prober.OnProbe(func() { l.QP.Group().SetTimer(&p.answer, l.heard) })
 }
@@ -35,15 +35,8 @@ func (l *Conn) awaits() bool { return l.Loss != nil && l.QP.Machine.Requester.In
 
 func (l *Conn) startLooking(g *Group) {
 	if !l.closed {
-		l.lookAt(g, l.Loss.Start(g.Clock()))
+		g.SetTimer(&l.probing.look, l.Loss.Start(g.Clock()))
 	}
-}
-
-func (l *Conn) lookAt(g *Group, at time.Duration) {
-	if !g.spin.on {
-		at = max(at, g.now+sleeperWait)
-	}
-	g.SetTimer(&l.probing.look, at)
 }
 
 func (l *Conn) look(g *Group) {
@@ -51,7 +44,7 @@ func (l *Conn) look(g *Group) {
 	_, done := r.Awaiting()
 	probes, next := l.Loss.Look(g.now, l.awaits(), uint64(r.Oldest())<<32|uint64(done))
 	if next != 0 {
-		l.lookAt(g, next)
+		g.SetTimer(&l.probing.look, next)
 	}
 	for left := probes; left > 0; left-- {
 		l.probe(g, l.Loss.Asks && left == 1)

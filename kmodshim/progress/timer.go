@@ -14,9 +14,10 @@ const never pace.Instant = math.MaxInt64
 // A Timer calls Func under its group's lock. Whoever polls the group meets it to some microseconds. Otherwise
 // the runtime's timer does, to about a millisecond, once any lease has ended. Output that Func notes is sent.
 type Timer struct {
-	Func  func(g *Group)
-	at    pace.Instant
-	place int // in the heap, plus one
+	Func    func(g *Group)
+	soonest time.Duration // the least that the runtime's timer is set to for its sake
+	at      pace.Instant
+	place   int // in the heap, plus one
 }
 
 // timers are a group's.
@@ -45,12 +46,14 @@ func (g *Group) StopTimer(t *Timer) {
 
 func (s *timers) arm() {
 	s.next = never
-	if len(s.heap) > 0 {
-		s.next = s.heap[0].at
+	if len(s.heap) == 0 {
+		return
 	}
-	if s.next < s.backstopAt && !s.g.spin.on { // waking a thread would interrupt the spinner
-		s.backstopAt = s.next
-		Restart(&s.backstop, s.next-Now(), s.wake)
+	s.next = s.heap[0].at
+	at := max(s.next, s.g.now+s.heap[0].soonest)
+	if at < s.backstopAt && !s.g.spin.on { // waking a thread would interrupt the spinner
+		s.backstopAt = at
+		Restart(&s.backstop, at-Now(), s.wake)
 	}
 }
 
