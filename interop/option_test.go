@@ -204,10 +204,14 @@ func TestMessagesAreRebuiltFromTheOptionAlone(t *testing.T) {
 			for msn, size := range sizes {
 				want[msn], got[msn] = mixedPayload(msn, size), make([]byte, size)
 			}
+			bareProbes := 0 // they go out while SACK blocks fill the header, and have nothing to place
 			for _, tcp := range segments {
 				op, msn, offset, payload, ok := placeOf(tcp)
 				if !ok {
 					bare++
+					if op = framing.Opcode(tcp.Payload[0]); len(tcp.Payload) == framing.HeaderSize && (op == framing.OpProbe || op == framing.OpAck) {
+						bareProbes++
+					}
 				} else if len(payload) > 0 {
 					require.Equal(t, ops[msn] == verbs.OpRead, !op.IsRequest())
 					require.True(t, bytes.HasPrefix(want[msn][offset:], payload), "%v %d at %d", op, msn, offset)
@@ -216,7 +220,7 @@ func TestMessagesAreRebuiltFromTheOptionAlone(t *testing.T) {
 			}
 			const opening = 4 // two preambles and two greetings
 			assert.InDelta(t, noRoom, bare, opening+float64(noRoom)/10)
-			if noRoom > 0 {
+			if noRoom > bareProbes {
 				require.False(t, c.roomy || c.timestamps == "0")
 				return
 			}
