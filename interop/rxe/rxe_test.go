@@ -76,6 +76,11 @@ func TestAll(t *testing.T) {
 	t.Run("plain", func(t *testing.T) { l.bothWays(t, slices.Concat(pingpongs, reliable(), unreliable)...) })
 	t.Run("captured", func(t *testing.T) { l.capture(t, udaddy, rping, rping6, rcPingpong) })
 	t.Run("closed port", l.closedPort)
+	t.Run("rxe has the port", func(t *testing.T) {
+		p := l.inGuest(t, "'"+testenv.Built(t, "bin/tcpverbs")+"' run --wire roce -- ibv_rc_pingpong -g 0")
+		assert.NotZero(t, p.Wait())
+		assert.Regexp(t, "the kernel's Soft-RoCE .* an address of its own", p.Output())
+	})
 	t.Run("iSER", l.iser)
 	t.Run("every other MAD lost", func(t *testing.T) {
 		l.lose(t, toQP1+" numgen inc mod 2 == 0")
