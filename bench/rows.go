@@ -39,6 +39,7 @@ func tables() []table {
 		{"latency", latencyRows()},
 		{"loss", lossRows()},
 		{"stream", streamRows()},
+		{"lanes", laneRows()},
 		{"scale", scaleRows()},
 		{"habits", habitRows()},
 		{"crowded", crowdedRows()},
@@ -69,6 +70,16 @@ func perftest(test string, size int, flags ...string) probe.Probe {
 
 func ucx(test string, size int) probe.Probe { return probe.UCX(lab.Loopback, test, size) }
 func tcp(mode string, size int) probe.Probe { return probe.TCP(lab.Loopback, mode, size) }
+
+func laneRows() []row {
+	compare := func(name, work string, path lab.Path, must, aim float64) row {
+		over := func(lanes string) figure {
+			return bandwidth(probe.Perftest{Test: "ib_write_bw", Size: mib, Path: path, Flags: []string{"-t", "16"}, Settings: []string{"--lanes", lanes}}.Probe())
+		}
+		return row{name, "`ib_write_bw`, 1 MiB, 4 lanes, " + work, "one lane", throughput, over("4"), over("1"), must, aim}
+	}
+	return []row{compare("capped", "each flow capped", lab.Capped, 3, 3.8), compare("free", "no cap", lab.Loopback, 0.9, 1)}
+}
 
 func latencyRows() []row {
 	send, spin, fadd := perftest("ib_send_lat", 64), tcp("spin", 64), p50(ucx("ucp_fadd", 8))

@@ -109,6 +109,10 @@ const (
 	FeatureRings = 1 << 6
 	// FeatureProbes allows OpProbe, and on a connection manager's stream an OpCM with no payload.
 	FeatureProbes = 1 << 7
+	// FeatureLanes lets further connections join this one, up to Lanes in all.
+	FeatureLanes = 1 << 8
+	// FeatureJoin makes this connection a further lane of the one that has its Epoch.
+	FeatureJoin = 1 << 9
 )
 
 // Token is what the connection manager gives two QPs between which an address is translated.
@@ -165,6 +169,7 @@ type Greeting struct {
 	// that it is aimed at, if that is at the dialler's address.
 	PathMTU, Serves uint8
 	AimedAt         uint32
+	Lanes           uint8 // with FeatureLanes
 
 	Ticket Ticket // sent with an offer of FeatureRings or FeatureSharedMemory
 	Token  Token  // and of FeatureToken
@@ -180,7 +185,7 @@ func (g Greeting) Append(b []byte) []byte {
 		extra = append(extra, field[:]...)
 	}
 	b = be.AppendUint16(b, uint16(GreetingSize+len(extra)))
-	b = append(b, Version, byte(g.Kind), byte(g.Verdict), g.PathMTU, g.Serves, 0)
+	b = append(b, Version, byte(g.Kind), byte(g.Verdict), g.PathMTU, g.Serves, g.Lanes)
 	b = be.AppendUint32(b, g.Features)
 	b = be.AppendUint32(b, g.SrcQPN)
 	b = be.AppendUint32(b, g.DstQPN)
@@ -221,6 +226,9 @@ func ReadGreeting(r io.Reader) (Greeting, error) {
 	}
 	if g.Features&FeatureDetail != 0 {
 		g.PathMTU, g.Serves, g.AimedAt = b[5], b[6], be.Uint32(b[52:])
+	}
+	if g.Features&FeatureLanes != 0 {
+		g.Lanes = b[7]
 	}
 	if g.SrcQPN > maxQPN || g.DstQPN > maxQPN {
 		return Greeting{}, malformed("a QP number of more than 24 bits")

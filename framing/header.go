@@ -10,6 +10,8 @@ const (
 	HeaderSize = 16
 	// MaxHeaderSize is the length of a header with the longest extension.
 	MaxHeaderSize = HeaderSize + 28
+	// PieceHeaderSize is the length of a header on a further lane.
+	PieceHeaderSize = HeaderSize + 16
 	// MaxPayload bounds one frame's payload.
 	MaxPayload = 1 << 20
 	// MaxMessage bounds a message.
@@ -65,7 +67,7 @@ type Header struct {
 	MSN    MSN    // the request that this frame carries, answers or refuses
 	Offset uint32 // of the payload in its message
 	Length uint32 // of the payload
-	Ack    MSN    // every request of the other direction before this is done; a datagram has its traffic class here
+	Ack    MSN    // every request of the other direction before this is done; a datagram has its traffic class here, and a piece its run
 
 	Addr    uint64
 	Key     uint32

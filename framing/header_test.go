@@ -68,6 +68,9 @@ var layouts = []struct {
 	{framing.Header{Opcode: framing.OpSelect, PSN: 0x010203}, "c5 00 0000 00000000 00000000 0000 04 00 00010203"},
 	{framing.Header{Opcode: framing.OpFlush, Addr: addr, Key: key, Value: 0x102, Compare: 9}, "1c 00 0000 00000000 00000000 0000 1c 00 a0a1a2a3a4a5a6a7 b0b1b2b3 0000000000000102 0000000000000009"},
 	{framing.Header{Opcode: framing.OpProbe, Ack: 5}, "c6 00 0000 00000000 00000000 0005 00 00"},
+	{framing.Header{Opcode: framing.OpGap, Ack: 5}, "c7 00 0000 00000000 00000000 0005 00 00"},
+	{framing.Header{Opcode: framing.OpPiece, MSN: 5, Offset: 8, Length: 3, Ack: 2, Addr: addr, Key: key, PSN: 7}, "c8 00 0005 00000008 00000003 0002 10 00 a0a1a2a3a4a5a6a7 b0b1b2b3 00000007"},
+	{framing.Header{Opcode: framing.OpReadRespPiece, MSN: 5, Offset: 8, Length: 3, PSN: 7}, "c9 00 0005 00000008 00000003 0000 10 00 0000000000000000 00000000 00000007"},
 	{framing.Header{Opcode: framing.OpGoodbye}, "c3 00 0000 00000000 00000000 0000 00 00"},
 	{framing.Header{Opcode: framing.OpCM, Length: 3}, "c4 00 0000 00000000 00000003 0000 00 00"},
 }

@@ -43,6 +43,10 @@ const (
 	OpCM      Opcode = 0xC4 // the payload is a connection manager message
 	OpSelect  Opcode = 0xC5 // PSN: the number of the SRQ for the next XRC request
 	OpProbe   Opcode = 0xC6 // an OpAck whose sender has waited long for an answer
+
+	OpGap           Opcode = 0xC7 // stands on the first lane for the next piece
+	OpPiece         Opcode = 0xC8 // Addr, Key, PSN: its serial. A request's middle frame, on a further lane
+	OpReadRespPiece Opcode = 0xC9 // the same, of a response
 )
 
 // trait is a set of facts about an opcode: the fields of its extension, in the
@@ -108,6 +112,9 @@ var opcodes = [256]opcodeInfo{
 	OpStart:         {"START", whole | hasPSN},
 	OpGoodbye:       {"GOODBYE", whole},
 	OpProbe:         {"PROBE", whole},
+	OpGap:           {"GAP", whole},
+	OpPiece:         {"PIECE", hasPayload | hasAddr | hasKey | hasPSN},
+	OpReadRespPiece: {"READ_RESP_PIECE", hasPayload | hasAddr | hasKey | hasPSN},
 	OpCM:            {"CM", hasPayload | whole},
 }
 

@@ -115,7 +115,7 @@ func TestResets(t *testing.T) {
 				j.progress()
 			}
 		}
-		assert.GreaterOrEqual(t, j.finish().Reconnects, uint64(4*trafficLanes))
+		assert.GreaterOrEqual(t, j.finish().Reconnects, uint64(4*trafficQPs))
 	}
 	onEngines(t, func(t *testing.T, j *job, io string) { run(t, j, io) })
 	t.Run("with a key", func(t *testing.T) { run(t, newJob(t), "TCPVERBS_KEY_FILE="+keygen(t)) })

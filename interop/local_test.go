@@ -121,7 +121,7 @@ func TestPollersMakeNoSystemCalls(t *testing.T) {
 
 func TestLocalPeerStoppedOrKilled(t *testing.T) {
 	j := newLocalJob(t).start(8<<20, "TCPVERBS_TIMEOUT=500ms")
-	assert.Equal(t, trafficLanes, strings.Count(command(t, j.a, "tcpverbs", "stat", strconv.Itoa(j.ends[0].Pid())).Finish(), " shm "))
+	assert.Equal(t, trafficQPs, strings.Count(command(t, j.a, "tcpverbs", "stat", strconv.Itoa(j.ends[0].Pid())).Finish(), " shm "))
 	j.ends[0].Signal(syscall.SIGSTOP)
 	time.Sleep(1500 * time.Millisecond)
 	j.ends[0].Signal(syscall.SIGCONT)

@@ -76,8 +76,8 @@ func soak(t *testing.T, j *job, cut func(end int), lose func(end int, match stri
 	total := j.finish()
 	t.Logf("%d resets of every connection, %d resumptions, %d messages, %d MB; descriptors %v, KiB %v",
 		resets, total.Reconnects, total.SentMessages, total.SentBytes/1e6, descriptors, memory)
-	assert.LessOrEqual(t, descriptors[1], descriptors[0]+4*trafficLanes) // dials may be under way
-	if *soakTime >= time.Minute {                                        // before that it is still warming up
+	assert.LessOrEqual(t, descriptors[1], descriptors[0]+4*trafficQPs) // dials may be under way
+	if *soakTime >= time.Minute {                                      // before that it is still warming up
 		assert.LessOrEqual(t, memory[1], memory[0]*3/2)
 	}
 	assert.NotZero(t, total.Reconnects)

@@ -62,12 +62,12 @@ func TestStat(t *testing.T) {
 	var report struct{ Processes []stat.Process }
 	require.NoError(t, json.Unmarshal([]byte(command(t, j.a, "tcpverbs", "stat", "--json", pid).Finish()), &report))
 	qps := report.Processes[0].Devices[0].QPs
-	require.Len(t, qps, trafficLanes)
+	require.Len(t, qps, trafficQPs)
 	q := qps[0]
 	assert.Equal(t, []any{"RC", "RTS", j.b.Addr.String(), uint32(128)}, []any{q.Type, q.State, q.PeerAddr, q.SendCapacity})
 	assert.NotContains(t, []uint64{q.SentMessages, q.ReceivedBytes, q.Reconnects, uint64(q.TCP.RTTMicros), uint64(q.TCP.Window)}, uint64(0))
 
-	assert.Equal(t, trafficLanes, strings.Count(command(t, j.a, "tcpverbs", "stat", pid).Finish(), j.b.Addr.String()))
+	assert.Equal(t, trafficQPs, strings.Count(command(t, j.a, "tcpverbs", "stat", pid).Finish(), j.b.Addr.String()))
 	watch := command(t, j.a, "tcpverbs", "stat", "--watch", "-n", "100ms")
 	testenv.Eventually(t, "three rounds", func() bool { return strings.Count(watch.Output(), "RETRANS") >= 3 })
 	command(t, j.a, "tcpverbs", "stat", "--listen", "9477")

@@ -124,7 +124,7 @@ func (tr *traffic) checkMessages() error {
 	}
 }
 
-const trafficLanes = 3
+const trafficQPs = 3
 
 // trafficRole is "LARGEST [SERVER]". It runs traffic on connections that the
 // connection manager makes, prints its progress, and stops at SIGTERM.
@@ -151,7 +151,7 @@ var trafficRole = testenv.NewRole("traffic", func(args []string) error {
 		}
 		connect = func() (*provider.Conn, error) { return l.Accept(stop, provider.ConnAttr{}) }
 	}
-	var rounds [trafficLanes]atomic.Int64
+	var rounds [trafficQPs]atomic.Int64
 	ended := make(chan error)
 	for i := range rounds {
 		conn, err := connect()
@@ -165,7 +165,7 @@ var trafficRole = testenv.NewRole("traffic", func(args []string) error {
 		go func() { ended <- tr.run(stop) }()
 	}
 	go func() {
-		for last := [trafficLanes]int64{}; ; { // a line for each time that every lane has moved
+		for last := [trafficQPs]int64{}; ; { // a line for each time that every QP has moved
 			for i := range rounds {
 				for rounds[i].Load() < last[i]+2 {
 					time.Sleep(20 * time.Millisecond)

@@ -22,6 +22,7 @@ type connected struct {
 	protocol *stream.Connected
 	session  session.Session
 	link     *connection
+	lanes    *lanes // of that, or nil
 	timer    *time.Timer
 	ready    chan struct{} // closed at RTR, for an offer that came early
 }
@@ -64,15 +65,24 @@ func (c *connected) check(g *progress.Group, now pace.Instant, late time.Duratio
 
 // end says goodbye, and forgets the peer.
 func (c *connected) end(g *progress.Group) {
-	if c.link != nil {
+	if c.lanes != nil {
+		g.HangUp(&c.link.Conn, c.lanes.protocol.Farewell)
+		c.lanes.end(g, true)
+	} else if c.link != nil {
 		g.HangUp(&c.link.Conn, c.protocol.Farewell)
 	}
-	c.link, c.q.Conn = nil, nil
+	c.link, c.lanes, c.q.Conn = nil, nil, nil
 	c.session.End()
 }
 
 func (c *connected) connections(yield func(*connection) bool) {
-	if c.link != nil {
+	if c.lanes != nil {
+		for _, l := range c.lanes.all {
+			if !l.Closed() && !yield(l) {
+				return
+			}
+		}
+	} else if c.link != nil {
 		yield(c.link)
 	}
 }
@@ -101,6 +111,13 @@ func (c *connected) accept(conn *arrival, reply *framing.Greeting) {
 		reply.Verdict = framing.Gone
 		return
 	}
+	if offer.Features&framing.FeatureJoin != 0 {
+		reply.Verdict = framing.Gone
+		if c.lanes.accept(g, conn) {
+			reply.Verdict = framing.Accepted
+		}
+		return
+	}
 	from := verbs.GIDOf(conn.Peer().Addr())
 	reply.Verdict, reply.Epoch = s.Judge(g.Clock(), from, &offer)
 	if reply.Verdict != framing.Accepted {
@@ -111,6 +128,7 @@ func (c *connected) accept(conn *arrival, reply *framing.Greeting) {
 		g.Flush(link.WantedAck) // a probe
 		return
 	}
+	s.WantLanes(q.wantedLanes())
 	l, err := q.take(conn)
 	if err != nil {
 		q.dev.log.Warnf("%v: cannot take a connection: %v", q, err)
@@ -127,6 +145,7 @@ func (c *connected) keepDialling(d *dial, looped bool) {
 	defer d.end()
 	offer := func() framing.Greeting {
 		defer q.LockAsleep().Unlock()
+		c.session.WantLanes(q.wantedLanes())
 		return c.session.Offer(&d.Dial)
 	}
 	attempt := d.attempt
@@ -159,7 +178,14 @@ func (c *connected) bind(g *progress.Group, l *connection, answer []byte) {
 	if c.session.KeepsLink() { // a translator forgets a quiet connection, and the peer cannot dial
 		c.Keepalive(true)
 	}
+	if c.session.Lanes() > 1 && l.local == nil && !l.Looped {
+		c.lanes = newLanes(c, l)
+		if answer == nil {
+			c.lanes.dial()
+		}
+	}
 	q.attach(g, l, answer)
+	q.dropUnfit(g) // its options may have changed during the dial
 }
 
 // The rest implement session.Owner.
@@ -196,17 +222,40 @@ func (c *connected) Stretch(limit time.Duration) time.Duration {
 	return congestion.Stretch(peer.Addr(), limit)
 }
 
-func (c *connected) Heard() session.Instant { return c.link.Heard() }
+func (c *connected) Heard() session.Instant {
+	at := c.link.Heard()
+	for l := range c.connections {
+		at = max(at, l.Heard())
+	}
+	return at
+}
 
-func (c *connected) Health() session.Health { return c.link.health() }
+// Health is that of the lane that is worst off.
+func (c *connected) Health() session.Health {
+	h := c.link.health()
+	for l := range c.connections {
+		if l != c.link {
+			h = h.Worse(l.health())
+		}
+	}
+	return h
+}
 
 func (c *connected) Keepalive(on bool) bool {
 	l := c.link
 	on = on || c.session.KeepsLink()
+	for other := range c.connections {
+		if other != l {
+			other.keepalive.set(other.fd, on)
+		}
+	}
 	return l.local != nil || l.keepalive.set(l.fd, on)
 }
 
 func (c *connected) DropLink() {
 	c.q.Group().Abort(c.q.Conn)
-	c.link, c.q.Conn = nil, nil
+	if c.lanes != nil {
+		c.lanes.end(c.q.Group(), false)
+	}
+	c.link, c.lanes, c.q.Conn = nil, nil, nil
 }

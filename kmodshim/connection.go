@@ -1,6 +1,8 @@
 package kmodshim
 
 import (
+	"errors"
+
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/kmodshim/loss"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
@@ -10,11 +12,14 @@ import (
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
+var errWantsTCP = errors.New("the QP's settings now ask for TCP")
+
 // connection is a greeted link of a QP: a TCP socket, or shared memory in its place.
 type connection struct {
 	progress.Conn
 	fd        int            // of the TCP socket
 	local     *shmbind.Link  // in its place
+	first     bool           // of several lanes
 	trim      progress.Timer // of that
 	route     *route         // of a UD queue pair
 	keepalive keepalive
@@ -42,7 +47,18 @@ func (q *QP) attach(g *progress.Group, l *connection, greeting []byte) {
 	q.dev.localLinks.Add(1)
 	l.local.Grew, l.trim.Func = l.trimLater, l.trimNow
 	g.Attach(&l.Conn, greeting)
-	q.leaveMemory(g) // its options may have changed during the dial
+	q.dropUnfit(g) // its options may have changed during the dial
+}
+
+// dropUnfit breaks the links that the QP's options now rule out. The next connection will fit them.
+func (q *QP) dropUnfit(g *progress.Group) {
+	for l := range q.transport.connections {
+		if l.local != nil && !q.dev.allowsMemory(q.currentOptions()) {
+			g.Break(&l.Conn, errWantsTCP)
+		} else if l.first && q.wantedLanes() == 1 {
+			g.Break(&l.Conn, errOneLane)
+		}
+	}
 }
 
 // probeBudgets are those of the process's QPs.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
@@ -159,6 +160,8 @@ func (d *dial) connect() (*greet.Conn, error) {
 		d.ConnectFailed(began, progress.Now(), err)
 		if errors.Is(err, context.DeadlineExceeded) {
 			err = fmt.Errorf("%v did not answer; is a firewall closing the ports of TCPVERBS_PORTS, or is it behind address translation?", d.to.addr)
+		} else if errors.Is(err, syscall.ECONNREFUSED) && !d.Resuming {
+			err = fmt.Errorf("%w; the peer has ended, or it speaks RoCE and this side needs --wire roce", err)
 		}
 	}
 	return conn, err

@@ -16,8 +16,6 @@ import (
 
 // This file moves a connection within the host to shared memory.
 
-var errWantsTCP = errors.New("the QP's settings now ask for TCP")
-
 // prefersMemory reports whether a connection with these options should be in shared memory.
 func (d *Device) prefersMemory(peer netip.Addr, o tcpbind.Options) bool {
 	return d.allowsMemory(o) && d.host.IsLocal(peer)
@@ -46,7 +44,7 @@ func (d *Device) stayOnTCP(why error) {
 // accepted, and returns the link if the answer takes the offer up.
 func (d *dial) offerMemory(ours *framing.Greeting) (settle func(answer *framing.Greeting) *connection) {
 	none := func(*framing.Greeting) *connection { return nil }
-	if !d.dev.prefersMemory(d.to.addr.Addr(), d.options) {
+	if ours.Features&framing.FeatureJoin != 0 || !d.dev.prefersMemory(d.to.addr.Addr(), d.options) {
 		return none
 	}
 	offer, err := d.dev.desk.Offer()
@@ -132,14 +130,5 @@ func (l *connection) trimLater() {
 func (l *connection) trimNow(*progress.Group) {
 	if !l.Closed() && !l.local.Trim() {
 		l.trimLater()
-	}
-}
-
-// leaveMemory breaks the links that the QP's options now want on TCP. The next connection will be.
-func (q *QP) leaveMemory(g *progress.Group) {
-	for l := range q.transport.connections {
-		if l.local != nil && !q.dev.allowsMemory(q.currentOptions()) {
-			g.Break(&l.Conn, errWantsTCP)
-		}
 	}
 }

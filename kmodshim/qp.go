@@ -132,7 +132,7 @@ func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 	}
 	q.Machine.Apply(next)
 	if mask&verbs.AttrRateLimit != 0 {
-		q.leaveMemory(g)
+		q.dropUnfit(g)
 	}
 	q.transport.kick(g)
 	g.Flush(link.Frames)
@@ -184,7 +184,7 @@ func (q *QP) retune(change func()) error {
 	if q.Closed {
 		return fault.ErrClosed
 	}
-	defer q.leaveMemory(g)
+	defer q.dropUnfit(g)
 	options, class, attr := q.options, q.trafficClass, q.Machine.Query()
 	change()
 	err := q.tune(&attr)

@@ -72,6 +72,10 @@ func WithRate(bitsPerSecond uint64) Option {
 // WithMultipath turns Multipath TCP on or off. The default is off.
 func WithMultipath(on bool) Option { return Option{"multipath", strconv.FormatBool(on)} }
 
+// WithLanes spreads an RC queue pair's long messages over n TCP connections, from 1, the default, to 16.
+// It gets the fewer that it and its peer ask for.
+func WithLanes(n int) Option { return Option{"lanes", strconv.Itoa(n)} }
+
 // WithTCPOption puts each frame's opcode, MSN and offset on its segments, as a TCP option. That
 // needs CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN, and rules out a key and multipath.
 func WithTCPOption(on bool) Option { return Option{"tcp-option", strconv.FormatBool(on)} }

@@ -56,6 +56,17 @@ func (r *Requester) draining() bool { return r.q.attr.State == verbs.StateSQD &&
 // Pending reports whether Next is worth calling.
 func (r *Requester) Pending() bool { return r.next != r.sq.Tail() && r.sendable() != nil }
 
+// Position counts the requests, of any kind, before the one that Next returns.
+func (r *Requester) Position() uint64 { return r.next }
+
+// Upcoming returns the length of the request that Next will return, if that has a payload.
+func (r *Requester) Upcoming() uint64 {
+	if w := r.sendable(); w != nil && w.Class == Carrying {
+		return w.Total
+	}
+	return 0
+}
+
 // sendable returns the request at next, if its turn has come.
 func (r *Requester) sendable() *queue.SendWQE {
 	if r.next == r.sq.Tail() || r.hold > toTry || r.why != nil || r.q.attr.State != verbs.StateRTS && r.next == r.begun {

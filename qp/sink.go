@@ -18,8 +18,9 @@ const (
 // The stream may be cut anywhere, so bytes are held back until their word is whole,
 // and the message's end until all of it is here.
 type Sink struct {
-	failed func(error)
-	open   bool // it takes bytes
+	failed   func(error)
+	open     bool   // it takes bytes
+	messages uint64 // that have begun
 
 	user        *mem.User
 	list        []verbs.SGE
@@ -41,6 +42,7 @@ type Sink struct {
 // begin starts a message, and reports whether all of it can be placed.
 func (s *Sink) begin(user *mem.User, list []verbs.SGE, total uint32, want verbs.Access) bool {
 	s.close()
+	s.messages++
 	s.user, s.list, s.want, s.total, s.done, s.held, s.open = user, list, want, total, 0, 0, true
 	s.stepwise = !s.steps.idle() || offloaded(user, list, total, want)
 	return s.check(checkList(user, list, total, want))

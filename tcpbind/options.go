@@ -106,6 +106,11 @@ func setPriority(fd int, priority uint8) error {
 	return fmt.Errorf("set the socket priority: %w", err)
 }
 
+// LimitBacklog has a socket take no more while so many bytes are unsent, if the kernel can.
+func LimitBacklog(fd, bytes int) {
+	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, bytes)
+}
+
 func isMultipath(fd int) bool {
 	protocol, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PROTOCOL)
 	return protocol == unix.IPPROTO_MPTCP

@@ -42,7 +42,7 @@ type QPStats struct {
 
 	PeerGID     GID    // zero for UD, and before RTR
 	PeerQPN     uint32 // likewise
-	Connections int    // open ones: at most one, but for UD
+	Connections int    // open ones: at most one, but for UD and lanes
 	Link        Link   // what those are, or else what the last one was
 
 	Cap        QPCap

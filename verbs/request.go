@@ -147,7 +147,8 @@ const (
 	AccessOnDemand        Access = 1 << 6 // the range may have unmapped holes
 	AccessHugeTLB         Access = 1 << 7 // accepted; it changes nothing
 	AccessFlushGlobal     Access = 1 << 8
-	AccessFlushPersistent Access = 1 << 9 // such a flush writes a mapped file's pages to its storage
+	AccessFlushPersistent Access = 1 << 9  // such a flush writes a mapped file's pages to its storage
+	AccessRelaxedOrdering Access = 1 << 20 // with lanes, long writes may pass one another
 
 	// AccessRemote is every remote right, with the local one that they need.
 	AccessRemote = AccessLocalWrite | AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic

@@ -35,6 +35,7 @@ func newStat() *cobra.Command {
 		Long: `Stat lists the queue pairs (QPs) of every process that uses tcpverbs, or of one.
 Only a process's own user, or root, can read it.
 
+A LINK of tcp*4 has four lanes; the last three columns are of the first.
 SQ and RQ are the requests queued, and the queue's size. SENT and RCVD count
 messages. RNR counts waits for the peer to post a receive, and RECONN broken
 connections that were resumed. RTT, CWND and RETRANS are TCP's round-trip time,

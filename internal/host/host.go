@@ -116,7 +116,7 @@ func CheckWire(s settings.Settings) error {
 		set  bool
 	}{
 		{"PORTS", s.Ports != settings.Default().Ports}, {"LOCAL", s.Local != settings.LocalAuto},
-		{"CC", s.CC != ""}, {"MULTIPATH", s.Multipath}, {"TCP_OPTION", s.TCPOption},
+		{"CC", s.CC != ""}, {"MULTIPATH", s.Multipath}, {"LANES", s.Lanes > 1}, {"TCP_OPTION", s.TCPOption},
 	} {
 		if other.set {
 			return fmt.Errorf("%s%s is for the TCP wire, and cannot go with roce", settings.Prefix, other.name)

@@ -73,6 +73,7 @@ type Settings struct {
 	CC        string         // empty for the system's
 	Rate      uint64         // bits a second; 0 for no limit
 	Multipath bool
+	Lanes     int
 	TCPOption bool
 	Strict    bool
 	Faults    inject.Plan
@@ -84,7 +85,7 @@ type Settings struct {
 
 // Default returns the settings of an empty environment.
 func Default() Settings {
-	return Settings{Wire: WireTCP, Ports: PortRange{24000, 26047}, IO: IOAuto, Local: LocalAuto, Timeout: 10 * time.Second, Log: diag.Warn, GPUStaging: 64 << 20}
+	return Settings{Wire: WireTCP, Ports: PortRange{24000, 26047}, IO: IOAuto, Local: LocalAuto, Timeout: 10 * time.Second, Log: diag.Warn, GPUStaging: 64 << 20, Lanes: 1}
 }
 
 // A Definition describes one setting.
@@ -153,6 +154,8 @@ var definitions = []Definition{
 		func(s *Settings) *uint64 { return &s.Rate }, parseRate, formatRate),
 	define(Definition{Name: "multipath", Usage: "use Multipath TCP"},
 		func(s *Settings) *bool { return &s.Multipath }, parseSwitch, strconv.FormatBool),
+	define(Definition{Name: "lanes", Arg: "N", Usage: "TCP connections over which an RC QP spreads long messages, if its peer has as many"},
+		func(s *Settings) *int { return &s.Lanes }, parseLanes, strconv.Itoa),
 	define(Definition{Name: "tcp-option", Usage: "put each frame's header on its segments as a TCP option; needs privileges"},
 		func(s *Settings) *bool { return &s.TCPOption }, parseSwitch, strconv.FormatBool),
 	define(Definition{Name: "strict", Usage: "fail where a RoCE card would, and report what works by luck"},

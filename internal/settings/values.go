@@ -147,6 +147,15 @@ func parseLocal(s string) (Local, error) {
 	return "", errors.New("want auto, shm or tcp")
 }
 
+func parseLanes(s string) (int, error) {
+	const most = 16
+	n, err := strconv.Atoi(s)
+	if err != nil || n < 1 || n > most {
+		return 0, fmt.Errorf("want a number from 1 to %d", most)
+	}
+	return n, nil
+}
+
 func parseTimeout(s string) (time.Duration, error) {
 	number, unit := splitNumber(strings.ToLower(s))
 	switch unit {

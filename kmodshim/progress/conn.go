@@ -55,6 +55,9 @@ type Conn struct {
 	// Input that its protocol cannot take yet, and since when.
 	stash   []byte
 	stashAt pace.Instant
+	stalled bool // it is in receiver.stalled
+
+	tied *[]*Conn // see Tie
 
 	pinned   bool           // the kernel may hold memory of its zero-copy sends,
 	held     []*link.Output // such as these batches, which have all left

@@ -146,6 +146,10 @@ func (r *receiver) hear(l *Conn, event *sockio.Event) bool {
 	}
 	if event.Has(sockio.Trouble) {
 		g.memory.reap(l)
+		if l.tied != nil && l.stash != nil && event.Has(unix.EPOLLHUP) && g.now-l.stashAt > maxStall {
+			g.Break(l, unix.ECONNRESET) // it waits for another, which may never come
+			return false
+		}
 	}
 	if event.Has(sockio.Writable) {
 		g.out.unblock(l)
@@ -254,6 +258,9 @@ func (r *receiver) arrived(l *Conn, placed int, p []byte) {
 	} else {
 		r.consume(l, p)
 	}
+	if l.tied != nil {
+		r.releaseTied(l)
+	}
 	g.untimed += callCost + placed + len(p)
 	g.lease.Worked(g.roughClock(), responder.Count() != before)
 	if l.Loss != nil && l.Loss.Heard(g.now) && l.awaits() {
@@ -296,33 +303,46 @@ func (r *receiver) consume(l *Conn, p []byte) {
 func (r *receiver) stall(l *Conn, p []byte) {
 	l.stash, l.stashAt = slices.Clone(p), r.g.Clock()
 	r.g.rewatch(l)
-	r.stalled = append(r.stalled, l)
+	if !l.stalled {
+		l.stalled, r.stalled = true, append(r.stalled, l)
+	}
 	r.g.lease.wantTick()
 }
 
 // unstall offers stashed input again, and reports whether any was taken.
 func (r *receiver) unstall() (worked bool) {
-	g := r.g
-	r.stalled = slices.DeleteFunc(r.stalled, func(l *Conn) bool {
-		if l.closed {
-			return true
-		}
-		if g.now-l.stashAt > maxStall {
+	for _, l := range r.stalled {
+		if l.stash != nil && r.g.now-l.stashAt > maxStall {
 			l.QP.Machine.Responder.StopWaiting()
 		}
-		n, err := l.Protocol.Receive(l.stash)
-		l.stash = l.stash[n:]
-		if n > 0 {
-			worked, l.stashAt = true, g.now
-			g.Note(l)
+		if l.stash != nil && r.offer(l) {
+			worked = true
+			if l.tied != nil {
+				r.releaseTied(l)
+			}
 		}
-		if err != nil {
-			g.Break(l, err)
-		} else if len(l.stash) == 0 {
-			l.stash = nil
-			g.rewatch(l)
-		}
-		return l.stash == nil
+	}
+	r.stalled = slices.DeleteFunc(r.stalled, func(l *Conn) bool {
+		l.stalled = l.stash != nil
+		return !l.stalled
 	})
 	return worked
+}
+
+// offer is that for one link.
+func (r *receiver) offer(l *Conn) bool {
+	g := r.g
+	n, err := l.Protocol.Receive(l.stash)
+	l.stash = l.stash[n:]
+	if n > 0 {
+		l.stashAt = g.now
+		g.Note(l)
+	}
+	if err != nil {
+		g.Break(l, err)
+	} else if len(l.stash) == 0 {
+		l.stash = nil
+		g.rewatch(l)
+	}
+	return n > 0
 }

@@ -2,6 +2,7 @@ package progress
 
 import (
 	"errors"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -49,10 +50,20 @@ func (d *duties) pop(u link.Urgency) *Conn {
 	return l
 }
 
-// Note puts l, which may be nil, on the list that its output calls for.
+// Note puts l, which may be nil, on the list that its output calls for, and so the links that are tied to it.
 func (g *Group) Note(l *Conn) {
-	if l != nil && !l.blocked && !l.closed && !l.listed[link.Frames] {
-		g.out.list(l, l.Protocol.Urgency())
+	if l != nil && l.tied != nil {
+		for _, one := range *l.tied {
+			g.out.note(one)
+		}
+	} else if l != nil {
+		g.out.note(l)
+	}
+}
+
+func (s *sender) note(l *Conn) {
+	if !l.blocked && !l.closed && !l.listed[link.Frames] {
+		s.list(l, l.Protocol.Urgency())
 	}
 }
 
@@ -116,12 +127,12 @@ func (s *sender) sendTogether(d *duties, u link.Urgency) {
 			n++
 		}
 	}
-	s.send(sending[:n])
+	s.send(slices.DeleteFunc(sending[:n], (*Conn).Closed)) // one that breaks may close those that are tied to it
 }
 
 // sendAlone sends a batch on one link. The usual one is a single piece, which leaves whole.
 func (s *sender) sendAlone(l *Conn) {
-	if l.out != nil || l.TLS != nil || l.closed || l.watchingRoom || s.blocked > 0 {
+	if l.out != nil || l.TLS != nil || l.tied != nil || l.closed || l.watchingRoom || s.blocked > 0 {
 		if !l.blocked && s.prepare(l) {
 			s.send([]*Conn{l})
 		}
@@ -231,6 +242,9 @@ func (s *sender) prepare(l *Conn) bool {
 	}
 	out := s.g.work().output(s.limit(l))
 	l.Protocol.Fill(out)
+	if l.tied != nil {
+		s.noteTied(l, len(out.Parts()) > 0)
+	}
 	if len(out.Parts()) == 0 {
 		s.g.workspace.recycle(out)
 		s.awaitRoom(l, false)

@@ -67,6 +67,9 @@ func (s *Session) Accept(now Instant, offer framing.Greeting) (answer framing.Gr
 	if answer.Features&framing.FeatureDetail == 0 {
 		answer.PathMTU, answer.Serves = 0, 0
 	}
+	if answer.Features&framing.FeatureLanes == 0 {
+		answer.Lanes = 0
+	}
 	return answer, true
 }
 
@@ -78,6 +81,9 @@ func (s *Session) greeting(verdict framing.Verdict) framing.Greeting {
 	}
 	if s.reliable() {
 		g.Features |= framing.FeatureProbes
+	}
+	if s.reliable() && s.wantedLanes > 1 {
+		g.Features, g.Lanes = g.Features|framing.FeatureLanes, uint8(s.wantedLanes)
 	}
 	attr := s.config.QP.Query()
 	g.PathMTU, g.Serves = uint8(attr.PathMTU), attr.MaxDestRdAtomic

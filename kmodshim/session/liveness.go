@@ -41,6 +41,15 @@ func (h Health) AliveAt(now Instant) Instant {
 	return now - h.SinceHeard
 }
 
+// Worse returns whichever of two connections is in more doubt.
+func (h Health) Worse(other Health) Health {
+	const now = 1 << 62
+	if a, b := h.AliveAt(now), other.AliveAt(now); !h.Stuck() && (other.Stuck() || b < a || b == a && h.Delivered()) {
+		return other
+	}
+	return h
+}
+
 // Delivered reports whether the peer's kernel has all that was written.
 func (h Health) Delivered() bool { return h.Unacked == 0 && h.Unsent == 0 }
 

@@ -75,6 +75,7 @@ type Session struct {
 	config                         Config
 	owner                          Owner
 	resumes                        uint64
+	wantedLanes                    int
 	warnedOfStranger, warnedOfWait bool
 	state
 }
@@ -86,6 +87,7 @@ type state struct {
 	id, peerID uint64 // peerID is 0 until the first link
 	epoch      uint32 // the highest that either side has offered
 	linkEpoch  uint32 // that of the last link
+	lanes      int    // likewise
 
 	// There is a link, or a dial, or neither.
 	linked  bool
@@ -134,6 +136,7 @@ func (s *Session) bind(now Instant, theirs *framing.Greeting) error {
 		return err
 	}
 	s.config.Stream.Agree(theirs)
+	s.agreeOnLanes(theirs)
 	if s.linked {
 		s.owner.DropLink()
 	}

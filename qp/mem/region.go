@@ -9,7 +9,8 @@ import (
 )
 
 const (
-	knownAccess = verbs.AccessRemote | verbs.AccessMWBind | verbs.AccessZeroBased | verbs.AccessOnDemand | verbs.AccessHugeTLB | flushRights
+	knownAccess = verbs.AccessRemote | verbs.AccessMWBind | verbs.AccessZeroBased | verbs.AccessOnDemand | verbs.AccessHugeTLB | flushRights |
+		verbs.AccessRelaxedOrdering
 	// optionalAccess is IBV_ACCESS_OPTIONAL_RANGE: hints that a device may ignore.
 	optionalAccess verbs.Access = 1<<30 - 1<<20
 
@@ -69,7 +70,7 @@ func (d *Domain) insert(g *grant) (*Region, error) {
 }
 
 func (r *Region) newGrant(d *Domain, span Range, access verbs.Access) (*grant, error) {
-	access &^= optionalAccess
+	access &^= optionalAccess &^ knownAccess
 	onDemand := access&verbs.AccessOnDemand != 0
 	if access&verbs.AccessZeroBased != 0 {
 		span.IOVA = 0

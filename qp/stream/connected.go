@@ -32,7 +32,8 @@ type Connected struct {
 	features uint32 // see Agree
 	onProbe  func() // or nil
 
-	sentStart bool // this link has carried our OpStart
+	sentStart bool   // this link has carried our OpStart
+	lanes     *Lanes // of this link, or nil
 	input
 	requests
 	replies

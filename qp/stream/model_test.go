@@ -127,8 +127,10 @@ func (p *program) deregister(o *op) {
 		span, _ := o.region.Describe()
 		require.NoError(p.t, o.region.Close())
 		p.finishCopies(1 << 30)
-		if p.out.MayBorrow(&span) {
-			p.out.Detach()
+		for _, s := range p.sockets() {
+			if s.out.MayBorrow(&span) {
+				s.out.Detach()
+			}
 		}
 		o.closed = true
 		copy(o.buf, bytes.Repeat([]byte{poison}, len(o.buf)))

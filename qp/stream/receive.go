@@ -17,6 +17,7 @@ const DirectFrom = 32 << 10
 type input struct {
 	decoder framing.Decoder
 	midway  bool     // the decoder is inside a frame
+	gap     bool     // or else it has read a GAP, and waits for that piece
 	sink    *qp.Sink // of that frame's payload, unless it is discarded
 	bulk    bool     // the last payload was worth placing directly
 	word    [8]byte  // an atomic's result, on its way to memory
@@ -35,7 +36,7 @@ func (c *Connected) Receive(p []byte) (done int, _ error) {
 func (c *Connected) receive(p []byte, done int) (int, error) {
 	h := c.decoder.Header()
 	for done < len(p) && c.q.Receiving() {
-		if !c.midway && c.mustWait(framing.Opcode(p[done])) {
+		if c.gap || !c.midway && c.mustWait(framing.Opcode(p[done])) {
 			return done, nil
 		}
 		piece, n, err := c.decoder.Next(p[done:])
@@ -62,7 +63,7 @@ func (c *Connected) receive(p []byte, done int) (int, error) {
 func (c *Connected) beginFrame(h *framing.Header) error {
 	r := &c.q.Requester
 	if h.Length > 0 {
-		c.bulk = h.Length >= DirectFrom
+		c.bulk = h.Length >= DirectFrom || c.lanes != nil && !(h.Opcode.Begins() && h.Opcode.Ends())
 	}
 	if c.reliable {
 		if err := r.Acknowledge(h.Ack); err != nil {
@@ -80,6 +81,11 @@ func (c *Connected) beginFrame(h *framing.Header) error {
 		return ErrGoodbye
 	case !c.reliable, op == framing.OpDatagram, op == framing.OpDatagramImm, op == framing.OpCM:
 		return violation("%v is not for an %v QP", op, c.q.Type())
+	case op == framing.OpPiece, op == framing.OpReadRespPiece, op == framing.OpGap && c.lanes == nil:
+		return violation("%v is not for this connection", op)
+	case op == framing.OpGap:
+		c.gap, c.midway = true, true
+		return c.lanes.adopt()
 	case op == framing.OpAck:
 	case op == framing.OpProbe:
 		c.probed()
@@ -151,7 +157,7 @@ func (c *Connected) Bulk() bool { return c.bulk }
 // Target implements link.Placer.
 func (c *Connected) Target(parts [][]byte) ([][]byte, bool) {
 	if c.sink == nil || !c.bulk {
-		return parts, c.bulk && !c.midway
+		return parts, c.bulk && (!c.midway || c.gap)
 	}
 	more := c.sink.Target(parts, uint32(c.decoder.Remaining()))
 	return more, len(more) > len(parts) || c.decoder.Remaining() <= qp.MaxHeld

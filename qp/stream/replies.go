@@ -83,7 +83,7 @@ func (c *Connected) sendResponse(out *link.Output) bool {
 		return false
 	}
 	source, total := c.q.Responder.Source(&r.Response), r.Length()
-	h := framing.Header{Opcode: framing.OpAtomicAck, MSN: c.ack(), Ack: c.ack(), Offset: c.offset, Length: fit(out, left), Value: r.Value}
+	h := framing.Header{Opcode: framing.OpAtomicAck, MSN: c.ack(), Ack: c.ack(), Offset: c.offset, Length: c.fit(out, c.offset, left, total), Value: r.Value}
 	if !r.Atomic {
 		h.Opcode = responseForms.pick(c.offset, h.Length, total)
 	}

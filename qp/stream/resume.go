@@ -36,7 +36,7 @@ func (c *Connected) Resume(requests, responses framing.Position) error {
 	if _, done, _, _ := r.Arriving(); done == 0 && r.Refusal() == nil {
 		r.Abandon()
 	}
-	c.input, c.sentStart = input{bulk: c.bulk}, false
+	c.input, c.sentStart, c.lanes = input{bulk: c.bulk}, false, nil
 	c.unsent, c.offset, c.acked, c.ackWanted = unsent, responses.Offset, responses.MSN, responses.MSN != c.expected()
 	c.skipping, c.nak, c.unready, c.ready = false, false, false, false
 	return nil

@@ -42,7 +42,10 @@ func (f *forms) pick(offset, n, total uint32) framing.Opcode {
 }
 
 // fit returns how much of what is left of a message goes in the next frame.
-func fit(out *link.Output, left uint32) uint32 {
+func (c *Connected) fit(out *link.Output, offset, left, total uint32) uint32 {
+	if c.lanes != nil {
+		left = min(left, c.lanes.longest(offset, total))
+	}
 	return min(left, uint32(out.Limit()), framing.MaxPayload)
 }
 
@@ -67,13 +70,16 @@ func (c *Connected) sendRequest(out *link.Output) bool {
 	}
 	var h framing.Header // a literal would be built elsewhere and copied
 	source := r.Source(w)
-	c.describe(&h, w, offset, fit(out, left))
+	c.describe(&h, w, offset, c.fit(out, offset, left, uint32(w.Total)))
 	if !c.reliable && h.Length >= DirectFrom && slow(distance(out, &h, &source)) {
 		c.describe(&h, w, offset, copyWidth)
 	}
 	if err := c.frame(out, &h, &source); err != nil {
 		r.Fault(verbs.LocProtErr, err)
 		return true
+	}
+	if c.lanes != nil {
+		c.lanes.noteRequest(w, offset)
 	}
 	c.told(h.Ack)
 	r.Advance(w, h.Length)
@@ -102,6 +108,9 @@ func (c *Connected) describe(h *framing.Header, w *queue.SendWQE, offset, n uint
 
 // frame adds a header and its part of a payload. If a key fails it adds nothing, and says why.
 func (c *Connected) frame(out *link.Output, h *framing.Header, source *qp.Source) error {
+	if c.lanes != nil && c.lanes.filling != nil {
+		return c.lanes.divert(h, source)
+	}
 	start := out.Mark()
 	if c.reliable && h.Length >= DirectFrom {
 		pad(out, h, source)

@@ -37,11 +37,18 @@ func finish(step, frame int, programs ...*program) {
 func TestSimulation(t *testing.T) {
 	const worlds = 8 // for each of rapid's checks
 	for range worlds {
-		rapid.Check(t, simulate)
+		rapid.Check(t, func(t *rapid.T) { simulate(t, 1) })
 	}
 }
 
-func simulate(t *rapid.T) {
+// TestSimulationOfLanes has lanes join at any moment, each with a pace of its own.
+func TestSimulationOfLanes(t *testing.T) {
+	for lanes := 2; lanes <= 5; lanes++ {
+		rapid.Check(t, func(t *rapid.T) { simulate(t, lanes) })
+	}
+}
+
+func simulate(t *rapid.T, lanes int) {
 	memory := rapid.SampledFrom([]int{64, 64, 3000, 3000, 3 * DirectFrom, 3 * DirectFrom, mem.BufferSize + 5}).Draw(t, "memory")
 	first := rapid.SampledFrom([]uint64{0, 1<<15 - 5, 1<<16 - 5, 1<<32 - 5}).Draw(t, "first MSN")
 	reads := rapid.Uint8Range(0, framing.MaxReads).Draw(t, "max_rd_atomic")
@@ -59,12 +66,21 @@ func simulate(t *rapid.T) {
 		one, other := new(engine), new(engine)
 		n.engines = rapid.SampledFrom([][]*engine{nil, nil, {one}, {nil, one}, {one, nil, other}}).Draw(t, "GPUs")
 	}
+	if lanes > 1 {
+		least := uint32(memory/40 + 5)
+		a.spread(Sizes{Edge: uint32(rapid.IntRange(8, 20).Draw(t, "edge")), Least: least, Most: least * uint32(rapid.IntRange(1, 6).Draw(t, "most"))})
+	}
 	programs := []*program{newProgram(a, memory), newProgram(b, memory)}
 	amount := rapid.OneOf(rapid.IntRange(0, 50), rapid.IntRange(0, memory), rapid.Just(2*memory))
 	frame := rapid.SampledFrom([]int{memory/9 + 1, memory / 2, framing.MaxPayload})
 
 	for range rapid.IntRange(20, 300).Draw(t, "steps") {
 		p := programs[rapid.IntRange(0, 1).Draw(t, "side")]
+		lane := rapid.IntRange(0, lanes-1).Draw(t, "lane")
+		for lane > len(p.further) && !a.closed && !b.closed {
+			p.addLane()
+		}
+		lane = min(lane, len(p.further))
 		switch action := rapid.Uint64().Draw(t, "action") * 0x9E3779B97F4A7C15 >> 32 % 100; {
 		case action == 1 && p.qp.Stats().SendQueued < 100 && p.sends.Len() < 100:
 			for range framing.MaxDeepReads + 5 {
@@ -76,9 +92,13 @@ func simulate(t *rapid.T) {
 		case action < 28 && len(p.engines) > 0:
 			p.copy(rapid.IntRange(1, 5).Draw(t, "copies"))
 		case action < 48:
-			p.transmit(amount.Draw(t, "bytes"), frame.Draw(t, "frame"))
+			for i := range len(p.further) + 1 {
+				p.transmitOn((lane+i)%(len(p.further)+1), amount.Draw(t, "bytes"), frame.Draw(t, "frame"))
+			}
 		case action < 74:
-			p.deliver(amount.Draw(t, "bytes"), action%2 == 0)
+			for i := range len(p.further) + 1 {
+				p.deliverOn((lane+i)%(len(p.further)+1), amount.Draw(t, "bytes"), action%2 == 0)
+			}
 		case action < 81:
 			p.offer()
 		case action < 86:

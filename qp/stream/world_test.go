@@ -26,9 +26,10 @@ type node struct {
 	sends  *queue.CQ
 	recvs  *queue.CQ
 
-	out      link.Output
-	busy     bool   // out has not all left
-	wire     []byte // has left, and not yet reached the peer
+	socket
+	further  []*socket // lanes
+	lanes    *Lanes
+	relaxed  bool // its regions have relaxed ordering
 	ended    bool
 	closed   bool // the connection is over for good
 	now, due time.Duration
@@ -37,6 +38,33 @@ type node struct {
 	warnings []error
 	carried  int // bytes
 	events   []verbs.EventType
+}
+
+// socket is one end of a connection.
+type socket struct {
+	protocol interface {
+		link.Protocol
+		link.Placer
+	}
+	out  link.Output
+	busy bool   // out has not all left
+	wire []byte // has left, and not yet reached the peer
+}
+
+func (n *node) sockets() []*socket { return append([]*socket{&n.socket}, n.further...) }
+
+// spread gives both ends of a new connection room for lanes.
+func (n *node) spread(sizes Sizes) {
+	for _, end := range []*node{n, n.peer} {
+		end.lanes, end.further = end.stream.Spread(sizes), nil
+		end.protocol = end.lanes
+	}
+}
+
+func (n *node) addLane() {
+	for _, end := range []*node{n, n.peer} {
+		end.further = append(end.further, &socket{protocol: end.lanes.Join()})
+	}
 }
 
 func (n *node) Raise(e verbs.EventType)   { n.events = append(n.events, e) }
@@ -78,6 +106,7 @@ func newNodeWith(t require.TestingT, c qp.Config) *node {
 	n.qp, err = qp.New(c, n)
 	require.NoError(t, err)
 	n.stream = NewConnected(n.qp)
+	n.protocol = n.stream
 	return n
 }
 
@@ -122,7 +151,11 @@ func (n *node) register(buf []byte) (*mem.Region, verbs.SGE) {
 			span.Backing = &farMemory{e, buf}
 		}
 	}
-	region, err := n.domain.Register(span, verbs.AccessRemote)
+	access := verbs.AccessRemote
+	if n.relaxed {
+		access |= verbs.AccessRelaxedOrdering
+	}
+	region, err := n.domain.Register(span, access)
 	require.NoError(n.t, err)
 	return region, verbs.SGE{Addr: span.IOVA, Length: uint32(len(buf)), LKey: region.Key()}
 }
@@ -149,7 +182,16 @@ func (n *node) settle() {
 		if !n.busy {
 			n.out.Reset(1)
 		}
-		n.stream.Farewell(&n.out)
+		if n.lanes == nil {
+			n.stream.Farewell(&n.out)
+		} else {
+			n.lanes.Farewell(&n.out)
+		}
+		for _, s := range n.further {
+			if s.busy {
+				s.wire, s.busy = append(s.wire, slices.Concat(s.out.Parts()...)...), false
+			}
+		}
 		n.wire, n.busy, n.closed = append(n.wire, slices.Concat(n.out.Parts()...)...), false, true
 	}
 	if n.closed && n.qp.Requester.Outstanding() {
@@ -158,45 +200,51 @@ func (n *node) settle() {
 }
 
 // transmit puts up to size bytes on the wire, in frames of up to frame bytes.
-func (n *node) transmit(size, frame int) {
+func (n *node) transmit(size, frame int) { n.transmitOn(0, size, frame) }
+
+func (n *node) transmitOn(lane, size, frame int) {
+	s := n.sockets()[lane]
 	if n.closed {
 		return
 	}
-	if !n.busy && n.stream.Urgency() != link.Nothing {
-		n.out.Reset(frame)
-		n.stream.Fill(&n.out)
-		n.busy = true
+	if !s.busy && s.protocol.Urgency() != link.Nothing {
+		s.out.Reset(frame)
+		s.protocol.Fill(&s.out)
+		s.busy = true
 	}
-	if n.busy {
-		bytes := slices.Concat(n.out.Parts()...)
+	if s.busy {
+		bytes := slices.Concat(s.out.Parts()...)
 		size = min(size, len(bytes))
-		n.wire, n.carried = append(n.wire, bytes[:size]...), n.carried+size
-		n.busy = !n.out.Advance(size)
+		s.wire, n.carried = append(s.wire, bytes[:size]...), n.carried+size
+		s.busy = !s.out.Advance(size)
 	}
 	n.settle()
 }
 
 // deliver hands the peer up to size bytes, straight into memory if direct is set and it can.
-func (n *node) deliver(size int, direct bool) {
-	wire, to := n.wire, n.peer
+func (n *node) deliver(size int, direct bool) { n.deliverOn(0, size, direct) }
+
+func (n *node) deliverOn(lane, size int, direct bool) {
+	s, to := n.sockets()[lane], n.peer
+	wire, protocol := s.wire, to.sockets()[lane].protocol
 	p := wire[:min(size, len(wire))]
-	n.wire = wire[len(p):]
+	s.wire = wire[len(p):]
 	if to.closed {
 		return
 	}
-	if parts, _ := to.stream.Target(nil); direct && len(parts) > 0 && len(p) > 0 {
+	if parts, _ := protocol.Target(nil); direct && len(parts) > 0 && len(p) > 0 {
 		placed := 0
 		for _, part := range parts {
 			placed += copy(part, p[placed:])
 		}
-		to.stream.Placed(placed)
+		protocol.Placed(placed)
 		p = p[placed:]
 	}
-	taken, err := to.stream.Receive(p)
+	taken, err := protocol.Receive(p)
 	if to.closed = errors.Is(err, ErrGoodbye); !to.closed {
 		require.NoError(n.t, err)
-		require.True(n.t, taken == len(p) || len(to.jobs) > 0, "it waits for nothing")
-		n.wire = wire[len(wire)-len(n.wire)-len(p)+taken:]
+		require.True(n.t, taken == len(p) || len(to.jobs)+len(to.further) > 0, "it waits for nothing")
+		s.wire = wire[len(wire)-len(s.wire)-len(p)+taken:]
 	}
 	to.settle()
 }
@@ -216,6 +264,7 @@ func (n *node) receive(id uint64, list ...verbs.SGE) bool {
 func (n *node) reconnect() {
 	a, b := n, n.peer
 	a.wire, b.wire, a.busy, b.busy = nil, nil, false, false
+	a.further, b.further = nil, nil
 	if a.closed || b.closed {
 		a.closed, b.closed = true, true
 	} else {
@@ -223,6 +272,9 @@ func (n *node) reconnect() {
 		bRequests, bResponses := b.stream.Positions()
 		require.NoError(n.t, a.stream.Resume(bRequests, bResponses))
 		require.NoError(n.t, b.stream.Resume(aRequests, aResponses))
+		if a.lanes != nil {
+			a.spread(a.lanes.sizes)
+		}
 	}
 	a.settle()
 	b.settle()
@@ -234,9 +286,11 @@ func (n *node) run(step, frame int) {
 		require.Less(n.t, rounds, 1<<20, "they never stop talking")
 		quiet = true
 		for _, from := range []*node{n, n.peer} {
-			from.transmit(1<<30, frame)
-			quiet = !from.copy(1<<30) && quiet && len(from.wire) == 0 && (from.closed || from.stream.Urgency() == link.Nothing)
-			from.deliver(step, true)
+			for lane, s := range slices.Backward(from.sockets()) {
+				from.transmitOn(lane, 1<<30, frame)
+				quiet = !from.copy(1<<30) && quiet && len(s.wire) == 0 && (from.closed || s.protocol.Urgency() == link.Nothing)
+				from.deliverOn(lane, step, true)
+			}
 		}
 	}
 }

@@ -38,6 +38,8 @@ var (
 	Loopback = Path{"loopback", Host{"solo", "127.0.0.1", "lo"}, Host{"solo", "127.0.0.1", "lo"}}
 	// Dropping is a loopback that drops 1% of all packets but SYNs.
 	Dropping = Path{"dropping", Host{"dropping", "127.0.0.1", "lo"}, Host{"dropping", "127.0.0.1", "lo"}}
+	// Capped is a veth pair whose server drops what any one flow sends beyond 50 MB/s.
+	Capped = Path{"capped", Host{"capped1", "10.4.0.1", "eth0"}, Host{"capped2", "10.4.0.2", "eth0"}}
 	// Veth is a veth pair with the usual 1,500-byte MTU.
 	Veth = Path{"veth", Host{"veth1", "10.1.0.1", "eth0"}, Host{"veth2", "10.1.0.2", "eth0"}}
 	// Lossy is a veth pair with no segmentation offload, whose server drops 1% of data packets.
@@ -168,6 +170,12 @@ func steps(p Path) []string {
 			on(s, "ip route add default via "+far.Addr),
 			on(near, "sysctl net.ipv4.ip_forward=1"),
 			on(far, "tc qdisc add dev far root tbf rate 500mbit burst 32kb latency 4ms"),
+		})
+	case Capped:
+		return slices.Concat(addHost(c), addHost(s), cable(c, s), []string{
+			on(s, "nft add table inet cap"),
+			on(s, "nft add chain inet cap in { type filter hook prerouting priority 0 ; }"),
+			on(s, "nft add rule inet cap in meter flows { tcp sport . tcp dport timeout 10s limit rate over 50 mbytes/second } drop"),
 		})
 	case Lossy:
 		return slices.Concat(addHost(c), addHost(s), cable(c, s), []string{

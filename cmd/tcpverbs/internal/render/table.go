@@ -65,8 +65,12 @@ func qpRows(qps []stat.QP) string {
 		} else if q.Link == string(verbs.LinkRoCE) {
 			tcp = fmt.Sprintf("-\t-\t%d", q.RoCE.Resent)
 		}
+		link := diag.Escape(cmp.Or(q.Link, "-"))
+		if q.Connections > 1 && q.Type != verbs.UD.String() {
+			link += fmt.Sprint("*", q.Connections)
+		}
 		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%d/%d\t%s\t%s\t%s\t%s\t%s\t%s\t%d\t%s\n",
-			qpn(q.QPN), diag.Escape(q.Type), diag.Escape(q.State), peer, diag.Escape(cmp.Or(q.Link, "-")), max(q.SendQueued, q.SendSlots), q.SendCapacity, recvDepth(q),
+			qpn(q.QPN), diag.Escape(q.Type), diag.Escape(q.State), peer, link, max(q.SendQueued, q.SendSlots), q.SendCapacity, recvDepth(q),
 			short(q.SentMessages), short(q.SentBytes), short(q.ReceivedMessages), short(q.ReceivedBytes),
 			short(q.RNRWaits)+"/"+short(q.RNRRefusals), q.Reconnects, tcp)
 	}
