@@ -147,7 +147,8 @@ func TestSlowDestinationDelaysNoOther(t *testing.T) {
 	before, flood := liveHeap(), a.Request(verbs.OpSend, b, 4096)
 	flood.Dest.QPN = 9<<framing.IndexBits | 5
 	for i := range 20_000 {
-		if a.Do(flood); i%1000 == 0 {
+		a.Do(flood)
+		if i%1000 == 0 {
 			b.PostRecv(0, 0, 100)
 			a.Do(a.Request(verbs.OpSend, b, 8))
 			b.Received(verbs.Success)

@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/kmodshim/session"
 	"github.com/tcpverbs/tcpverbs/shmbind"

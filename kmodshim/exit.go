@@ -106,10 +106,10 @@ func (d *Device) drained() bool {
 	})
 }
 
-// LetGo returns once no device will touch r through a key that was removed before the call.
-func LetGo(r *mem.Range) {
+// Quiesce returns once no device will touch r through a key that was removed before the call.
+func Quiesce(r *mem.Range) {
 	for _, d := range opened.list() {
-		d.LetGo(r)
+		d.Quiesce(r)
 	}
 }
 

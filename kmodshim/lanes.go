@@ -3,6 +3,7 @@ package kmodshim
 import (
 	"errors"
 	"fmt"
+	"io"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
@@ -18,8 +19,8 @@ import (
 const (
 	// laneBacklog is how much a lane's socket holds unsent, and so how far a slow lane can fall behind.
 	laneBacklog = 512 << 10
-	// laneGrace is how long the other lanes must be quiet before one that has broken takes them with it.
-	// A peer that is closing may still have its last acknowledgement on the first.
+	// laneGrace is how long the other lanes outlast one that has broken, or if the peer closed it, their
+	// last input. A peer that is ending may still have its last acknowledgement on the first.
 	laneGrace    = 200 * time.Millisecond
 	joinAttempts = 4
 )
@@ -37,7 +38,6 @@ type lanes struct {
 	all      []*connection // from the first
 	dials    []*dial
 	grace    progress.Timer
-	brokeAt  time.Duration
 }
 
 // wantedLanes returns how many connections the QP should ask for. The kernel paces each by itself.
@@ -133,18 +133,17 @@ func (s *lanes) broke(why error) {
 		g.Break(first, why)
 		return
 	}
-	if s.brokeAt != 0 {
+	if s.grace.Func != nil {
 		return
 	}
-	s.brokeAt = g.Clock()
 	s.grace.Func = func(g *progress.Group) {
-		if until := max(s.brokeAt, s.c.Heard()) + laneGrace; until > progress.Now() {
+		if until := s.c.Heard() + laneGrace; errors.Is(why, io.EOF) && until > progress.Now() {
 			g.SetTimer(&s.grace, until)
 		} else {
 			g.Break(first, fmt.Errorf("a lane: %w", why))
 		}
 	}
-	g.SetTimer(&s.grace, s.brokeAt+laneGrace)
+	g.SetTimer(&s.grace, g.Clock()+laneGrace)
 }
 
 // end closes the further lanes, in good order or with a reset.

@@ -1,11 +1,11 @@
 package kmodshim
 
 import (
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm/gsi"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm/stream"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 )
 
 // NewManager returns a connection manager for one device or more, and chooses what carries its messages.

@@ -6,8 +6,8 @@ import (
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 

@@ -1,8 +1,8 @@
 package provider
 
 import (
-	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
+	"github.com/tcpverbs/tcpverbs/kmodshim/bridge"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/qp/mem"

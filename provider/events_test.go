@@ -238,7 +238,8 @@ func TestMessagesAllocateNothing(t *testing.T) {
 						_ = b.QP.PostRecv(recv)
 					}
 					_ = a.QP.PostSend(wr)
-					if await(a.SendCQ); op == verbs.OpSend {
+					await(a.SendCQ)
+					if op == verbs.OpSend {
 						await(b.RecvCQ)
 					}
 				}), "%v of %d", op, size)

@@ -97,7 +97,7 @@ func (mr *MR) describe() {
 // settled waits, after a change that succeeded, until the old memory is left alone.
 func (mr *MR) settled(err error) error {
 	if err == nil {
-		mr.dev.shim.LetGo(mr.span.Load())
+		mr.dev.shim.Quiesce(mr.span.Load())
 	}
 	return err
 }

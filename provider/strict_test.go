@@ -36,7 +36,8 @@ func TestStrictModeFailsWhatACardWould(t *testing.T) {
 			for range c.count - 1 {
 				a.Sent(verbs.Success)
 			}
-			if a.Sent(last); strict {
+			a.Sent(last)
+			if strict {
 				assert.ErrorContains(t, a.QP.Err(), rule)
 			}
 		}

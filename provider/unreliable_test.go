@@ -61,7 +61,8 @@ func TestUnreliableResponderRules(t *testing.T) {
 				a.Do(bad)
 				awaitDropped(t, b, 1)
 				requireZero(t, b.Buf)
-				if a.Do(a.Request(verbs.OpSend, b, 8)); shared {
+				a.Do(a.Request(verbs.OpSend, b, 8))
+				if shared {
 					assert.Equal(t, next, b.Received(c.status).ID)
 					next++
 				}

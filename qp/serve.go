@@ -128,7 +128,6 @@ func (r *Responder) atomic(req *Request, response *Response) Verdict {
 		return r.refuse(framing.NakInvalidRequest, 0, framing.CauseAlignment.Errorf("refused the peer's atomic: %#x is not aligned to 8 bytes", req.Addr))
 	}
 	var old uint64
-	change := atomicChange(req.Op, req.Value, req.Compare)
 	switch {
 	case span.Offloaded() != nil && req.Op == verbs.OpAtomicWrite:
 		buffer := mem.NewBuffer(wordSize)
@@ -138,10 +137,10 @@ func (r *Responder) atomic(req *Request, response *Response) Verdict {
 		return Done
 	case span.Offloaded() != nil:
 		response.setAtomic(0)
-		r.fetch(response, word, right, change)
+		r.fetch(response, word, right, atomicChange(req.Op, req.Value, req.Compare))
 		return r.carriedOut(0)
 	case ok:
-		old, ok = span.Update(change)
+		old, ok = span.Update(atomicChange(req.Op, req.Value, req.Compare))
 	}
 	if !ok {
 		return r.deny("atomic", r.user.Explain(word, right))

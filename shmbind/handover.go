@@ -37,8 +37,7 @@ func openSocket(kind int) (int, error) {
 
 // checkPeer requires the other end of a socket to be of our user.
 func checkPeer(fd int) error {
-	peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
-	if err != nil || int(peer.Uid) != os.Geteuid() {
+	if !fds.SameUser(fd) {
 		return ErrElsewhere
 	}
 	return nil

@@ -25,7 +25,7 @@ func newMemory() (memory []byte, fd int, err error) {
 	if err != nil {
 		return nil, -1, os.NewSyscallError("memfd_create", err)
 	}
-	if err = checkFileLimit(); err == nil {
+	if err = fds.CheckFileSize(memorySize); err == nil {
 		err = unix.Ftruncate(fd, memorySize)
 	}
 	// The first header of each ring is read with no guard.
@@ -45,15 +45,6 @@ func newMemory() (memory []byte, fd int, err error) {
 		return nil, -1, fmt.Errorf("making shared memory: %w", err)
 	}
 	return memory, fd, nil
-}
-
-// checkFileLimit forestalls a SIGXFSZ.
-func checkFileLimit() error {
-	var limit unix.Rlimit
-	if unix.Getrlimit(unix.RLIMIT_FSIZE, &limit) == nil && limit.Cur < memorySize {
-		return errors.New("ulimit -f is too low")
-	}
-	return nil
 }
 
 // mapMemory maps a file that newMemory could have made.

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/internal/fds"
-	"github.com/tcpverbs/tcpverbs/internal/host/netif"
+	"github.com/tcpverbs/tcpverbs/internal/netif"
 )
 
 // multicastBuffer is the socket buffer asked for. The kernel cuts it to

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/tcpverbs/tcpverbs/internal/host/netif"
+	"github.com/tcpverbs/tcpverbs/internal/netif"
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
 )
 

@@ -14,8 +14,8 @@ import (
 	"github.com/tcpverbs/tcpverbs/cmd/internal/cli/flags"
 	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs/internal/doctor"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 )
 
 func newDoctor() *cobra.Command {

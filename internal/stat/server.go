@@ -8,7 +8,6 @@ import (
 	"io"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -87,19 +86,7 @@ func Register(s Source) (unregister func()) {
 // mayRead reports whether the peer of a connection is our own user or root.
 func mayRead(fd int) bool {
 	peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
-	if err != nil {
-		return false
-	}
-	return peer.Uid == 0 || (int(peer.Uid) == os.Geteuid() && !standsForOthers(peer.Uid))
-}
-
-// standsForOthers reports whether uid is also how this process sees every user
-// from outside its user namespace.
-func standsForOthers(uid uint32) bool {
-	if strconv.FormatUint(uint64(uid), 10) != cmp.Or(readLine("/proc/sys/kernel/overflowuid"), "65534") {
-		return false
-	}
-	return !slices.Equal(strings.Fields(readLine("/proc/self/uid_map")), []string{"0", "0", "4294967295"})
+	return err == nil && peer.Uid == 0 || fds.SameUser(fd)
 }
 
 // readLine returns the text of a small file of /proc, or "" if it has none.

@@ -9,7 +9,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 )
 
 // Carrier takes a manager's messages to its peers, in a wire format of its own. Finding the listener,

@@ -8,8 +8,8 @@ import (
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm/ports"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 )
 
 // stage is how far an ID has come. A connection's own progress is its phase.

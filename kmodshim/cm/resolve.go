@@ -9,7 +9,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/host/netif"
+	"github.com/tcpverbs/tcpverbs/internal/netif"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 

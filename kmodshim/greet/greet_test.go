@@ -18,10 +18,10 @@ import (
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

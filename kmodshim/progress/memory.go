@@ -23,7 +23,7 @@ const (
 var errHeldMemory = errors.New("the kernel held on to memory that is being deregistered")
 
 // inUse is the groups that may be touching registered memory: those that have been locked
-// since LetGo last looked at them, or whose output points into it.
+// since Quiesce last looked at them, or whose output points into it.
 type inUse struct {
 	mu     sync.Mutex // taken after any other lock
 	groups map[*Group]struct{}
@@ -142,8 +142,8 @@ func closePinned(l *Conn, orderly func()) {
 	l.Link.Abort()
 }
 
-// LetGo returns once nothing will touch r through a key that was removed before the call.
-func (e *Engine) LetGo(r *mem.Range) {
+// Quiesce returns once nothing will touch r through a key that was removed before the call.
+func (e *Engine) Quiesce(r *mem.Range) {
 	deadline := Now() + releaseTime
 	e.mu.Lock() // so that no group merges or ends meanwhile
 	defer e.mu.Unlock()

@@ -47,7 +47,7 @@ func TestDeregistrationCopiesLittleForEachStalledLink(t *testing.T) {
 			}
 			var before, after runtime.MemStats
 			runtime.ReadMemStats(&before)
-			engine.LetGo(new(mem.RangeOf(memory)))
+			engine.Quiesce(new(mem.RangeOf(memory)))
 			runtime.ReadMemStats(&after)
 			require.Positive(t, after.TotalAlloc-before.TotalAlloc)
 			require.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(links<<20))

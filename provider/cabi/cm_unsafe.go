@@ -11,10 +11,10 @@ import (
 	"unsafe"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/inject"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 	"github.com/tcpverbs/tcpverbs/provider/cabi/internal/discovery"
 	"github.com/tcpverbs/tcpverbs/provider/cabi/internal/ucma"
 )

@@ -12,11 +12,12 @@ import (
 	"syscall"
 	"unsafe"
 
-	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
-	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/version"
+	"github.com/tcpverbs/tcpverbs/kmodshim/bridge"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 	"github.com/tcpverbs/tcpverbs/provider/cabi/internal/discovery"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -148,6 +149,11 @@ func tv_go_query_device(context *C.struct_tv_context, ex *C.struct_ibv_device_at
 	ex.packet_pacing_caps = C.struct_ibv_packet_pacing_caps{
 		qp_rate_limit_min: 1, qp_rate_limit_max: math.MaxUint32,
 		supported_qpts: 1 << C.IBV_QPT_UD, // RC and UC are paced too, but ibv_devinfo knows no such flags
+	}
+	if bridge.Device(deviceOf(context).Device).Host().Settings.Wire == settings.WireRoCE {
+		ex.orig_attr.device_cap_flags &^= C.IBV_DEVICE_XRC
+		ex.device_cap_flags_ex &^= C.IBV_DEVICE_XRC
+		ex.xrc_odp_caps = 0
 	}
 	if l.MaxFlow > 0 {
 		addEthernetCaps(ex, &l)

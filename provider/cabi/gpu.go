@@ -3,8 +3,8 @@ package main
 import (
 	"syscall"
 
-	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/kmodshim/bridge"
 	"github.com/tcpverbs/tcpverbs/provider"
 	"github.com/tcpverbs/tcpverbs/provider/cabi/internal/cuda"
 	"github.com/tcpverbs/tcpverbs/qp/mem"

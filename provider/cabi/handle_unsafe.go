@@ -13,10 +13,10 @@ import (
 	"syscall"
 	"unsafe"
 
-	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/kmodshim/bridge"
 	"github.com/tcpverbs/tcpverbs/provider"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )

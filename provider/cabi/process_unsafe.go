@@ -20,8 +20,8 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/provider"
 )

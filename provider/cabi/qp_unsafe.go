@@ -4,8 +4,8 @@ package main
 import "C"
 
 import (
-	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/kmodshim/bridge"
 	"github.com/tcpverbs/tcpverbs/provider"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )

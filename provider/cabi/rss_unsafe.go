@@ -6,8 +6,8 @@ import "C"
 import (
 	"unsafe"
 
-	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/kmodshim/bridge"
 	"github.com/tcpverbs/tcpverbs/provider"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"

@@ -6,8 +6,8 @@ import "C"
 import (
 	"unsafe"
 
-	"github.com/tcpverbs/tcpverbs/internal/bridge"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
+	"github.com/tcpverbs/tcpverbs/kmodshim/bridge"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/provider/cabi/internal/standby"
 	"github.com/tcpverbs/tcpverbs/qp"

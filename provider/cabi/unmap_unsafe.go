@@ -21,7 +21,7 @@ func hear(loss *C.struct_tv_loss) {
 	}
 	call := &mem.Call{
 		Number: uintptr(loss.number), Args: *cast[[5]uintptr](&loss.args), Serial: uint64(loss.serial),
-		Await: func() (int64, bool) { return awaitResult(loss) }, Quiesce: kmodshim.LetGo,
+		Await: func() (int64, bool) { return awaitResult(loss) }, Quiesce: kmodshim.Quiesce,
 	}
 	if loss.returned != 0 {
 		call.End()

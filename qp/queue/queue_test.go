@@ -40,7 +40,8 @@ func TestCQAgainstAList(t *testing.T) {
 				for range rapid.IntRange(1, 20).Draw(t, "n") {
 					next++
 					wc := verbs.WC{ID: next, QPN: uint32(next % 3)}
-					if push(q, wc); len(model) == size && lossy {
+					push(q, wc)
+					if len(model) == size && lossy {
 						model = model[1:]
 					}
 					if overrun = overrun || len(model) == size; !overrun {
@@ -106,7 +107,8 @@ func TestEachCompletionIsPolledOnce(t *testing.T) {
 	}
 	for id := range uint64(total) {
 		push(q, verbs.WC{ID: id, QPN: ours})
-		if push(q, verbs.WC{ID: id, QPN: theirs}); id%1000 == 0 {
+		push(q, verbs.WC{ID: id, QPN: theirs})
+		if id%1000 == 0 {
 			q.Purge(theirs)
 		}
 	}
@@ -133,9 +135,11 @@ func TestSendSlotsAreFreedByPolling(t *testing.T) {
 				}
 			},
 			"finish": func(t *rapid.T) {
-				if s.Take(); s.Len() > 0 {
+				s.Take()
+				if s.Len() > 0 {
 					require.Equal(t, s.Head(), s.Front().ID)
-					if s.Pop(); rapid.Bool().Draw(t, "signalled") {
+					s.Pop()
+					if rapid.Bool().Draw(t, "signalled") {
 						e := cq.Reserve()
 						e.ID = s.Head()
 						s.Report()

@@ -69,7 +69,9 @@ func (s *Lanes) Urgency() link.Urgency {
 
 // Fill implements link.Protocol. It leaves the other lanes their share.
 func (s *Lanes) Fill(out *link.Output) {
-	if s.count > 1 {
+	if response, request := s.upcoming(); s.cuts(max(response, request)) {
+		out.SetLimit(min(out.Limit(), int(s.share(uint32(max(response, request))))))
+	} else if s.count > 1 {
 		out.SetLimit(min(out.Limit(), int(s.sizes.Most)))
 	}
 	s.catchUp(out)
@@ -102,9 +104,22 @@ func (s *Lanes) longest(offset, total uint32) uint32 {
 	case offset == 0, rest <= s.sizes.Edge:
 		return s.sizes.Edge
 	default:
-		const line = 64
-		return min(rest-s.sizes.Edge, max((total/s.count+line-1)&^(line-1), s.sizes.Least), s.sizes.Most)
+		return min(rest-s.sizes.Edge, s.share(total))
 	}
+}
+
+// share returns the size of a message's pieces.
+func (s *Lanes) share(total uint32) uint32 {
+	const line = 64
+	return min(max((total/s.count+line-1)&^(line-1), s.sizes.Least), s.sizes.Most)
+}
+
+// upcoming returns the lengths of the next response and request.
+func (s *Lanes) upcoming() (response, request uint64) {
+	if s.replying() {
+		response = uint64(s.responses.At(s.unsent).Length())
+	}
+	return response, s.q.Requester.Upcoming()
 }
 
 // due reports whether the next frame of a response, and of a request, is one that any lane may make.
@@ -112,7 +127,8 @@ func (s *Lanes) due() (response, request bool) {
 	if !s.q.Receiving() || len(s.ahead.Buf) >= maxAhead {
 		return false, false
 	}
-	return s.replying() && s.cuts(uint64(s.responses.At(s.unsent).Length())), s.cuts(s.q.Requester.Upcoming())
+	answering, asking := s.upcoming()
+	return s.cuts(answering), s.cuts(asking)
 }
 
 // fillOther gives a further lane its next pieces.

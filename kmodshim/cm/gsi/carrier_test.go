@@ -13,11 +13,11 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm/mad"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 	"github.com/tcpverbs/tcpverbs/udpbind/port"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )

@@ -13,8 +13,8 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/ibpacket"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm/mad"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 	"github.com/tcpverbs/tcpverbs/udpbind/port"
 )
 

@@ -9,9 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/framing"
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 )
 

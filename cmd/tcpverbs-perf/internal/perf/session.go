@@ -7,8 +7,8 @@ import (
 	"net"
 	"time"
 
-	"github.com/tcpverbs/tcpverbs/internal/bridge"
-	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/kmodshim/bridge"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 	"github.com/tcpverbs/tcpverbs/provider"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 	"github.com/tcpverbs/tcpverbs/verbs"

@@ -11,10 +11,10 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs/internal/launch"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
-	"github.com/tcpverbs/tcpverbs/internal/host"
-	"github.com/tcpverbs/tcpverbs/internal/host/netif"
+	"github.com/tcpverbs/tcpverbs/internal/netif"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 	"github.com/tcpverbs/tcpverbs/link/sockio"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 )

@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 )
 
 const (

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strconv"
 
-	"github.com/tcpverbs/tcpverbs/internal/host"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 	"github.com/tcpverbs/tcpverbs/udpbind/port"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )

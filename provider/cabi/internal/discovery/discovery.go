@@ -12,9 +12,9 @@ import (
 	"strings"
 
 	"github.com/tcpverbs/tcpverbs/internal/fds"
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/internal/version"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 )
 
 // absent in a tree stands for a file that must not be there.

@@ -4,10 +4,10 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/internal/stat/collect"
 	"github.com/tcpverbs/tcpverbs/internal/version"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 

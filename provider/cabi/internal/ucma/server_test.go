@@ -13,10 +13,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/tcpverbs/tcpverbs/internal/host"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

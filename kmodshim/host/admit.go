@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tcpverbs/tcpverbs/internal/host/netif"
+	"github.com/tcpverbs/tcpverbs/internal/netif"
 )
 
 const (

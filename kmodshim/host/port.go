@@ -8,7 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/tcpverbs/tcpverbs/internal/host/netif"
+	"github.com/tcpverbs/tcpverbs/internal/netif"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )

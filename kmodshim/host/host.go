@@ -8,8 +8,8 @@ import (
 	"net/netip"
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
-	"github.com/tcpverbs/tcpverbs/internal/host/netif"
 	"github.com/tcpverbs/tcpverbs/internal/inject"
+	"github.com/tcpverbs/tcpverbs/internal/netif"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
