@@ -234,8 +234,11 @@ func (c *connected) Heard() session.Instant {
 func (c *connected) Health() session.Health {
 	h := c.link.health()
 	for l := range c.connections {
-		if l != c.link {
-			h = h.Worse(l.health())
+		if l == c.link {
+			continue
+		}
+		if other := l.health(); !other.Delivered() || other.Probes > 0 { // or else it is only idle
+			h = h.Worse(other)
 		}
 	}
 	return h

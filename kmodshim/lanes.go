@@ -19,8 +19,8 @@ import (
 const (
 	// laneBacklog is how much a lane's socket holds unsent, and so how far a slow lane can fall behind.
 	laneBacklog = 512 << 10
-	// laneGrace is how long the other lanes outlast one that has broken, or if the peer closed it, their
-	// last input. A peer that is ending may still have its last acknowledgement on the first.
+	// laneGrace is how long the other lanes outlast one that has broken. If the peer closed it, they last
+	// while more may come: a peer that is ending has its last acknowledgement on the first.
 	laneGrace    = 200 * time.Millisecond
 	joinAttempts = 4
 )
@@ -136,14 +136,16 @@ func (s *lanes) broke(why error) {
 	if s.grace.Func != nil {
 		return
 	}
+	began := g.Clock()
 	s.grace.Func = func(g *progress.Group) {
-		if until := s.c.Heard() + laneGrace; errors.Is(why, io.EOF) && until > progress.Now() {
-			g.SetTimer(&s.grace, until)
+		quiet := g.Clock() - max(began, s.c.Heard())
+		if errors.Is(why, io.EOF) && (quiet < laneGrace || quiet < progress.LingerTime && !first.Stalled()) {
+			g.SetTimer(&s.grace, g.Clock()+laneGrace)
 		} else {
 			g.Break(first, fmt.Errorf("a lane: %w", why))
 		}
 	}
-	g.SetTimer(&s.grace, g.Clock()+laneGrace)
+	g.SetTimer(&s.grace, began+laneGrace)
 }
 
 // end closes the further lanes, in good order or with a reset.

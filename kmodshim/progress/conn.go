@@ -12,8 +12,8 @@ import (
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 )
 
-// lingerTime bounds how long a closed connection goes on sending its last bytes.
-const lingerTime = 10 * time.Second
+// LingerTime bounds how long a closed connection goes on sending its last bytes.
+const LingerTime = 10 * time.Second
 
 // Conn is a link, and the protocol that is bound to it. Its owner sets the exported fields before Attach.
 type Conn struct {
@@ -57,7 +57,8 @@ type Conn struct {
 	stashAt pace.Instant
 	stalled bool // it is in receiver.stalled
 
-	tied *[]*Conn // see Tie
+	tied   *[]*Conn // see Tie
+	hungUp bool     // it was reset while stalled
 
 	pinned   bool           // the kernel may hold memory of its zero-copy sends,
 	held     []*link.Output // such as these batches, which have all left
@@ -85,6 +86,9 @@ func (l *Conn) Heard() pace.Instant { return l.heard }
 
 // Blocked reports whether output waits for room.
 func (l *Conn) Blocked() bool { return l.blocked }
+
+// Stalled reports whether input waits for its protocol.
+func (l *Conn) Stalled() bool { return l.stash != nil }
 
 // Closed reports whether the group has stopped driving l.
 func (l *Conn) Closed() bool { return l.closed }
@@ -196,7 +200,7 @@ func (e *Engine) linger(l *Conn, rest, last []byte) {
 	} else {
 		rest, _ = l.TLS.Seal(rest, [][]byte{last}) // a stream that has failed has nothing more to say
 	}
-	delivered := l.Link.Close(rest, lingerTime)
+	delivered := l.Link.Close(rest, LingerTime)
 	e.closing.Add(1)
 	go func() {
 		<-delivered

@@ -155,13 +155,17 @@ func (g *Group) adoptLinks(other *Group) {
 	for l := range other.memory.holders {
 		g.memory.hold(l)
 	}
+	failed := map[*Conn]error{}
 	for _, l := range other.conns {
 		other.poller.Remove(l.fd)
 		if l.watchingRoom && l.peeker == nil {
 			g.out.blocked++
 		}
 		g.conns[l.fd], l.listed, l.recent = l, [len(l.listed)]bool{}, false
-		if err := g.poller.Add(l.fd, l.interest()); err != nil {
+		failed[l] = g.poller.Add(l.fd, l.interest())
+	}
+	for l, err := range failed { // only now, since either may reach a link that is tied to l
+		if err != nil {
 			g.Break(l, err)
 		}
 		g.Note(l)

@@ -146,10 +146,7 @@ func (r *receiver) hear(l *Conn, event *sockio.Event) bool {
 	}
 	if event.Has(sockio.Trouble) {
 		g.memory.reap(l)
-		if l.tied != nil && l.stash != nil && event.Has(unix.EPOLLHUP) && g.now-l.stashAt > maxStall {
-			g.Break(l, unix.ECONNRESET) // it waits for another, which may never come
-			return false
-		}
+		l.hungUp = l.tied != nil && event.Has(unix.EPOLLHUP)
 	}
 	if event.Has(sockio.Writable) {
 		g.out.unblock(l)
@@ -314,6 +311,9 @@ func (r *receiver) unstall() (worked bool) {
 	for _, l := range r.stalled {
 		if l.stash != nil && r.g.now-l.stashAt > maxStall {
 			l.QP.Machine.Responder.StopWaiting()
+		}
+		if l.stash != nil && l.hungUp && r.g.now-l.stashAt > maxStall && !r.drain(l) {
+			r.g.Break(l, unix.ECONNRESET) // it waits for what may never come
 		}
 		if l.stash != nil && r.offer(l) {
 			worked = true

@@ -354,7 +354,7 @@ func (s *sender) failed(l *Conn, errno unix.Errno) {
 	if errno == unix.EFAULT {
 		s.sourceGone(l)
 	}
-	for !l.closed && errno != unix.EPROTO && s.g.in.readLinks([]*Conn{l}) > 0 {
+	for !l.closed && errno != unix.EPROTO && s.g.in.drain(l) {
 	}
 	s.g.Break(l, errno)
 }

@@ -29,3 +29,15 @@ func (s *sender) noteTied(l *Conn, filled bool) {
 		}
 	}
 }
+
+// drain reads l and the links that are tied to it once each, and reports whether any bytes came.
+func (r *receiver) drain(l *Conn) (worked bool) {
+	links := []*Conn{l}
+	if l.tied != nil {
+		links = *l.tied
+	}
+	for i := range links {
+		worked = r.readLinks(links[i:i+1]) > 0 || worked
+	}
+	return worked
+}

@@ -164,7 +164,7 @@ func (s *Lanes) noteRequest(w *queue.SendWQE, offset uint32) {
 func (s *Lanes) divert(h *framing.Header, source *qp.Source) (err error) {
 	ahead, out := &s.ahead, s.filling
 	aheadStart, start := ahead.Mark(), out.Mark()
-	if h.Opcode.Begins() || h.Opcode.Ends() {
+	if h.Opcode.Begins() || h.Length <= s.sizes.Edge { // as is whatever has a message's last word
 		ahead.Buf = h.Append(ahead.Buf)
 		if err = source.CopyTo(ahead, h.Offset, h.Length); err != nil {
 			ahead.Truncate(aheadStart)
