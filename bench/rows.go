@@ -73,10 +73,14 @@ func tcp(mode string, size int) probe.Probe { return probe.TCP(lab.Loopback, mod
 
 func laneRows() []row {
 	compare := func(name, work string, path lab.Path, must, aim float64) row {
-		over := func(lanes string) figure {
-			return bandwidth(probe.Perftest{Test: "ib_write_bw", Size: mib, Path: path, Flags: []string{"-t", "16"}, Settings: []string{"--lanes", lanes}}.Probe())
+		over := func(lanes int) figure {
+			p := probe.Perftest{Test: "ib_write_bw", Size: mib, Path: path, Settings: []string{"--lanes", fmt.Sprint(lanes)}}.Probe()
+			if path == lab.Capped { // a flow's first 50 MB pass at once, so each gets as much to carry
+				p.Count, p.Span = 150*lanes, 0
+			}
+			return bandwidth(p)
 		}
-		return row{name, "`ib_write_bw`, 1 MiB, 4 lanes, " + work, "one lane", throughput, over("4"), over("1"), must, aim}
+		return row{name, "`ib_write_bw`, 1 MiB, 4 lanes, " + work, "one lane", throughput, over(4), over(1), must, aim}
 	}
 	return []row{compare("capped", "each flow capped", lab.Capped, 3, 3.8), compare("free", "no cap", lab.Loopback, 0.9, 1)}
 }
