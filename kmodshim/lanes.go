@@ -26,7 +26,7 @@ const (
 )
 
 var (
-	laneSizes = stream.Sizes{Edge: qp.CopyLimit, Least: 64 << 10, Most: 512 << 10}
+	laneSizes = stream.Sizes{Edge: qp.CopyLimit, Least: 64 << 10, Most: framing.MaxPayload}
 
 	errOneLane = errors.New("a rate limit needs one connection")
 )

@@ -56,6 +56,16 @@ func (r *Requester) draining() bool { return r.q.attr.State == verbs.StateSQD &&
 // Pending reports whether Next is worth calling.
 func (r *Requester) Pending() bool { return r.next != r.sq.Tail() && r.sendable() != nil }
 
+// Behind returns the payload of up to n requests after the one that Next returns.
+func (r *Requester) Behind(n uint32) (bytes uint64) {
+	for pos := r.next + 1; pos < min(r.sq.Tail(), r.next+1+uint64(n)); pos++ {
+		if w := r.sq.At(pos); w.Class == Carrying {
+			bytes += w.Total
+		}
+	}
+	return bytes
+}
+
 // Position counts the requests, of any kind, before the one that Next returns.
 func (r *Requester) Position() uint64 { return r.next }
 

@@ -108,10 +108,14 @@ func (s *Lanes) longest(offset, total uint32) uint32 {
 	}
 }
 
-// share returns the size of a message's pieces.
+// share returns the size of a message's pieces. Each costs a packet and an ACK, so they are as large as leaves work for every lane.
 func (s *Lanes) share(total uint32) uint32 {
 	const line = 64
-	return min(max((total/s.count+line-1)&^(line-1), s.sizes.Least), s.sizes.Most)
+	work := uint64(total) + s.q.Requester.Behind(s.count)
+	for i := 1; i < min(s.Answering(), int(s.count)); i++ {
+		work += uint64(s.responses.At(s.unsent + uint32(i)).Length())
+	}
+	return max(uint32(min((work/uint64(s.count)+line-1)&^(line-1), uint64(s.sizes.Most))), s.sizes.Least)
 }
 
 // upcoming returns the lengths of the next response and request.
