@@ -6,6 +6,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
+	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -17,6 +18,7 @@ type Requester struct {
 	sq     queue.Send
 	result Sink // of the read or atomic that is being answered
 	ahead  readAhead
+	finder mem.Finder
 	cursor
 }
 

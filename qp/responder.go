@@ -19,6 +19,8 @@ type Responder struct {
 	user  *mem.User // whose keys the peer may use: on XRC, those of the SRQ that it named
 	sink  Sink      // open while a send or a write is arriving
 	ahead readAhead
+
+	receives, targets mem.Finder
 	arrivals
 }
 

@@ -66,7 +66,7 @@ func (r *Requester) PutResult(w *queue.SendWQE, result []byte) bool {
 // find returns the memory of a request's one element.
 func (r *Requester) find(w *queue.SendWQE, want verbs.Access) mem.Place {
 	sge := w.First()
-	return r.q.user.Find(sge.Addr, sge.Length, sge.LKey, want)
+	return r.finder.Find(&r.q.user, sge.Addr, sge.Length, sge.LKey, want)
 }
 
 // Plain reports whether the responder's shortcuts may be taken, and PutResult, while the QP is Receiving.
@@ -83,7 +83,7 @@ func (r *Responder) PutSend(payload []byte, imm uint32, hasImm, solicited bool) 
 	if !r.takeReceive() || length > sge.Length {
 		return false
 	}
-	target := r.rq.user.Find(sge.Addr, length, sge.LKey, verbs.AccessLocalWrite)
+	target := r.receives.Find(&r.rq.user, sge.Addr, length, sge.LKey, verbs.AccessLocalWrite)
 	if target == 0 {
 		return false
 	}
@@ -137,5 +137,5 @@ func (r *Responder) find(addr uint64, length, key uint32, right verbs.Access) me
 	if r.q.attr.Access&right == 0 {
 		return 0
 	}
-	return r.q.user.Find(addr, length, key, right)
+	return r.targets.Find(&r.q.user, addr, length, key, right)
 }

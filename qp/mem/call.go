@@ -41,6 +41,7 @@ func (c *Call) Begin() bool {
 		for _, r := range watched.overlapping(l.extent, c.Serial) {
 			if r.keepsAny(l.extent) {
 				r.detours.Add(oneCall)
+				changes.Add(1)
 				c.held = append(c.held, r)
 			}
 		}

@@ -123,6 +123,7 @@ func (r *pages) lose(l loss) (took bool) {
 // mark gives a fate to the pages of e that are still kept, and reports whether there were any.
 func (r *pages) mark(e extent, f fate) (took bool) {
 	r.detours.Or(someLost)
+	changes.Add(1)
 	if r.fates.Load() == nil {
 		r.fates.CompareAndSwap(nil, new(make([]atomic.Uint32, (r.end-r.start)/pageSize/fatesPerWord+1)))
 	}

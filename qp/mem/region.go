@@ -130,6 +130,7 @@ func (r *Region) Change(d *Domain, span Range, access verbs.Access) error {
 	g.key, r.grant = r.key, g
 	watched.add(g.pages)
 	r.table.slot(r.key).Store(g)
+	changes.Add(1)
 	return nil
 }
 

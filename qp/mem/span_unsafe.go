@@ -37,15 +37,6 @@ func (s Span) Direct() []byte {
 	return unsafe.Slice((*byte)(pointer(s.addr())), s.length)
 }
 
-// Find is Resolve and Span.Direct in one.
-func (u *User) Find(addr uint64, length, key uint32, want verbs.Access) Place {
-	g := u.Domain.table.lookup(key)
-	if g == nil || g.domain != u.Domain || g.access&want != want || !g.covers(addr, uint64(length)) || !g.direct() {
-		return 0
-	}
-	return Place(g.Addr + uintptr(addr-g.IOVA))
-}
-
 func (g *grant) direct() bool { return g.window == nil && g.pages != nil && g.pages.whole() }
 
 // Load copies the span into p, which is as long. It reads each aligned word in one piece.

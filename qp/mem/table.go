@@ -101,5 +101,6 @@ func (t *Table) makeRoom() {
 // remove frees a key. The caller holds t.mu.
 func (t *Table) remove(key uint32) {
 	t.slot(key).Store(nil)
+	changes.Add(1)
 	t.used--
 }
