@@ -28,6 +28,8 @@ func (b *Budget) earn(sends int) {
 	}
 }
 
+func (b *Budget) spent() bool { return b.saved.Load()-sendsPerProbe < -firstProbes*sendsPerProbe }
+
 func (b *Budget) spend() bool {
 	for old := b.saved.Load(); old-sendsPerProbe >= -firstProbes*sendsPerProbe; old = b.saved.Load() {
 		if b.saved.CompareAndSwap(old, old-sendsPerProbe) {

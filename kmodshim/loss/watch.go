@@ -112,7 +112,11 @@ func (w *Watch) Look(now Instant, awaiting bool, mark uint64) (probes int, next 
 		w.learn()
 		w.mark, w.round = mark, 0
 	}
-	if next = w.due(); awaiting && next != 0 && next <= now {
+	// With nothing to spend, thousands of connections would ask the kernel in vain. The last probe is free.
+	for next = w.due(); next != 0 && next <= now && w.budget.spent() && w.pause(w.round) < lateWait; next = w.due() {
+		w.round++
+	}
+	if awaiting && next != 0 && next <= now {
 		f := w.read()
 		awaiting = f.Unacked > 0 || f.Unsent || w.Asks
 		free := f.Unacked > 0 && w.pause(w.round) >= lateWait
