@@ -149,8 +149,8 @@ func TestOpcodeTraitsFollowTheNames(t *testing.T) {
 		has := func(words ...string) bool {
 			return slices.ContainsFunc(strings.Split(name, "_"), func(w string) bool { return slices.Contains(words, w) })
 		}
-		assert.Equal(t, !has("MIDDLE", "LAST"), op.Begins(), name)
-		assert.Equal(t, !has("FIRST", "MIDDLE"), op.Ends(), name)
+		assert.Equal(t, !has("MIDDLE", "LAST", "PIECE"), op.Begins(), name)
+		assert.Equal(t, !has("FIRST", "MIDDLE", "PIECE"), op.Ends(), name)
 		assert.Equal(t, has("IMM"), op.HasImm(), name)
 		assert.Equal(t, has("SEND", "WRITE", "READ", "SWAP", "ADD", "FLUSH") && !has("RESP"), op.IsRequest(), name)
 	}

@@ -21,13 +21,13 @@ func TestOptionsOverrideTheEnvironment(t *testing.T) {
 
 	s, err = resolve([]Option{
 		{}, WithAddr("::1"), WithPorts(10, 19), WithIO("epoll"), WithLocal(" SHM"), WithTimeout(1500 * time.Microsecond), WithLog("debug"),
-		WithKeyFile("/key"), WithCongestionControl("reno"), WithRate(1e9), WithRate(12345), WithMultipath(true),
+		WithKeyFile("/key"), WithCongestionControl("reno"), WithRate(1e9), WithRate(12345), WithMultipath(true), WithLanes(3),
 		WithAllow("10.0.0.0/8", "::1"),
 	})
 	require.NoError(t, err)
 	assert.Equal(t, settings.Settings{
 		Addr: "::1", Ports: settings.PortRange{First: 10, Last: 19}, IO: settings.IOEpoll, Local: settings.LocalShared, Timeout: 1500 * time.Microsecond,
-		Log: diag.Debug, KeyFile: "/key", CC: "reno", Rate: 12345, Multipath: true,
+		Log: diag.Debug, KeyFile: "/key", CC: "reno", Rate: 12345, Multipath: true, Lanes: 3, Wire: settings.WireTCP, GPUStaging: 64 << 20,
 		Allow: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("::1/128")},
 	}, s)
 }

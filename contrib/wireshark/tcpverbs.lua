@@ -6,6 +6,7 @@ proto.prefs.ports = Pref.range("TCP ports", "24000-26047", "The value of TCPVERB
 
 local range = { "address", "key", "total" }
 local atomic = { "address", "key", "value", "compare" }
+local piece = { "address", "key", "serial" }
 local opcodes = { -- the name, and the fields of the extension
 	[0x00] = { "SEND_FIRST", { "total" } }, [0x01] = { "SEND_MIDDLE" }, [0x02] = { "SEND_LAST" },
 	[0x03] = { "SEND_LAST_IMM", { "imm" } }, [0x04] = { "SEND_ONLY" }, [0x05] = { "SEND_ONLY_IMM", { "imm" } },
@@ -20,7 +21,7 @@ local opcodes = { -- the name, and the fields of the extension
 	[0x64] = { "DATAGRAM", { "qkey", "src_qpn" } }, [0x65] = { "DATAGRAM_IMM", { "qkey", "src_qpn", "imm" } },
 	[0xC0] = { "NAK", { "reason", "rnr_timer", "cause" } }, [0xC1] = { "READY" }, [0xC2] = { "START", { "psn" } },
 	[0xC3] = { "GOODBYE" }, [0xC4] = { "CM" }, [0xC5] = { "SELECT", { "srq" } }, [0xC6] = { "PROBE" },
-	[0x1C] = { "FLUSH", atomic },
+	[0x1C] = { "FLUSH", atomic }, [0xC7] = { "GAP" }, [0xC8] = { "PIECE", piece }, [0xC9] = { "READ_RESP_PIECE", piece },
 }
 local opcode_names = {}
 for code, entry in pairs(opcodes) do opcode_names[code] = entry[1] end
@@ -65,6 +66,7 @@ field("compare", "Compare", 8)
 field("imm", "Immediate", 4, base.HEX)
 field("qkey", "Q_Key", 4, base.HEX)
 field("psn", "PSN", 4)
+field("serial", "Serial", 4)
 field("srq", "SRQ", 4, base.HEX)
 field("reason", "Reason", 1, base.DEC, reasons)
 field("cause", "Cause", 1, base.DEC, causes)

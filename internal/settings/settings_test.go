@@ -37,11 +37,14 @@ var typed = map[string]map[string][]string{
 		"192.0.2.7/32,fd00::1/128": {"192.0.2.7,[fd00::1]"},
 		"0.0.0.0/0,::/0":           {"0.0.0.0/0,::/0"},
 	},
-	"cc":         {"bbr": {"BBR "}},
-	"multipath":  {"true": {"1", "Yes", "ON"}, "false": {"0", "no", ""}},
-	"tcp-option": {"true": {"Yes"}, "false": {"0", ""}},
-	"strict":     {"true": {"1", "On"}, "false": {"off", ""}},
-	"trace":      {"/home/u/my job": {"~/my job", `"/home/u/my job"`}, "": {""}},
+	"cc":          {"bbr": {"BBR "}},
+	"multipath":   {"true": {"1", "Yes", "ON"}, "false": {"0", "no", ""}},
+	"lanes":       {"4": {"4", " 04\r\n", `"4"`}, "1": {""}},
+	"gpu-direct":  {"true": {"On"}, "false": {"0", ""}},
+	"gpu-staging": {"16M": {"16m", "16 MiB", "16777216"}},
+	"tcp-option":  {"true": {"Yes"}, "false": {"0", ""}},
+	"strict":      {"true": {"1", "On"}, "false": {"off", ""}},
+	"trace":       {"/home/u/my job": {"~/my job", `"/home/u/my job"`}, "": {""}},
 	"faults": {
 		"": {"", "None"},
 		"drop:1%,retry_exc:after=100,op=read,seed=7": {
@@ -72,17 +75,19 @@ func TestValuesAreReadAsTyped(t *testing.T) {
 
 func TestBadValuesAreNamedAndChangeNothing(t *testing.T) {
 	for name, values := range map[string][]string{
-		"TCPVERBS_ADDR":      {"10.0.0", "10.0.0.256", "10.0.0.1:80", "0.0.0.0", "::", "224.0.0.1", "fd00:::1", "a b/c", "all,eth0", "a-very-long-interface"},
-		"TCPVERBS_PORTS":     {"24000", "0-10", "5-5", "9-8", "1-65536", "-1-5", "1-2-3", "24 000-25000"},
-		"TCPVERBS_WIRE":      {"udp"},
-		"TCPVERBS_IO":        {"poll"},
-		"TCPVERBS_TIMEOUT":   {"-1s", "0", "1us", "25h", "soon", "1,5s", "s"},
-		"TCPVERBS_LOG":       {"loud"},
-		"TCPVERBS_KEY_FILE":  {"", " ", `""`, "'\r'"},
-		"TCPVERBS_ALLOW":     {"10/8", "10.0.0.0/33", "10.0.0.0/8,host1", ",", "0.0.0.0", "10.0.0.1-10.0.0.9", "*"},
-		"TCPVERBS_CC":        {"bbr cubic", "\x1b[2J"},
-		"TCPVERBS_RATE":      {"100", "-1G", "fast", "1e99", "NaN", "inf", "1,5G", "1X", "G", "9999T"},
-		"TCPVERBS_MULTIPATH": {"maybe"},
+		"TCPVERBS_ADDR":        {"10.0.0", "10.0.0.256", "10.0.0.1:80", "0.0.0.0", "::", "224.0.0.1", "fd00:::1", "a b/c", "all,eth0", "a-very-long-interface"},
+		"TCPVERBS_PORTS":       {"24000", "0-10", "5-5", "9-8", "1-65536", "-1-5", "1-2-3", "24 000-25000"},
+		"TCPVERBS_WIRE":        {"udp"},
+		"TCPVERBS_IO":          {"poll"},
+		"TCPVERBS_TIMEOUT":     {"-1s", "0", "1us", "25h", "soon", "1,5s", "s"},
+		"TCPVERBS_LOG":         {"loud"},
+		"TCPVERBS_KEY_FILE":    {"", " ", `""`, "'\r'"},
+		"TCPVERBS_ALLOW":       {"10/8", "10.0.0.0/33", "10.0.0.0/8,host1", ",", "0.0.0.0", "10.0.0.1-10.0.0.9", "*"},
+		"TCPVERBS_CC":          {"bbr cubic", "\x1b[2J"},
+		"TCPVERBS_RATE":        {"100", "-1G", "fast", "1e99", "NaN", "inf", "1,5G", "1X", "G", "9999T"},
+		"TCPVERBS_MULTIPATH":   {"maybe"},
+		"TCPVERBS_LANES":       {"0", "17", "-1", "2.5", "many"},
+		"TCPVERBS_GPU_STAGING": {"1", "lots"},
 	} {
 		for _, value := range values {
 			s := Default()
@@ -100,7 +105,7 @@ func TestFromEnv(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, Settings{
 		Addr: "lo", Wire: WireTCP, Ports: PortRange{10, 19}, IO: IOEpoll, Local: LocalAuto, Timeout: 2 * time.Second, Log: diag.Info, KeyFile: "a=b",
-		CC: "reno", Rate: 1000, Multipath: true,
+		CC: "reno", Rate: 1000, Multipath: true, Lanes: 1, GPUStaging: 64 << 20,
 	}, s)
 
 	_, err = FromEnv([]string{"TCPVERBS_KEYFILE=k", "TCPVERBS_IO=x", "TCPVERBS_COLOUR=red"})
