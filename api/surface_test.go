@@ -113,7 +113,13 @@ func TestJSONAndMetrics(t *testing.T) {
 	lines := fields(t, "stat", document)
 	lines = append(lines, fields(t, "perf", []byte(testenv.Loopback(t).Run(testenv.Built(t, "bin/tcpverbs-perf"), "send_lat", "-n", "10", "--json")))...)
 	lines = append(lines, regexp.MustCompile(`TYPE \w+ \w+`).FindAllString(testenv.Loopback(t).Run(testenv.Built(t, "bin/tcpverbs"), "stat", "--prometheus"), -1)...)
-	keep(t, "fields.txt", lines)
+	h, name := testenv.Loopback(t), t.TempDir()+"/job"
+	h.Run(testenv.Built(t, "bin/tcpverbs-perf"), "write_lat", "-n", "10", "-s", "4096", "--trace", name)
+	h.Run(testenv.Built(t, "bin/tcpverbs-perf"), "send_lat", "-n", "10", "--trace", name)
+	for line := range strings.Lines(h.Run(testenv.Built(t, "bin/tcpverbs"), "trace", "--json", name)) {
+		lines = append(lines, fields(t, "trace", []byte(line))...)
+	}
+	keep(t, "fields.txt", slices.Compact(slices.Sorted(slices.Values(lines))))
 }
 
 func TestKeyFileOfVersion1(t *testing.T) {

@@ -107,7 +107,12 @@ func TestInjectedConnectionFailures(t *testing.T) {
 			assert.Contains(t, client.WaitOutput("RDMA_CM_EVENT_"+want), "injected "+rule)
 		})
 	}
-	a, _ := testenv.TwoHosts(t)
+	a, b := testenv.TwoHosts(t)
+	aimed := duo{server: "rping -s -C 1", client: "rping -c -C 1 -a PEER", env: []string{"TCPVERBS_FAULTS=cm_reject:peer=10.9.9.9"}}
+	aimed.run(t, a, b)
+	aimed.serve(t, a)
+	aimed.env = []string{"TCPVERBS_FAULTS=cm_reject:dev=tcpverbs0,peer=" + a.Addr.String()}
+	aimed.dial(b, a).WaitOutput("RDMA_CM_EVENT_REJECTED")
 	a.Start(a.Verbs([]string{"TCPVERBS_FAULTS=cm_multicast_error"}, words("stdbuf -oL mckey -m 239.1.2.3 -b PEER", a)...)).WaitOutput("MULTICAST_ERROR")
 }
 
@@ -138,6 +143,19 @@ func TestTracesOfTwoHostsMerge(t *testing.T) {
 	} {
 		assert.Regexp(t, want, text)
 	}
+
+	var sources, targets []any
+	for line := range strings.Lines(command(t, a, "tcpverbs", "trace", "--json", name).Finish()) {
+		var e map[string]any
+		require.NoError(t, json.Unmarshal([]byte(line), &e))
+		if e["kind"] == "post_send" && e["opcode"] == "RDMA_READ" {
+			assert.Equal(t, []any{"host0", "rping", 64.0, []any{"signaled"}}, []any{e["host"], e["command"], e["length"], e["flags"]})
+			sources, targets = append(sources, e["remote_addr"]), append(targets, e["addr"])
+		}
+	}
+	require.Len(t, targets, 5)
+	assert.Regexp(t, fmt.Sprintf(`host0\S+ ibv_reg_mr\(.*addr=%s length=64 `, targets[0]), text)
+	assert.Regexp(t, fmt.Sprintf(`host1\S+ ibv_reg_mr\(.*addr=%s length=64 `, sources[0]), text)
 
 	var timeline struct {
 		TraceEvents []struct {

@@ -2,6 +2,7 @@ package interop
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -49,6 +50,37 @@ func TestSeveralDevices(t *testing.T) {
 	for _, rail := range []string{"eth0", "eth1"} {
 		assert.Greater(t, bytesSent(t, b, rail), 10000000, rail)
 	}
+}
+
+func TestAFaultDownsOneRail(t *testing.T) {
+	run := func(t *testing.T, rule string) (b *testenv.Host, log string) {
+		a, b := twoNetworks(t)
+		d := duo{server: "ucx_perftest", client: "ucx_perftest PEER -t tag_bw -s 4000000 -n 10 -w 2", port: ucxPort}
+		d.env = []string{"TCPVERBS_ADDR=all", "UCX_TLS=rc_verbs,ud_verbs"}
+		server := d.serve(t, a)
+		d.env = append(d.env, "TCPVERBS_FAULTS="+rule)
+		log = d.dial(b, a).Finish()
+		server.Finish()
+		return b, log
+	}
+	t.Run("from the start", func(t *testing.T) {
+		b, _ := run(t, "port_down:dev=tcpverbs1")
+		assert.Greater(t, bytesSent(t, b, "eth0"), 40000000)
+		assert.Less(t, bytesSent(t, b, "eth1"), 100000)
+	})
+	t.Run("for a while", func(t *testing.T) {
+		b, log := run(t, "port_down:peer=10.77.1.1,after=3,for=300ms")
+		assert.Equal(t, 1, strings.Count(log, "injected port_down"), log)
+		assert.Regexp(t, "IB Async event on tcpverbs1: port error", log)
+		assert.NotRegexp(t, "on tcpverbs0: port", log)
+		assert.Greater(t, bytesSent(t, b, "eth1"), 10000000)
+	})
+	t.Run("with no such device", func(t *testing.T) {
+		a, _ := twoNetworks(t)
+		p := a.Start(a.Verbs([]string{"TCPVERBS_ADDR=all", "TCPVERBS_FAULTS=port_down:dev=mlx5_0"}, "ibv_devinfo"))
+		assert.NotZero(t, p.Wait())
+		assert.Contains(t, p.Output(), "names no device; there are: tcpverbs0, tcpverbs1")
+	})
 }
 
 func TestPortFollowsItsInterface(t *testing.T) {

@@ -24,7 +24,7 @@ func (d *Device) probed() bool {
 func (q *QP) probe() {
 	h := q.dev.host
 	q.Machine.Probe(qp.Probes{
-		Strict: h.Settings.Strict, ActiveMTU: h.ActiveMTU, Trace: h.Trace, Faults: h.Faults, Ordinal: q.ordinal,
+		Strict: h.Settings.Strict, ActiveMTU: h.ActiveMTU, Trace: h.Trace, Faults: h.Faults, Device: h.Name, Ordinal: q.ordinal,
 		Strike: func(r *inject.Active) { go q.dev.strike(r, []*QP{q}) },
 	})
 }
@@ -81,7 +81,7 @@ func (d *Device) fire(r *inject.Active) {
 	d.mu.Lock()
 	closed := d.closed
 	d.mu.Unlock()
-	if !closed && d.host.Faults.Fire(r, victims != nil || r.Effect == inject.DeviceEvent) {
+	if !closed && d.host.Faults.Fire(r, victims != nil || r.StrikesDevice(d.host.Name)) {
 		d.strike(r, victims)
 	}
 }

@@ -2,6 +2,7 @@ package provider
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"slices"
 	"sync"
@@ -109,7 +110,10 @@ func OpenDevice(name string, opts ...Option) (*Device, error) {
 	d.manager = kmodshim.NewManager(hosts[i : i+1])
 	d.unregister = stat.Register(statSource{d})
 	_ = d.traced(nil, "ibv_open_device(%s) addr=%v", h.Name, h.Addr)
-	return d, d.shim.Inject(h.Settings.Faults)
+	if err := d.shim.Inject(h.Settings.Faults); err != nil {
+		return nil, errors.Join(fault.Invalid("TCPVERBS_FAULTS: %v", err), d.Close())
+	}
+	return d, nil
 }
 
 func underSeccomp() bool {

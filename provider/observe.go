@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/inject"
 	"github.com/tcpverbs/tcpverbs/kmodshim/bridge"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -91,7 +92,7 @@ func (d *Device) injected(verb string, errno syscall.Errno) error {
 	switch {
 	case d.shim.Dead():
 		return fault.New(syscall.EIO, "the device has had a fatal error, which was injected")
-	case d.shim.Host().Faults.Fails(verb):
+	case d.shim.Host().Faults.Fails(verb, inject.Place{Device: d.shim.Host().Name}):
 		return fault.Limit(errno, "the fault was injected")
 	}
 	return nil

@@ -18,7 +18,8 @@ type Probes struct {
 	ActiveMTU func() verbs.MTU
 	Trace     *trace.Writer // or nil
 	Faults    *inject.Set   // or nil
-	Ordinal   uint32        // of the QP among its device's, from 1
+	Device    string
+	Ordinal   uint32 // of the QP among its device's, from 1
 	// Strike does, a moment later, the harm that reaches beyond the QP's queues.
 	Strike func(*inject.Active)
 }
@@ -51,6 +52,7 @@ func (q *QP) Probe(p Probes) {
 func (q *QP) Subject(op verbs.Opcode) inject.Subject {
 	own := q.config.XRCD == nil
 	s := inject.Subject{QPN: q.config.Num, Ordinal: q.probe.Ordinal, Transport: inject.Unreliable, SRQ: q.Responder.rq.shared && own, NoCQ: !own, Op: op}
+	s.Device, s.Peer = q.probe.Device, q.attr.AH.GID.Addr()
 	if q.config.Type == verbs.RC {
 		s.Transport = inject.Reliable
 	}
@@ -68,6 +70,9 @@ func (p *probe) judge(w *queue.SendWQE) *inject.Active {
 		return p.verdict
 	}
 	subject := p.q.Subject(w.Op)
+	if p.q.config.Type == verbs.UD {
+		subject.Peer = w.Dest().GID.Addr()
+	}
 	p.judged, p.verdict, subject.Delayed = r.next+1, nil, r.next < p.delayed
 	for _, rule := range p.Faults.Strikes(inject.Request, subject) {
 		switch rule.Effect {

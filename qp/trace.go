@@ -96,7 +96,9 @@ func (p *probe) traceSends() {
 			} else if operationOf(w).completion != verbs.WCSend && w.Op != verbs.OpTSO && w.Class != local {
 				r.Addr, r.Key = w.Addr, uint16(w.Key)
 			}
-			if w.Class == Carrying && w.Count == 0 && w.Total > 0 {
+			if w.Class != local && w.Count > 0 {
+				r.Local = w.First().Addr
+			} else if w.Class == Carrying && w.Total > 0 {
 				r.Flags |= 1 << 3 // IBV_SEND_INLINE
 			}
 			r.Serial = serial
@@ -122,6 +124,9 @@ func (p *probe) traceReceives() {
 				w, r := rq.ring.At(rq.traced), t.Begin(serial, trace.PostRecv, qpn, 0)
 				for _, sge := range w.List() {
 					r.Length += sge.Length
+				}
+				if w.Count > 0 {
+					r.Local = w.First().Addr
 				}
 				r.ID, r.Serial = w.ID, serial
 			}

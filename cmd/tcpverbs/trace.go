@@ -9,7 +9,7 @@ import (
 
 func newTrace() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "trace [--perfetto] FILE...",
+		Use:   "trace [--perfetto | --json] FILE...",
 		Short: "Print the traces that --trace has recorded",
 		Long: `Trace merges the files of a job's processes, and prints them in the order of time.
 The name that was given to --trace stands for all of its files.`,
@@ -19,11 +19,15 @@ The name that was given to --trace stands for all of its files.`,
 		Args: cobra.MinimumNArgs(1),
 	}
 	perfetto := cmd.Flags().Bool("perfetto", false, "print a timeline that Perfetto opens")
+	asJSON := cmd.Flags().Bool("json", false, "print JSON, one object a line")
+	cmd.MarkFlagsMutuallyExclusive("perfetto", "json")
 	cmd.RunE = cli.Work(func(cmd *cobra.Command, names []string) error {
 		job, err := view.Read(names)
 		switch {
 		case err != nil:
 			return err
+		case *asJSON:
+			return job.JSON(cmd.OutOrStdout())
 		case *perfetto:
 			return job.Perfetto(cmd.OutOrStdout())
 		}

@@ -2,6 +2,7 @@ package inject_test
 
 import (
 	"fmt"
+	"net/netip"
 	"strings"
 	"testing"
 
@@ -19,11 +20,11 @@ func struck(t require.TestingT, rules string, n int) (sends []int, log string) {
 	plan, err := inject.Parse(rules)
 	require.NoError(t, err)
 	var out strings.Builder
-	set := inject.NewSet(diag.NewTo(&out, diag.Warn))
+	set := inject.NewSet(diag.NewTo(&out, diag.Warn), "rail0", "rail1")
 	_, err = set.Add(plan)
 	require.NoError(t, err)
 	for i := 1; i <= n; i++ {
-		if set.Strikes(inject.Request, inject.Subject{QPN: 0x20, Ordinal: 2, Transport: inject.Unreliable, Op: verbs.OpSend}) != nil {
+		if set.Strikes(inject.Request, inject.Subject{Place: inject.Place{Device: "rail1", Peer: netip.MustParseAddr("fd00::a")}, QPN: 0x20, Ordinal: 2, Transport: inject.Unreliable, Op: verbs.OpSend}) != nil {
 			sends = append(sends, i)
 		}
 	}
@@ -35,6 +36,8 @@ func TestWhenRulesStrike(t *testing.T) {
 		"drop": {1, 2, 3, 4, 5, 6}, "drop:nth=2": {2}, "drop:every=3": {3, 6}, "drop:after=4": {5, 6}, "drop:after=1,every=2": {3, 5},
 		"drop:times=2": {1, 2}, "drop:nth=1 drop:nth=4": {1, 4}, "drop:100%,times=1": {1}, "drop:at=1h": nil, "drop:for=1h,nth=5": {5},
 		"drop:qp=32,nth=1": {1}, "drop:qp=0x21": nil, "drop:qp=#2,nth=1": {1}, "drop:qp=#1": nil,
+		"drop:dev=RAIL1:nth=1": {1}, "drop:dev=rail0": nil, "drop:peer=10.0.0.1:nth=1": nil, "drop:peer=::1": nil,
+		"drop:peer=FD00::A,nth=1": {1}, "drop peer = [fd00:0::a]:nth=2": {2}, "drop:peer=fd00::a%eth0 nth=3": {3},
 		"drop:op=write": nil, "drop:op=write,op=send,nth=6": {6}, "retry_exc": nil, "qp_fatal:after=2": {3}, "reset:every=2": {2, 4, 6},
 	} {
 		got, log := struck(t, rules, 6)
@@ -65,6 +68,9 @@ func TestBadRulesAreRefusedWithTheirPlace(t *testing.T) {
 		"rnr delay":                `at character 5, "delay": want how long`,
 		"delay:2":                  "with its unit",
 		"drop:op=recv":             "want one of atomic, bind, flush, read, send, write",
+		"reg_mr:peer=::1":          "has no peer",
+		"drop:peer=::1:nth=2":      "put a comma after",
+		"drop:peer=host":           "want an IP address",
 		"reg_mr:qp=3":              "takes no qp=",
 		strings.Repeat("rnr ", 65): "more than 64 rules",
 		strings.Repeat(" ", 5000):  "longer than 4096",

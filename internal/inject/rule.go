@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
@@ -29,6 +30,8 @@ type Rule struct {
 	chance                   float64
 	qpn, ordinal             uint32
 	opcodes                  uint32
+	device                   string
+	peer                     netip.Addr
 }
 
 // Timed reports whether the rule is an event that needs no request to set it off.
@@ -59,7 +62,7 @@ type word struct {
 	at   int
 }
 
-// split cuts text at spaces and punctuation, except for the spaces around "=" and before "%".
+// split cuts text at spaces and punctuation, except for the spaces around "=" and before "%", and the colons of an IPv6 peer.
 func split(text string) (words []word) {
 	open := false
 	for i, r := range []rune(text) {
@@ -67,7 +70,7 @@ func split(text string) (words []word) {
 		switch {
 		case unicode.IsSpace(r):
 			open = open && strings.HasSuffix(words[last].text, "=")
-		case strings.ContainsRune(`,;:"'`, r):
+		case strings.ContainsRune(`,;:"'`, r) && !(r == ':' && open && inIPv6(words[last].text)):
 			open = false
 		case open, last >= 0 && (r == '=' || r == '%'):
 			words[last].text, open = words[last].text+string(r), true
@@ -76,6 +79,10 @@ func split(text string) (words []word) {
 		}
 	}
 	return words
+}
+
+func inIPv6(word string) bool {
+	return strings.HasPrefix(strings.ToLower(word), "peer=") && !strings.ContainsAny(word, ".]")
 }
 
 // Parse reads rules such as "drop:1% retry_exc:after=100,op=read seed=7". An error gives the place of the fault.
@@ -195,8 +202,15 @@ func (r *Rule) add(arg string) (err error) {
 		}
 	case name == "qp":
 		err = r.setQP(value)
+	case name == "dev" && value != "":
+		r.device = value
+	case name == "peer":
+		if r.peer, err = netip.ParseAddr(strings.Trim(value, "[]")); err != nil {
+			err = errors.New("want an IP address; put a comma after one of IPv6")
+		}
+		r.peer = r.peer.Unmap().WithZone("")
 	default:
-		err = errors.New("want nth=N, every=N, after=N, times=N, a chance such as 1%, at=TIME, for=TIME, qp=QPN, qp=#N, op=OPCODE or seed=N")
+		err = errors.New("want nth=N, every=N, after=N, times=N, a chance such as 1%, at=TIME, for=TIME, qp=QPN, qp=#N, dev=NAME, peer=ADDRESS, op=OPCODE or seed=N")
 	}
 	return err
 }
@@ -221,6 +235,8 @@ func (r *Rule) check() error {
 		return errors.New("want how long, as in delay:2ms")
 	case r.Occasion == Call && r.qpn|r.ordinal|r.opcodes != 0:
 		return errors.New("it strikes a call, so it takes no qp= or op=")
+	case r.Occasion == Call && r.peer.IsValid() && !strings.HasPrefix(r.Name, "cm_"):
+		return errors.New("that verb has no peer")
 	case r.nth != 0 && r.every != 0:
 		return errors.New("want nth= or every=, and not both")
 	}

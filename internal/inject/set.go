@@ -3,6 +3,9 @@ package inject
 import (
 	"fmt"
 	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,8 +16,9 @@ import (
 
 // Set is the rules that are in force on a device. It is safe for concurrent use, and nil has none.
 type Set struct {
-	log   *diag.Logger
-	armed atomic.Bool
+	log     *diag.Logger
+	devices []string
+	armed   atomic.Bool
 
 	mu    sync.Mutex
 	rules []*Active
@@ -29,8 +33,8 @@ type Active struct {
 	waiting       bool // its time came when no QP suited it
 }
 
-// NewSet returns a set with no rules, which tells log of each fault.
-func NewSet(log *diag.Logger) *Set { return &Set{log: log} }
+// NewSet returns a set with no rules, which tells log of each fault. Rules may name any of the process's devices.
+func NewSet(log *diag.Logger, devices ...string) *Set { return &Set{log: log, devices: devices} }
 
 // Armed reports whether there has ever been a rule.
 func (s *Set) Armed() bool { return s != nil && s.armed.Load() }
@@ -39,6 +43,11 @@ func (s *Set) Armed() bool { return s != nil && s.armed.Load() }
 func (s *Set) Add(plan Plan) ([]*Active, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	for _, r := range plan.Rules {
+		if r.device != "" && !slices.Contains(s.devices, r.device) {
+			return nil, fmt.Errorf("the rule %q names no device; there are: %s", r.Text, strings.Join(s.devices, ", "))
+		}
+	}
 	if plan.Clears {
 		s.rules = nil
 	}
@@ -57,8 +66,24 @@ func (s *Set) Add(plan Plan) ([]*Active, error) {
 	return added, nil
 }
 
+// Place is where an occasion arises. What is not known is left zero.
+type Place struct {
+	Device string
+	Peer   netip.Addr
+}
+
+func (r *Rule) reaches(at Place) bool {
+	return (r.device == "" || r.device == at.Device) && (!r.peer.IsValid() || r.peer == at.Peer.Unmap().WithZone(""))
+}
+
+// StrikesDevice reports whether the rule is an event of that device, whatever QPs it has.
+func (r *Rule) StrikesDevice(name string) bool {
+	return r.Effect == DeviceEvent && r.qpn|r.ordinal == 0 && r.reaches(Place{Device: name})
+}
+
 // Subject is the QP and the operation of an occasion.
 type Subject struct {
+	Place
 	QPN, Ordinal uint32
 	Transport    Transports
 	SRQ          bool
@@ -69,7 +94,7 @@ type Subject struct {
 
 // Suits reports whether the rule can strike the QP.
 func (r *Rule) Suits(qp Subject) bool {
-	return r.suits&qp.Transport != 0 && (r.qpn == 0 || r.qpn == qp.QPN) && (r.ordinal == 0 || r.ordinal == qp.Ordinal) &&
+	return r.suits&qp.Transport != 0 && r.reaches(qp.Place) && (r.qpn == 0 || r.qpn == qp.QPN) && (r.ordinal == 0 || r.ordinal == qp.Ordinal) &&
 		(qp.SRQ || r.Event != verbs.EventSRQErr) && (!qp.NoCQ || r.Effect != QPEvent || r.Event != verbs.EventCQErr)
 }
 
@@ -82,8 +107,8 @@ func (s *Set) Strikes(o Occasion, on Subject) []*Active {
 }
 
 // Fails counts a Call, and reports whether the fault of that name strikes it.
-func (s *Set) Fails(name string) bool {
-	return s.Armed() && s.strikes(func(r *Active) bool { return r.Name == name }, func() string { return "" }) != nil
+func (s *Set) Fails(name string, at Place) bool {
+	return s.Armed() && s.strikes(func(r *Active) bool { return r.Name == name && r.reaches(at) }, func() string { return "" }) != nil
 }
 
 func (s *Set) strikes(concerns func(*Active) bool, where func() string) (struck []*Active) {

@@ -52,5 +52,5 @@ type Record struct {
 	MSN, Key                 uint16 // the low half of the key
 	Kind                     Kind
 	Op, Flags, Status        uint8
-	_                        uint64
+	Local                    uint64 // the address of a post's first element, or 0
 }

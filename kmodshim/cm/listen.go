@@ -85,7 +85,7 @@ func (l *Listener) Admit(request framing.CMMessage, peer netip.Addr, e Ends, ch 
 	if err := m.checkReach(e, peer); err != nil {
 		m.Host.Log.Warnf("rdma_cm: rejecting %v: %v", peer, err)
 		reason = ReasonInvalidGID
-	} else if m.Host.Faults.Fails("cm_reject") {
+	} else if m.fails("cm_reject", e.Ours, peer) {
 		reason = ReasonConsumer
 	}
 	if reason != 0 {

@@ -77,7 +77,7 @@ func (id *ID) ResolveAddr(src, dst netip.AddrPort, limit time.Duration) error {
 		}
 	}
 	hop, err := id.m.route(from, dst.Addr())
-	if err == nil && id.m.Host.Faults.Fails("cm_addr_error") {
+	if err == nil && id.m.fails("cm_addr_error", hop.Source, dst.Addr()) {
 		err = errInjected
 	}
 	if err != nil {
@@ -184,7 +184,7 @@ func (id *ID) ResolveRoute() error {
 	if id.stage != addrResolved {
 		return id.wrongStage("resolve a route")
 	}
-	if id.m.Host.Faults.Fails("cm_route_error") {
+	if id.fails("cm_route_error") {
 		id.raise(injected(RouteError))
 		return nil
 	}

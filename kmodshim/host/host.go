@@ -28,6 +28,7 @@ type Host struct {
 	Addr     netip.Addr // its first GID; never IPv4-mapped, never with a zone
 	Iface    netif.Interface
 	Key      *secure.Key // nil for plain text
+	names    []string    // of all the process's devices
 
 	// Open sets these.
 	Faults *inject.Set
@@ -73,11 +74,16 @@ func All(s settings.Settings) ([]*Host, error) {
 	}
 	common.checkMultipath()
 	var all []*Host
+	var names []string
 	for i, iface := range ifaces[:min(len(ifaces), settings.MaxDevices)] {
 		h := common
 		h.Name, h.Addr, h.Iface, h.view = fmt.Sprint("tcpverbs", i), iface.Addr, iface, new(view)
 		h.see(table)
 		all = append(all, &h)
+		names = append(names, h.Name)
+	}
+	for _, h := range all {
+		h.names = names
 	}
 	return all, nil
 }
@@ -97,7 +103,7 @@ func Open(all ...*Host) (err error) {
 			return fmt.Errorf("TCPVERBS_TCP_OPTION: %w", err)
 		}
 	}
-	faults := inject.NewSet(first.Log)
+	faults := inject.NewSet(first.Log, first.names...)
 	for _, h := range all {
 		h.Faults, h.Trace, h.Option = faults, first.Trace, first.Option
 	}

@@ -36,13 +36,15 @@ func startCM() (*ucma.Server, error) {
 		if err != nil {
 			return nil, err
 		}
+		h := devices[0]
+		if _, err := h.Faults.Add(h.Settings.Faults); err != nil {
+			return nil, err
+		}
 		manager, guids := kmodshim.NewManager(devices), []uint64{}
 		for _, h := range devices {
 			guids = append(guids, h.GUID())
 			h.Watch(func(_, _ host.Port) { manager.AddressesChanged() })
 		}
-		h := devices[0]
-		_, _ = h.Faults.Add(h.Settings.Faults) // one plan always fits
 		stat.AlsoInject.Store(new(func(rules string) error {
 			plan, err := inject.Parse(rules)
 			if err == nil {

@@ -30,8 +30,8 @@ func (j *Job) Perfetto(w io.Writer) error {
 		separator = ","
 	}
 	emit(event{Name: "process_name", Phase: "M", Args: map[string]string{"name": "tcpverbs"}})
-	for i, name := range j.Processes {
-		emit(event{Name: "process_name", Phase: "M", Process: i + 1, Args: map[string]string{"name": name}})
+	for i, p := range j.Processes {
+		emit(event{Name: "process_name", Phase: "M", Process: i + 1, Args: map[string]string{"name": p.String()}})
 	}
 	causes, threads := j.causes(), map[track]int64{}
 	places := j.place(causes)

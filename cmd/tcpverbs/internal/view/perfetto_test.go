@@ -19,7 +19,7 @@ func TestArrowsPointForwardWhateverTheClocks(t *testing.T) {
 		const hosts = 3
 		offsets := rapid.SliceOfN(rapid.SampledFrom([]int64{0, 0, 700, -5e6, 3600e9}), hosts, hosts).Draw(t, "offsets")
 		rates := rapid.SliceOfN(rapid.SampledFrom([]float64{1, 1, 1.001, 0.9}), hosts, hosts).Draw(t, "rates")
-		job, now, sent := &Job{Processes: make([]string, hosts)}, int64(0), map[[2]int]uint16{}
+		job, now, sent := &Job{Processes: make([]Process, hosts)}, int64(0), map[[2]int]uint16{}
 		record := func(kind trace.Kind, host, peer int, msn uint16) {
 			now += rapid.SampledFrom([]int64{2, 500, 1e6}).Draw(t, "pause")
 			stamp := trace.Stamp{Time: 1.7e18 + offsets[host] + int64(float64(now)*rates[host])}

@@ -1,4 +1,4 @@
-// Package view reads the trace files of a job, and shows them as text or for Perfetto.
+// Package view reads the trace files of a job, and shows them as text, as JSON or for Perfetto.
 package view
 
 import (
@@ -25,10 +25,18 @@ type Entry struct {
 	Process int // an index into Job.Processes
 }
 
+// Process is one that has left a trace.
+type Process struct {
+	Host, Command string
+	PID           uint64
+}
+
+func (p Process) String() string { return fmt.Sprintf("%s/%s[%d]", p.Host, p.Command, p.PID) }
+
 // Job is the merged traces of some processes.
 type Job struct {
-	Processes []string // their names
-	Entries   []Entry  // in the order of time
+	Processes []Process
+	Entries   []Entry // in the order of time
 }
 
 // Read merges files. A name that is no file stands for those that were traced under it.
@@ -85,7 +93,7 @@ func (j *Job) add(path string) error {
 	}
 	var kept [2][]Entry
 	process := len(j.Processes)
-	j.Processes = append(j.Processes, fmt.Sprintf("%s/%s[%d]", text(header.Host[:]), text(header.Command[:]), header.PID))
+	j.Processes = append(j.Processes, Process{text(header.Host[:]), text(header.Command[:]), header.PID})
 	for i := range notes {
 		if n := &notes[i]; n.Serial != 0 {
 			kept[0] = append(kept[0], Entry{Record: trace.Record{Stamp: n.Stamp}, Note: text(n.Text[:]), Process: process})

@@ -48,18 +48,29 @@ func (e *Entry) title() string {
 	return "completed " + verbs.WCOpcode(e.Op).String()
 }
 
+func (e *Entry) flags() []string {
+	names := []string{}
+	for bit, name := range []string{"fence", "signaled", "solicited", "inline"} {
+		if e.Flags&(1<<bit) != 0 {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
 func (e *Entry) details() string {
 	request := fmt.Sprintf("wr_id=%#x length=%d", e.ID, e.Length)
+	if e.Local != 0 {
+		request += fmt.Sprintf(" addr=%#x", e.Local)
+	}
 	switch e.Kind {
 	case trace.PostSend:
 		request += fmt.Sprintf(" msn=%d to=%#x", e.MSN, e.Peer)
 		if e.Addr != 0 || e.Key != 0 {
 			request += fmt.Sprintf(" remote_addr=%#x rkey=0x..%04x", e.Addr, e.Key)
 		}
-		for bit, name := range []string{" fence", " signaled", " solicited", " inline"} {
-			if e.Flags&(1<<bit) != 0 {
-				request += name
-			}
+		for _, name := range e.flags() {
+			request += " " + name
 		}
 	case trace.Sent, trace.Arrived:
 		msns := fmt.Sprint("msn=", e.MSN)
