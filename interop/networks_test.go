@@ -56,12 +56,9 @@ func TestAFaultDownsOneRail(t *testing.T) {
 	run := func(t *testing.T, rule string) (b *testenv.Host, log string) {
 		a, b := twoNetworks(t)
 		d := duo{server: "ucx_perftest", client: "ucx_perftest PEER -t tag_bw -s 4000000 -n 10 -w 2", port: ucxPort}
-		d.env = []string{"TCPVERBS_ADDR=all", "UCX_TLS=rc_verbs,ud_verbs"}
+		d.env = []string{"TCPVERBS_ADDR=all", "UCX_TLS=rc_verbs,ud_verbs", "TCPVERBS_FAULTS=" + rule}
 		server := d.serve(t, a)
-		d.env = append(d.env, "TCPVERBS_FAULTS="+rule)
-		log = d.dial(b, a).Finish()
-		server.Finish()
-		return b, log
+		return b, d.dial(b, a).Finish() + server.Finish()
 	}
 	t.Run("from the start", func(t *testing.T) {
 		b, _ := run(t, "port_down:dev=tcpverbs1")
@@ -69,10 +66,10 @@ func TestAFaultDownsOneRail(t *testing.T) {
 		assert.Less(t, bytesSent(t, b, "eth1"), 100000)
 	})
 	t.Run("for a while", func(t *testing.T) {
-		b, log := run(t, "port_down:peer=10.77.1.1,after=3,for=300ms")
+		b, log := run(t, "port_down:peer=10.77.1.2,after=3,for=300ms") // the receiver reads
 		assert.Equal(t, 1, strings.Count(log, "injected port_down"), log)
-		assert.Regexp(t, "IB Async event on tcpverbs1: port error", log)
-		assert.NotRegexp(t, "on tcpverbs0: port", log)
+		assert.Regexp(t, `to 10\.77\.1\.2 .*resumed`, log)
+		assert.NotRegexp(t, `to 10\.77\.0\.\d .*resumed`, log)
 		assert.Greater(t, bytesSent(t, b, "eth1"), 10000000)
 	})
 	t.Run("with no such device", func(t *testing.T) {

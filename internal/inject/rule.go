@@ -70,7 +70,7 @@ func split(text string) (words []word) {
 		switch {
 		case unicode.IsSpace(r):
 			open = open && strings.HasSuffix(words[last].text, "=")
-		case strings.ContainsRune(`,;:"'`, r) && !(r == ':' && open && inIPv6(words[last].text)):
+		case strings.ContainsRune(`,;:"'`, r) && (r != ':' || !open || !inIPv6(words[last].text)):
 			open = false
 		case open, last >= 0 && (r == '=' || r == '%'):
 			words[last].text, open = words[last].text+string(r), true

@@ -63,7 +63,7 @@ func (c *Connected) receive(p []byte, done int) (int, error) {
 func (c *Connected) beginFrame(h *framing.Header) error {
 	r := &c.q.Requester
 	if h.Length > 0 {
-		c.bulk = h.Length >= DirectFrom || c.lanes != nil && !(h.Opcode.Begins() && h.Opcode.Ends())
+		c.bulk = h.Length >= DirectFrom || c.lanes != nil && (!h.Opcode.Begins() || !h.Opcode.Ends())
 	}
 	if c.reliable {
 		if err := r.Acknowledge(h.Ack); err != nil {

@@ -149,10 +149,11 @@ func FuzzReceive(f *testing.F) {
 		n.receive(1, sge)
 		var in link.Protocol = n.stream
 		sge.Length = 8
-		if kind%3 == 0 {
+		switch kind % 3 {
+		case 0:
 			n.post(verbs.SendWR{Opcode: verbs.OpRead, SGList: []verbs.SGE{sge}})
 			n.post(verbs.SendWR{Opcode: verbs.OpSend, SGList: []verbs.SGE{sge}})
-		} else if kind%3 == 2 {
+		case 2:
 			in = NewDatagrams(n.qp).NewPath(verbs.GID{}, verbs.GID{})
 		}
 		key := frames(framing.Header{Opcode: framing.OpSendOnlyInv, Key: sge.LKey})[framing.HeaderSize:]
