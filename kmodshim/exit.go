@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm/gsi"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
@@ -116,9 +117,14 @@ func Quiesce(r *mem.Range) {
 type totals struct {
 	qps int
 	verbs.QPStats
+	counts hw.Counts
 }
 
-func (t *totals) add(s *verbs.QPStats) {
+// add adds a QP, under its lock.
+func (t *totals) add(q *QP) {
+	s := q.counters()
+	t.counts.Add(&q.Machine.Counts)
+	t.counts.Add(&hw.Counts{hw.AckTimeouts: s.RoCE.Timeouts, hw.CNPsSent: s.RoCE.CNPsSent, hw.CNPsHandled: s.RoCE.CNPsReceived})
 	t.SentMessages += s.SentMessages
 	t.SentBytes += s.SentBytes
 	t.ReceivedMessages += s.ReceivedMessages
@@ -137,7 +143,9 @@ func (d *Device) Traffic() stat.Traffic {
 }
 
 func (t *totals) traffic() stat.Traffic {
-	return stat.Traffic{SentMessages: t.SentMessages, SentBytes: t.SentBytes, ReceivedMessages: t.ReceivedMessages, ReceivedBytes: t.ReceivedBytes}
+	return stat.Traffic{
+		SentMessages: t.SentMessages, SentBytes: t.SentBytes, ReceivedMessages: t.ReceivedMessages, ReceivedBytes: t.ReceivedBytes, HW: t.counts,
+	}
 }
 
 // total adds up the device's QPs, and reports whether an earlier call was the final one.
@@ -148,7 +156,7 @@ func (d *Device) total(final bool) (t totals, retired bool) {
 	d.summarized = retired || final
 	for _, q := range d.qps {
 		g := q.Lock()
-		t.add(new(q.counters()))
+		t.add(q)
 		if final {
 			q.Machine.TracePosts()
 		}
@@ -164,7 +172,7 @@ func (d *Device) summarize() {
 	if done || t.qps == 0 {
 		return
 	}
-	stat.Retire(d.host.Addr.String(), t.traffic())
+	stat.Retire(d.host.Label(), t.traffic())
 	d.log.Infof("summary: pid=%d qps=%d sent_messages=%d sent_bytes=%d received_messages=%d received_bytes=%d reconnects=%d zerocopy_sends=%d io=%s tcp_links=%d shm_links=%d",
 		os.Getpid(), t.qps, t.SentMessages, t.SentBytes, t.ReceivedMessages, t.ReceivedBytes, t.Reconnects, t.ZeroCopySends, d.IO(),
 		d.tcpLinks.Load(), d.localLinks.Load())

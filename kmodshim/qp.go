@@ -263,7 +263,7 @@ func (q *QP) Close(owner any) {
 	}
 	g.Flush(link.Frames)
 	q.end(g)
-	d.totals.add(new(q.counters()))
+	d.totals.add(q)
 	q.transport.close(g)
 	q.Machine.Reset()
 	q.Machine.Close()

@@ -174,7 +174,7 @@ func TestLifetimes(t *testing.T) {
 	assert.ErrorIs(t, a.SendCQ.Close(), provider.ErrBusy)
 	_, err := a.PD.CreateQP(provider.QPInitAttr{SendCQ: b.SendCQ})
 	assert.ErrorIs(t, err, provider.ErrInvalid)
-	for _, tooBig := range []verbs.QPCap{{MaxSendWR: 16385}, {MaxRecvSGE: 33}, {MaxInline: 513}} {
+	for _, tooBig := range []verbs.QPCap{{MaxSendWR: 32769}, {MaxRecvSGE: 33}, {MaxInline: 829}} {
 		_, err = a.PD.CreateQP(provider.QPInitAttr{Cap: tooBig})
 		assert.ErrorIs(t, err, provider.ErrInvalid)
 	}

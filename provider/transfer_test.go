@@ -163,20 +163,51 @@ func TestScatterGather(t *testing.T) {
 }
 
 func TestInlineDataIsCopiedByThePost(t *testing.T) {
-	c := pair.Config{Cap: verbs.QPCap{MaxSendWR: 8, MaxRecvWR: 8, MaxSendSGE: 1, MaxRecvSGE: 1, MaxInline: 512}}
+	c := pair.Config{Cap: verbs.QPCap{MaxSendWR: 8, MaxRecvWR: 8, MaxSendSGE: 1, MaxRecvSGE: 1, MaxInline: 828}}
 	onPairs(t, c, func(t *testing.T, a, b *pair.End) {
-		data := make([]byte, 513)
-		for i, size := range []int{512, 1, 0, 100} { // no receive is posted, so each is sent again later
+		data := make([]byte, 829)
+		for i, size := range []int{828, 1, 0, 100} { // no receive is posted, so each is sent again later
 			a.Post(verbs.SendWR{Opcode: verbs.OpSend, Flags: verbs.SendSignaled, Inline: pair.Fill(data[:size], byte(i))})
 			clear(data)
 		}
-		for i, size := range []int{512, 1, 0, 100} {
-			b.PostRecv(0, 0, 512)
+		for i, size := range []int{828, 1, 0, 100} {
+			b.PostRecv(0, 0, 828)
 			requireSame(t, pair.Fill(data[:size], byte(i)), b.Buf[:b.Received(verbs.Success).ByteLen])
 			a.Sent(verbs.Success)
 		}
 		assert.ErrorIs(t, a.QP.PostSend(verbs.SendWR{Opcode: verbs.OpSend, Inline: data}), provider.ErrInvalid)
 	})
+}
+
+// Three rounds take the MSN past its wrap. In the second the receives come late, so a full wire is sent again.
+func TestFullestQueues(t *testing.T) {
+	const depth = 32768
+	test := func(t *testing.T, c pair.Config) {
+		a, b := pair.New(t, c)
+		sends, receives := make([]verbs.SendWR, depth), make([]verbs.RecvWR, depth)
+		for round := range uint32(3) {
+			for i := range sends {
+				sends[i] = a.Request(verbs.OpSendImm, b, 0)
+				sends[i].Flags, sends[i].Imm = 0, round*depth+uint32(i)
+			}
+			sends[depth-1].Flags = verbs.SendSignaled
+			if round != 1 {
+				require.NoError(t, b.QP.PostRecv(receives...))
+			}
+			a.Post(sends...)
+			if round == 1 {
+				testenv.Eventually(t, "a refusal", func() bool { return a.QP.Stats().RNRWaits > 0 })
+				require.NoError(t, b.QP.PostRecv(receives...))
+			}
+			a.Sent(verbs.Success)
+			for i := range sends {
+				require.Equal(t, sends[i].Imm, b.Received(verbs.Success).Imm)
+			}
+		}
+	}
+	c := pair.Config{Cap: verbs.QPCap{MaxSendWR: depth, MaxRecvWR: depth}}
+	t.Run("tcp", func(t *testing.T) { test(t, c) })
+	t.Run("roce", func(t *testing.T) { test(t, roceConfig(t, c)) })
 }
 
 func TestAtomics(t *testing.T) {

@@ -11,9 +11,11 @@ import (
 
 // The limits of a queue pair.
 const (
-	MaxWR     = 1 << 14 // well under the 32,768 requests that an MSN can order
+	MaxWR     = 1 << 15
 	MaxSGE    = 32
-	MaxInline = 512
+	MaxInline = 828
+	// MaxInFlight bounds the requests that await the peer's answer: well under the 32,768 that an MSN can order.
+	MaxInFlight = 1 << 14
 	// MaxTSOHeader bounds the headers of a request for segmentation.
 	MaxTSOHeader = 256
 )

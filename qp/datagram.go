@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -58,8 +59,10 @@ func (r *Responder) findReceive(qkey uint32, grh, size int) bool {
 	case uint64(grh+size) <= held.room:
 		return true
 	case grh == 0:
+		q.Counts[hw.RespLength]++
 		r.turnAway(verbs.LocLenErr, fmt.Errorf("its %d bytes do not fit the %d of the receive with wr_id %#x", size, held.room, held.id), true)
 	default:
+		q.Counts[hw.RespLength]++
 		r.turnAway(verbs.LocLenErr, fmt.Errorf("its %d bytes and the GRH's %d do not fit the %d of the receive with wr_id %#x", size, grh, held.room, held.id), true)
 	}
 	return false
@@ -90,6 +93,9 @@ var errNoReceive = errors.New("no receive was posted")
 // cause is explained, so a flood costs little.
 func (q *QP) drop(cause warning, why func() error) {
 	q.stats.Dropped++
+	if cause == noReceive {
+		q.Counts[hw.OutOfBuffer]++
+	}
 	if q.first(cause) {
 		q.owner.Warn(fmt.Errorf("dropped a message: %w; more such are only counted", why()))
 	}

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -51,6 +52,9 @@ type QP struct {
 	plain        bool          // the shortcuts may be taken
 	copies       bool          // see Faulted
 	probe        *probe        // or nil
+
+	// Counts lasts for the QP's life. Its protocol adds what only that sees.
+	Counts hw.Counts
 }
 
 // New returns a QP in RESET.

@@ -66,6 +66,7 @@ func (r *Responder) complete(e *queue.CQE, solicited bool) {
 }
 
 func (r *Responder) failReceive(status verbs.Status) {
+	r.q.Counts.ReceiveFailed(status)
 	r.complete(&queue.CQE{Opcode: uint32(verbs.WCRecv), Status: uint32(status)}, false)
 }
 

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -24,6 +25,11 @@ func (r *Responder) Refusal() *Refusal { return r.refusal }
 // refuse turns the arriving request away.
 func (r *Responder) refuse(code framing.NakCode, status verbs.Status, why error) Verdict {
 	r.sink.close()
+	if code == framing.NakAccess {
+		r.q.Counts[hw.RespAccess]++
+	} else if status == verbs.LocLenErr {
+		r.q.Counts[hw.RespLength]++
+	}
 	if r.q.config.Type != verbs.RC && code != framing.NakOperation {
 		r.turnAway(status, why, r.takesReceive)
 		return Refused

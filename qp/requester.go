@@ -88,8 +88,13 @@ func (r *Requester) sendable() *queue.SendWQE {
 	if r.fetches > 0 && (w.Has(verbs.SendFence) || w.Class == Fetching && !r.mayFetch(w)) {
 		return nil
 	}
+	if r.wireIsFull() && w.Class != local && r.q.config.Type == verbs.RC {
+		return nil
+	}
 	return w
 }
+
+func (r *Requester) wireIsFull() bool { return r.next-r.sq.Head() >= MaxInFlight }
 
 // mayFetch reports whether a read or an atomic may join those in flight. Short ones are carried out
 // as they arrive, so a program that has asked for the most cannot tell if more are on their way.

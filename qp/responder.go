@@ -5,6 +5,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fifo"
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
@@ -118,10 +119,12 @@ func (r *Responder) Begin(req *Request, response *Response) Verdict {
 	case verbs.OpSend, verbs.OpWrite, verbs.OpWriteImm:
 		return r.beginPayload(req)
 	case verbs.OpRead:
+		q.Counts[hw.RxReads]++
 		return r.read(req, response)
 	case verbs.OpFlush:
 		return r.persist(req)
 	}
+	q.Counts[hw.RxAtomics]++
 	return r.atomic(req, response)
 }
 
@@ -182,6 +185,7 @@ func (r *Responder) needReceive() Verdict {
 		return Refused
 	}
 	q.stats.RNRRefusals++
+	q.Counts[hw.OutOfBuffer]++
 	r.warnIfStalled()
 	r.starved = true
 	return NotReady
@@ -210,6 +214,9 @@ func (r *Responder) Finish(end *Ending) Verdict {
 		e.SetInvalidated(key)
 	} else if end.HasImm {
 		e.SetImm(end.Imm)
+	}
+	if r.op != verbs.OpSend {
+		q.Counts[hw.RxWrites]++
 	}
 	if r.op == verbs.OpWriteImm {
 		e.Opcode = uint32(verbs.WCRecvWriteImm)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -56,6 +57,7 @@ func (r *Requester) RNRWait(timer uint8, doublings int) time.Duration {
 	)
 	q := r.q
 	q.stats.RNRWaits++
+	q.Counts[hw.RNRNaks]++
 	r.warnIfStalled()
 	wait := max(rnrWait(timer), shortest)
 	switch retries := int(q.attr.RNRRetry); {

@@ -100,6 +100,8 @@ func (r *Requester) finish(status verbs.Status) {
 		if !w.Has(verbs.SendSignaled) {
 			return
 		}
+	} else {
+		q.Counts.SendFailed(status)
 	}
 	cq := q.config.SendCQ
 	e := cq.Reserve()

@@ -1,6 +1,7 @@
 package qp
 
 import (
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -17,7 +18,7 @@ func (r *Requester) Plain() bool {
 
 // Peek returns the next request if it may go at once, and has at most one element and limit bytes.
 func (r *Requester) Peek(limit uint64) *queue.SendWQE {
-	if r.next == r.sq.Tail() {
+	if r.next == r.sq.Tail() || r.wireIsFull() {
 		return nil
 	}
 	w := r.sq.At(r.next)
@@ -107,6 +108,7 @@ func (r *Responder) PutWrite(addr uint64, key uint32, payload []byte) bool {
 		return false
 	}
 	target.Store(payload)
+	r.q.Counts[hw.RxWrites]++
 	r.carriedOut(uint32(len(payload)))
 	return true
 }
@@ -118,6 +120,7 @@ func (r *Responder) ServeRead(from verbs.SGE, response *Response) bool {
 		return false
 	}
 	source.Load(response.setRead(r.user, from))
+	r.q.Counts[hw.RxReads]++
 	r.carriedOut(0)
 	return true
 }
@@ -129,6 +132,7 @@ func (r *Responder) ServeAtomic(req *Request, response *Response) bool {
 		return false
 	}
 	response.setAtomic(word.Update(atomicChange(req.Op, req.Value, req.Compare)))
+	r.q.Counts[hw.RxAtomics]++
 	r.carriedOut(0)
 	return true
 }

@@ -144,6 +144,9 @@ func (r *Responder) flushLandings() {
 		if l.e.Status == uint32(verbs.Success) {
 			l.e.Status = uint32(verbs.WRFlushErr)
 		}
+		if l.cq != nil {
+			r.q.Counts.ReceiveFailed(verbs.Status(l.e.Status))
+		}
 		l.complete()
 	}
 }

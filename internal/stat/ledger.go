@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 )
 
 // Traffic is what a device has carried.
@@ -20,6 +21,8 @@ type Traffic struct {
 	SentBytes        uint64 `json:"sent_bytes"`
 	ReceivedMessages uint64 `json:"received_messages"`
 	ReceivedBytes    uint64 `json:"received_bytes"`
+
+	HW hw.Counts `json:"hw_counters"`
 }
 
 // Add adds other to t.
@@ -28,6 +31,7 @@ func (t *Traffic) Add(other Traffic) {
 	t.SentBytes += other.SentBytes
 	t.ReceivedMessages += other.ReceivedMessages
 	t.ReceivedBytes += other.ReceivedBytes
+	t.HW.Add(&other.HW)
 }
 
 // Places returns where this user's processes in this network namespace may keep what they
@@ -46,14 +50,20 @@ func Places(subject string) (paths []string) {
 // IsOurs keeps another user from planting something at one of the Places.
 func IsOurs(info os.FileInfo) bool { return int(info.Sys().(*syscall.Stat_t).Uid) == os.Geteuid() }
 
-// Retire adds the traffic of a device that is closing to its address's ledger. There is
-// one only once somebody has asked for Retired.
-func Retire(addr string, t Traffic) { ledger(addr, 0, t) }
+// Retire adds the traffic of a device that is closing to the ledger of its label. There is one
+// only once somebody has asked for Retired, or has cause to.
+func Retire(label string, t Traffic) {
+	create := 0
+	if t.HW.Troubled() {
+		create = os.O_CREATE
+	}
+	ledger(label, create, t)
+}
 
-// Retired returns the traffic of the devices at an address that have closed since it was first asked for.
-func Retired(addr string) Traffic { return ledger(addr, os.O_CREATE, Traffic{}) }
+// Retired returns the traffic of the devices with a label that have closed since there has been a ledger.
+func Retired(label string) Traffic { return ledger(label, os.O_CREATE, Traffic{}) }
 
-func ledger(addr string, create int, more Traffic) (sum Traffic) {
+func ledger(label string, create int, more Traffic) (sum Traffic) {
 	if fds.CheckFileSize(uint64(binary.Size(sum))) != nil {
 		return sum
 	}
@@ -67,14 +77,16 @@ func ledger(addr string, create int, more Traffic) (sum Traffic) {
 			return os.ErrPermission
 		}
 		_ = unix.Flock(int(f.Fd()), unix.LOCK_EX)
-		_ = binary.Read(f, binary.BigEndian, &sum) // a new one is empty
+		record := make([]byte, binary.Size(sum))
+		_, _ = f.ReadAt(record, 0) // a new one is empty, and an earlier release's is short
+		_, _ = binary.Decode(record, binary.BigEndian, &sum)
 		sum.Add(more)
-		record, err := binary.Append(nil, binary.BigEndian, sum)
+		_, err = binary.Encode(record, binary.BigEndian, sum)
 		_, failure := f.WriteAt(record, 0)
 		return errors.Join(err, failure)
 	}
 	fds.Briefly(func() {
-		for _, path := range Places("traffic at " + addr) {
+		for _, path := range Places("traffic at " + label) {
 			if update(path) == nil {
 				return
 			}

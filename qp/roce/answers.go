@@ -7,6 +7,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/ibpacket"
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -38,9 +39,11 @@ func (c *Connected) receiveResponse(h *ibpacket.Header, payload []byte) bool {
 		c.refused(at, h.Syndrome)
 	case h.Opcode == ibpacket.Ack:
 		if !c.acknowledge(at + 1) {
+			c.q.Counts[hw.ImpliedNaks]++
 			c.lost()
 		}
 	case !c.acknowledge(at):
+		c.q.Counts[hw.ImpliedNaks]++
 		c.lost()
 	case c.q.Receiving():
 		c.answer(h.Opcode, h.Value, payload)
@@ -120,6 +123,9 @@ func (c *Connected) refused(at seq, syndrome ibpacket.Syndrome) {
 	if !rnr && !fatal && syndrome != ibpacket.NakSequence {
 		c.Stats.BadPackets++
 		return
+	}
+	if syndrome == ibpacket.NakSequence {
+		c.q.Counts[hw.SequenceNaks]++
 	}
 	reached := c.acknowledge(at)
 	switch {

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/ibpacket"
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/qp"
 )
 
@@ -53,6 +54,7 @@ func (c *Connected) marked(op ibpacket.Opcode) {
 	if op == ibpacket.CNP || op == ibpacket.Ack {
 		return
 	}
+	c.q.Counts[hw.Marked]++
 	if op.IsResponse() { // it is our window that lets those come
 		c.window.shrink(c.oldest, c.unsent)
 	}

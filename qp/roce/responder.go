@@ -7,6 +7,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/ibpacket"
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -44,11 +45,14 @@ func (c *Connected) receiveRequest(h *ibpacket.Header, payload []byte) bool {
 	case r.Refusal() != nil:
 	case at > c.expected:
 		if !c.skipping {
+			c.q.Counts[hw.OutOfSequence]++
 			c.skipping, c.nak = true, ibpacket.NakSequence
 		}
 	case at < c.expected && carries(op) && h.Opcode.Known():
+		c.q.Counts[hw.Duplicates]++
 		c.ackDue = true
 	case at < c.expected:
+		c.q.Counts[hw.Duplicates]++
 		c.repeat(at, op, h)
 	case r.Blocked(op, h.Opcode.Begins()):
 		return false

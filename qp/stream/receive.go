@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -124,6 +125,9 @@ func (c *Connected) refused(h *framing.Header) error {
 	case h.Nak == framing.NakRNR:
 		r.NotReady(h.RNRTimer)
 	default:
+		if h.Nak == framing.NakSequence {
+			c.q.Counts[hw.SequenceNaks]++
+		}
 		r.Refused(h.Nak, h.Cause)
 	}
 	return nil

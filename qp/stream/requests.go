@@ -2,6 +2,7 @@ package stream
 
 import (
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -32,6 +33,7 @@ func (c *Connected) expected() framing.MSN { return framing.MSN(c.q.Responder.Co
 func (c *Connected) start(psn uint32) {
 	c.heardStart = psn == c.q.Attr().RQPSN
 	if !c.heardStart {
+		c.q.Counts[hw.OutOfSequence]++
 		c.skipping, c.nak, c.nakCode = true, true, framing.NakSequence
 	}
 }

@@ -45,7 +45,7 @@ func (c *Connected) Resume(requests, responses framing.Position) error {
 // findResponse returns the first response that the peer lacks.
 func (c *Connected) findResponse(at framing.Position) (pos uint32, ok bool) {
 	count, behind := c.q.Responder.Count(), uint64(c.expected()-at.MSN)
-	if behind > min(count, qp.MaxWR) {
+	if behind > min(count, qp.MaxInFlight) {
 		return 0, false
 	}
 	oldest := count - behind

@@ -11,7 +11,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/link"
+	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -63,6 +65,30 @@ func TestOnlySignalledRequestsHurryTheAcknowledgement(t *testing.T) {
 			a.deliver(1000, false)
 			assert.Equal(t, want, b.stream.Urgency())
 		}
+	}
+}
+
+func TestHalfOfTheFullestQueueIsOnTheWire(t *testing.T) {
+	for _, op := range []verbs.Opcode{verbs.OpWrite, verbs.OpWriteImm} { // the first is predicted
+		a, b := newNodeWith(t, qp.Config{Type: verbs.RC, Cap: verbs.QPCap{MaxSendWR: qp.MaxWR}}), newNodeWith(t, qp.Config{Type: verbs.RC, Cap: verbs.QPCap{MaxRecvWR: qp.MaxWR}})
+		a.peer, b.peer = b, a
+		a.climb(verbs.RC, nil)
+		b.climb(verbs.RC, nil)
+		require.NoError(t, b.recvs.Resize(qp.MaxWR))
+		region, sge := b.register(make([]byte, 1))
+		for range qp.MaxWR {
+			b.receive(0)
+			a.post(verbs.SendWR{Opcode: op, Inline: []byte{1}, RemoteAddr: sge.Addr, RKey: region.Key()})
+		}
+		for a.stream.Urgency() != link.Nothing {
+			a.transmit(1<<30, 1<<16)
+			a.deliver(1<<30, false)
+		}
+		require.EqualValues(t, 16384, b.qp.Responder.Count())
+		a.reconnect() // with as many unacknowledged as there can be
+		a.run(1<<30, 1<<16)
+		assert.EqualValues(t, qp.MaxWR, b.qp.Counts[hw.RxWrites])
+		assert.False(t, a.qp.Requester.Outstanding())
 	}
 }
 

@@ -101,7 +101,7 @@ func newNodeWith(t require.TestingT, c qp.Config) *node {
 	n.sends, _ = queue.NewCQ(queue.CQConfig{Size: 1024}, n)
 	n.recvs, _ = queue.NewCQ(queue.CQConfig{Size: 1024}, n)
 	c.Sources, c.SendCQ, c.RecvCQ, c.Domain = func(uint8) verbs.GID { return verbs.GID{15: 1} }, n.sends, cmp.Or(c.RecvCQ, n.recvs), n.domain
-	c.Cap = verbs.QPCap{MaxSendWR: 512, MaxRecvWR: 512, MaxSendSGE: 3, MaxRecvSGE: 3}
+	c.Cap = cmp.Or(c.Cap, verbs.QPCap{MaxSendWR: 512, MaxRecvWR: 512, MaxSendSGE: 3, MaxRecvSGE: 3})
 	var err error
 	n.qp, err = qp.New(c, n)
 	require.NoError(t, err)

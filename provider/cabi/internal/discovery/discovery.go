@@ -25,7 +25,7 @@ const absent = ""
 func Publish(devices []*host.Host, path string) (root string, err error) {
 	files, subject := tree{}, version.String()
 	for i, h := range devices {
-		files.add(i, h, strings.Contains(path, "/counters"))
+		files.add(i, h, strings.Contains(path, "counters") || strings.HasSuffix(filepath.Clean(path), "/ports/1"))
 		subject += fmt.Sprint(" ", h.Addr, h.Iface.Name, h.Iface.Whole)
 	}
 	if devices[0].Settings.GPUDirect {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/internal/stat/collect"
 	"github.com/tcpverbs/tcpverbs/internal/version"
@@ -81,17 +82,17 @@ func (t tree) add(i int, h *host.Host, withTraffic bool) {
 		}
 	}
 	if withTraffic {
-		t.addCounters(port+"counters/", h.Addr.String())
+		t.addCounters(port, h)
 	}
-	t[port+"counters/link_downed"] = "0" // so that the folder is always there
+	t[port+"counters/link_downed"], t[port+"hw_counters/lifespan"] = "0", "0" // so that the folders are always there
 }
 
-// addCounters sums this user's devices at an address. A message counts as a packet, and data in words of four bytes.
-func (t tree) addCounters(folder, addr string) {
-	sum := stat.Retired(addr)
+// addCounters sums this user's openings of a device. A message counts as a packet, and data in words of four bytes.
+func (t tree) addCounters(port string, h *host.Host) {
+	sum := stat.Retired(h.Label())
 	for _, process := range collect.Here().Processes {
 		for _, d := range process.Devices {
-			if d.Addr == addr {
+			if d.Addr == h.Addr.String() {
 				sum.Add(d.Traffic)
 			}
 		}
@@ -100,10 +101,16 @@ func (t tree) addCounters(folder, addr string) {
 		"port_xmit_data": sum.SentBytes / 4, "port_xmit_packets": sum.SentMessages,
 		"port_rcv_data": sum.ReceivedBytes / 4, "port_rcv_packets": sum.ReceivedMessages,
 	} {
-		t[folder+name] = fmt.Sprint(n)
+		t[port+"counters/"+name] = fmt.Sprint(n)
 	}
 	for _, name := range quietCounters {
-		t[folder+name] = "0"
+		t[port+"counters/"+name] = "0"
+	}
+	for name, n := range sum.HW.ByName() {
+		t[port+"hw_counters/"+name] = fmt.Sprint(n)
+	}
+	for _, name := range hw.Quiet {
+		t[port+"hw_counters/"+name] = "0"
 	}
 }
 
