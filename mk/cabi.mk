@@ -16,22 +16,31 @@ ENGINE_GODEBUG := asyncpreemptoff=1,containermaxprocs=0,updatemaxprocs=0
 ENGINE_GO := go1.26.8
 ENGINE_TOOLCHAIN = $(if $(filter $(basename $(ENGINE_GO)).%,$(shell $(GO) env GOVERSION)),,GOTOOLCHAIN=$(ENGINE_GO))
 
+# Both libraries load on glibc 2.28, which has these functions in libdl and libpthread. Later ones moved them into libc
+# under new versions, and still answer for the old. So the link is against stand-ins that say where 2.28 has them.
+# TestLibrariesNeedNoNewerGlibc names any that is missing here.
+OLD_GLIBC := $(BUILD)/obj/glibc/libdl.so.2 $(BUILD)/obj/glibc/libpthread.so.0
+$(BUILD)/obj/glibc/libdl.so.2: NAMES := dladdr dlclose dlerror dlopen dlsym dlvsym
+$(BUILD)/obj/glibc/libpthread.so.0: NAMES := sem_init sem_post sem_wait $(addprefix pthread_,attr_getstack attr_getstacksize \
+	attr_setstacksize create detach getattr_np getspecific join key_create mutex_trylock once setspecific sigmask testcancel)
+
 .PHONY: front
 libs: front $(LIB)/libtcpverbs-engine.so
 front: $(LIB)/libibverbs.so.1 $(LIB)/libibverbs.so
 
 # go build knows what is stale, and leaves the file alone when nothing is. -w leaves out Go's DWARF,
 # which Valgrind 3.19 cannot read. Symbols and Go's own tracebacks stay.
-$(LIB)/libtcpverbs-engine.so: FORCE
+$(LIB)/libtcpverbs-engine.so: $(OLD_GLIBC) FORCE
 	$(ENGINE_TOOLCHAIN) CGO_ENABLED=1 CC="$(CC)" $(GO) build -buildmode=c-shared -trimpath -pgo=$(PROFILE) -buildvcs=false -tags netgo,osusergo \
-		-ldflags "-w -X runtime.godebugDefault=$(ENGINE_GODEBUG)" -o $@ ./provider/cabi
+		-ldflags "-w -X runtime.godebugDefault=$(ENGINE_GODEBUG) -extldflags \"$(foreach file,$(OLD_GLIBC),'$(abspath $(file))')\"" \
+		-o $@ ./provider/cabi
 	@rm -f $(@:.so=.h)
 
 # nodelete: fork handlers and thread destructors point into the library.
 # export-dynamic-symbol: what we got from the program's malloc must go to its free, which may not be ours.
-$(LIB)/libibverbs.so.1: $(FRONT_OBJECTS) $(FRONT_OBJ)/libibverbs.map
+$(LIB)/libibverbs.so.1: $(FRONT_OBJECTS) $(FRONT_OBJ)/libibverbs.map $(OLD_GLIBC)
 	@mkdir -p $(@D)
-	$(CC) $(CFLAGS) $(LDFLAGS) -shared -o $@.tmp $(FRONT_OBJECTS) -pthread -ldl \
+	$(CC) $(CFLAGS) $(LDFLAGS) -shared -o $@.tmp $(FRONT_OBJECTS) $(OLD_GLIBC) -pthread \
 		-Wl,-soname,libibverbs.so.1,--version-script=$(FRONT_OBJ)/libibverbs.map,--no-undefined-version \
 		-Wl,--export-dynamic-symbol=free,--export-dynamic-symbol=realloc \
 		-Wl,-Bsymbolic-functions,-z,nodelete,-z,now,-z,relro
@@ -58,3 +67,8 @@ $(FRONT_OBJ)/unmarked.o:
 $(FRONT_OBJ)/libibverbs.map: $(FRONT)/symbols.awk $(FRONT)/symbols.txt
 	@mkdir -p $(@D)
 	awk -v make=map -f $^ >$@
+
+$(OLD_GLIBC): mk/cabi.mk
+	@mkdir -p $(@D)
+	echo '$(if $(filter aarch64%,$(shell $(CC) -dumpmachine)),GLIBC_2.17,GLIBC_2.2.5) { *; };' >$@.map
+	printf 'void %s(void) {}\n' $(NAMES) | $(CC) -shared -nostdlib -fPIC -o $@ -Wl,-soname,$(@F),--version-script=$@.map -x c -

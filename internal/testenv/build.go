@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -36,7 +37,7 @@ func CompileC(t testing.TB, src string, flags ...string) string {
 	t.Helper()
 	Need(t, "cc")
 	program := filepath.Join(t.TempDir(), strings.TrimSuffix(filepath.Base(src), ".c"))
-	args := append([]string{"-O1", "-g", "-Wall", "-Wextra", "-Werror", "-o", program, src}, flags...)
+	args := slices.Concat([]string{"-O1", "-g", "-Wall", "-Wextra", "-Werror", "-o", program, src}, sysrootFlags(t), flags)
 	out, err := exec.Command("cc", args...).CombinedOutput()
 	require.NoError(t, err, "compiling %s:\n%s", src, out)
 	return program

@@ -9,3 +9,16 @@
 			exit(1); \
 		} \
 	} while (0)
+
+/* Programs for an older glibc reach these through weak names, if at all. There the front's have none behind them. */
+#if !__GLIBC_PREREQ(2, 34)
+#include <sys/syscall.h>
+#define gettid() ((int)syscall(SYS_gettid))
+#define SYS_clone3 435
+#ifndef SYS_close_range
+#define SYS_close_range 436
+#endif
+void closefrom(int first);
+int close_range(unsigned first, unsigned last, int flags);
+int execveat(int at, const char *path, char *const argv[], char *const envp[], int flags);
+#endif

@@ -26,11 +26,13 @@ static pid_t table_owner;
 	{ \
 		return TV_REAL(name); \
 	}
-REAL(close) REAL(dup2) REAL(dup3) REAL(closefrom) REAL(syscall)
+REAL(close) REAL(dup2) REAL(dup3) REAL(syscall)
+static void *found_closefrom; /* from glibc 2.34 */
 
 __attribute__((constructor)) static void find_real(void)
 {
-	real_close(), real_dup2(), real_dup3(), real_closefrom(), real_syscall();
+	real_close(), real_dup2(), real_dup3(), real_syscall();
+	tv_real(&found_closefrom, "closefrom");
 }
 
 bool tv_table_is_ours(void)
@@ -224,10 +226,13 @@ static int shut_range(unsigned first, unsigned last, int flags)
 /* closefrom works also where the kernel has no close_range. */
 static int shut_somehow(unsigned first, unsigned last, int flags)
 {
-	if (last == UINT_MAX)
-		real_closefrom()(first);
-	else if (shut_range(first, last, flags))
-		for (; first <= last; first++)
+	void (*real)(int) = found_closefrom;
+	struct rlimit limit;
+
+	if (last == UINT_MAX && real)
+		real(first);
+	else if (shut_range(first, last, flags) && !getrlimit(RLIMIT_NOFILE, &limit))
+		for (; first <= last && first < limit.rlim_max && first < TV_MAX_FD; first++)
 			real_syscall()(SYS_close, first);
 	return 0;
 }

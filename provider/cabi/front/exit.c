@@ -16,8 +16,7 @@ __attribute__((destructor)) static void flush(void)
 	X(execv, (const char *path, char *const argv[]), (path, argv)) \
 	X(execvp, (const char *file, char *const argv[]), (file, argv)) \
 	X(execvpe, (const char *file, char *const argv[], char *const envp[]), (file, argv, envp)) \
-	X(fexecve, (int fd, char *const argv[], char *const envp[]), (fd, argv, envp)) \
-	X(execveat, (int at, const char *path, char *const argv[], char *const envp[], int flags), (at, path, argv, envp, flags))
+	X(fexecve, (int fd, char *const argv[], char *const envp[]), (fd, argv, envp))
 
 #define WRAP_EXEC(name, parameters, arguments) \
 	static void *found_##name; \
@@ -27,6 +26,16 @@ __attribute__((destructor)) static void flush(void)
 		return ((__typeof__(name) *)tv_real(&found_##name, #name))arguments; \
 	}
 EXECS(WRAP_EXEC)
+
+static void *found_execveat; /* from glibc 2.34 */
+
+TV_EXPORT int execveat(int at, const char *path, char *const argv[], char *const envp[], int flags)
+{
+	__typeof__(execveat) *real = found_execveat;
+
+	tv_flush(false);
+	return real ? real(at, path, argv, envp, flags) : syscall(SYS_execveat, at, path, argv, envp, flags);
+}
 
 /* Runs a call that has `argv`, the arguments from `first` up to NULL, and `rest` after them. */
 #define WITH_LIST(first, call) \
@@ -69,6 +78,7 @@ __attribute__((constructor)) static void prepare(void)
 {
 #define FIND(name, parameters, arguments) tv_real(&found_##name, #name);
 	EXECS(FIND)
+	tv_real(&found_execveat, "execveat");
 	real_exit = TV_REAL(_exit);
 	at_quick_exit(flush);
 }

@@ -13,7 +13,7 @@
 
 #define TV_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
-/* The definition of a libc function that ours hides. */
+/* The definition of a libc function that ours hides. It is NULL if this libc is too old to have one. */
 #define TV_REAL(name) \
 	({ \
 		static void *found_; \
@@ -160,6 +160,9 @@ int tv_destroyed(void *object, int rc);
 
 /* signals.c: from now on, no handler of the program's runs on a goroutine's stack. */
 void tv_guard_handlers(void);
+
+/* host.c: comes before the runtime has threads. */
+void tv_find_thread_count(void);
 
 /* tools.c */
 bool tv_on_valgrind(void);

@@ -1,24 +1,27 @@
 /* Keeps the Go runtime's threads out of the program's way. */
 #include <dlfcn.h>
 
+#include "objects.h"
 #include "signals.h"
 
 TV_THREAD bool tv_runtime_thread;
 
 /*
  * glibc calls exit in the thread that takes its count of threads to 0, so the runtime's stay out of
- * the count. It exports the count for debuggers.
+ * the count. It names the count for debuggers: as an export from 2.34, and before that in libpthread's file.
  */
 static unsigned stand_in = 1, *thread_count = &stand_in;
 
-__attribute__((constructor)) static void find_thread_count(void)
+void tv_find_thread_count(void)
 {
-	unsigned *found = dlsym(RTLD_DEFAULT, "__nptl_nthreads");
+	static const char name[] = "__nptl_nthreads";
 
-	if (found)
-		thread_count = found;
-	else
+	if (thread_count != &stand_in)
+		return;
+	unsigned *found = dlsym(RTLD_DEFAULT, name);
+	if (!found)
 		dlerror();
+	thread_count = found ?: tv_unexported("libpthread.so.0", name) ?: &stand_in;
 }
 
 /* At 0 the exit handlers are running, and the count must not get there again. */

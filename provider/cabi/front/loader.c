@@ -34,18 +34,6 @@ bool tv_loaded(void)
 	return __atomic_load_n(&loaded, __ATOMIC_ACQUIRE);
 }
 
-void *tv_real(void **cache, const char *name)
-{
-	void *found = __atomic_load_n(cache, __ATOMIC_RELAXED);
-
-	if (!found) {
-		/* When a program links or opens us rather than preloads us, libc may come first. */
-		found = dlsym(RTLD_NEXT, name) ?: dlsym(RTLD_DEFAULT, name);
-		__atomic_store_n(cache, found, __ATOMIC_RELAXED);
-	}
-	return found;
-}
-
 static int complain(const char *reason)
 {
 	fprintf(stderr, "tcpverbs: cannot load " ENGINE ", which belongs beside libibverbs.so.1: %s\n", reason);
@@ -191,6 +179,7 @@ static int load(void)
 	if (!*engine_path && !find_engine())
 		return complain(strerror(errno));
 	tv_guard_handlers();
+	tv_find_thread_count();
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &mask);
 	int rc = launched ? 0 : (library ? 0 : open_engine()) ?: bind_engine() ?: launch();

@@ -7,27 +7,37 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 #include "paths.h"
+
+long syscall(long number, ...); /* <unistd.h> would declare what is defined here */
 
 /* For the calls that take no descriptor. */
 static const int at = AT_FDCWD;
 
-#define WRAP(type, name, parameters, arguments) \
+#define WRAP_CALL(type, name, parameters, call) \
 	TV_EXPORT type tv_##name parameters __asm__(#name); \
 	type tv_##name parameters \
 	{ \
 		static void *found; \
 		char room[TV_PATH_ROOM]; \
 		path = tv_redirect(at, path, room); \
-		return ((type(*) parameters)tv_real(&found, #name))arguments; \
+		type(*real) parameters = tv_real(&found, #name); \
+		return call; \
 	}
+#define WRAP(type, name, parameters, arguments) WRAP_CALL(type, name, parameters, real arguments)
 #define WRAP_BOTH(type, name, parameters, arguments) \
 	WRAP(type, name, parameters, arguments) WRAP(type, name##64, parameters, arguments)
 
-WRAP_BOTH(int, stat, (const char *path, void *out), (path, out))
-WRAP_BOTH(int, lstat, (const char *path, void *out), (path, out))
-WRAP_BOTH(int, fstatat, (int at, const char *path, void *out, int flags), (at, path, out, flags))
+/* Before glibc 2.33 only the three that follow these are libc's. */
+#define WRAP_STAT(name, parameters, arguments, flags) \
+	WRAP_CALL(int, name, parameters, real ? real arguments : syscall(SYS_newfstatat, at, path, out, flags)) \
+	WRAP_CALL(int, name##64, parameters, real ? real arguments : syscall(SYS_newfstatat, at, path, out, flags))
+
+WRAP_STAT(stat, (const char *path, void *out), (path, out), 0)
+WRAP_STAT(lstat, (const char *path, void *out), (path, out), AT_SYMLINK_NOFOLLOW)
+WRAP_STAT(fstatat, (int at, const char *path, void *out, int flags), (at, path, out, flags), flags)
 WRAP_BOTH(int, __xstat, (int version, const char *path, void *out), (version, path, out))
 WRAP_BOTH(int, __lxstat, (int version, const char *path, void *out), (version, path, out))
 WRAP_BOTH(int, __fxstatat, (int version, int at, const char *path, void *out, int flags), (version, at, path, out, flags))

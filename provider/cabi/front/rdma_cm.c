@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
@@ -62,7 +63,7 @@ static int get_event(int fd, const void *bytes, size_t size)
 	__atomic_store_n(&readers[fd], 0, __ATOMIC_RELAXED);
 	int rc = take_event(fd, bytes, size);
 	if (!rc && blocks)
-		__atomic_store_n(&readers[fd], gettid(), __ATOMIC_RELAXED);
+		__atomic_store_n(&readers[fd], syscall(SYS_gettid), __ATOMIC_RELAXED);
 	if (rc == EBADF && blocks)
 		pause(); /* In Linux a wait outlives its descriptor, until a signal comes. */
 	return tv_result(rc);
@@ -121,7 +122,7 @@ void tv_await_reader(int fd)
 	for (int ms = 0; ms < LONGEST_MS; ms++) {
 		pid_t reader = __atomic_load_n(&readers[fd], __ATOMIC_RELAXED);
 
-		if (!reader || reader == gettid() || !is_runnable(reader))
+		if (!reader || reader == syscall(SYS_gettid) || !is_runnable(reader))
 			return;
 		usleep(1000);
 	}
@@ -148,7 +149,8 @@ static dev_t device_number(void)
 	int tv_##name parameters \
 	{ \
 		static void *found; \
-		int rc = ((int(*) parameters)tv_real(&found, #name))arguments; \
+		int(*real) parameters = tv_real(&found, #name); \
+		int rc = real ? real arguments : syscall(SYS_fstat, fd, status); \
 		if (!rc && is_channel(fd)) { \
 			status->st_mode = S_IFCHR | 0666; \
 			status->st_rdev = device_number(); \

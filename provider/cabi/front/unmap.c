@@ -225,28 +225,12 @@ static __attribute__((noinline)) void free_watching(uint64_t regions, void *bloc
 	trimmed(regions, old_break);
 }
 
-/* dlsym frees its last error, which is left alone rather than have it call itself for ever. */
-static __attribute__((noinline)) void free_early(void *block)
-{
-	static TV_THREAD volatile bool looking;
-
-	if (looking)
-		return;
-	looking = true;
-	__typeof__(free) *real = REAL(free);
-	looking = false;
-	real(block);
-}
-
 TV_EXPORT void free(void *block)
 {
-	__typeof__(free) *real = __atomic_load_n(&found_free, __ATOMIC_RELAXED);
 	uint64_t regions = tv_regions();
 
-	if (!real)
-		free_early(block);
-	else if (regions)
+	if (regions)
 		free_watching(regions, block);
 	else
-		real(block);
+		REAL(free)(block);
 }
