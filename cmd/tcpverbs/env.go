@@ -8,6 +8,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/cmd/internal/cli"
 	"github.com/tcpverbs/tcpverbs/cmd/internal/cli/flags"
+	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs/internal/cdi"
 	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs/internal/launch"
 )
 
@@ -19,13 +20,21 @@ func newEnv() *cobra.Command {
 		Long: `Env prints the environment that "tcpverbs run" would give a command, for a POSIX
 shell, a Dockerfile, or the [Service] section of a systemd unit. It includes
 the settings given as flags or variables, and those for Open MPI. It keeps what
-LD_PRELOAD and LD_LIBRARY_PATH hold now.`,
+LD_PRELOAD and LD_LIBRARY_PATH hold now.
+
+The format cdi is a Container Device Interface spec. Saved in /etc/cdi, it lets
+"podman run --device tcpverbs.github.io/rdma=all" give the device to any glibc
+image. It mounts this installation and the key file, and holds no IP address.`,
 		Example: `  eval "$(tcpverbs env)"
   tcpverbs env --format dockerfile --io epoll
-  tcpverbs env --format systemd --key-file /etc/tcpverbs.key`,
+  tcpverbs env --format systemd --key-file /etc/tcpverbs.key
+  tcpverbs env --format cdi | sudo tee /etc/cdi/tcpverbs.json`,
 		Args:              cobra.NoArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		PreRunE: func(*cobra.Command, []string) error {
+			if format = strings.ToLower(strings.TrimSpace(format)); format == launch.CDI {
+				return nil
+			}
 			_, err := launch.Format(format, nil)
 			return err
 		},
@@ -36,11 +45,18 @@ LD_PRELOAD and LD_LIBRARY_PATH hold now.`,
 	var w wrapping
 	w.bind(cmd)
 	given := flags.Bind(cmd, cmd.Flags())
-	cmd.RunE = cli.Work(func(cmd *cobra.Command, _ []string) error {
-		if err := w.wrap(given.Apply()); err != nil {
-			return err
+	render := func() (string, error) {
+		s, err := given.Apply()
+		if err == nil && format == launch.CDI {
+			return cdi.Spec(s, !w.noStacks)
 		}
-		text, err := launch.Format(format, w.vars)
+		if err := w.wrap(s, err); err != nil {
+			return "", err
+		}
+		return launch.Format(format, w.vars)
+	}
+	cmd.RunE = cli.Work(func(cmd *cobra.Command, _ []string) error {
+		text, err := render()
 		if err != nil {
 			return err
 		}

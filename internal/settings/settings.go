@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -19,6 +20,10 @@ import (
 
 // Prefix starts the name of every variable.
 const Prefix = "TCPVERBS_"
+
+// ContainerKey is where a CDI spec mounts the key. A file there is the default, since
+// such a container's programs keep the device when their environment is cleared.
+const ContainerKey = "/etc/tcpverbs/cdi.key"
 
 // IO names a way of doing socket I/O.
 type IO string
@@ -232,6 +237,9 @@ func FromEnv(environ []string) (Settings, error) {
 	}
 	if s.KeyFile == "" {
 		faults = append(faults, misspelt...)
+		if _, err := os.Lstat(ContainerKey); err == nil {
+			s.KeyFile = ContainerKey
+		}
 	}
 	if faults != nil {
 		return s, errors.New(strings.Join(faults, "; "))

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
@@ -176,6 +177,9 @@ static int load(void)
 	sigset_t all, mask;
 	struct tv_descriptors descriptors;
 
+	/* /etc/ld.so.preload reaches these too, and their caller's settings name files to write. */
+	if (getauxval(AT_SECURE))
+		return tv_cannot_start(EPERM, "the program is setuid or setgid, or has file capabilities");
 	if (!*engine_path && !find_engine())
 		return complain(strerror(errno));
 	tv_guard_handlers();

@@ -7,14 +7,17 @@ import (
 	"unicode/utf8"
 )
 
-// Formats lists the notations that Format writes.
-var Formats = []string{"shell", "dockerfile", "systemd"}
+// CDI is the format that is more than variables. Package cdi writes it.
+const CDI = "cdi"
+
+// Formats lists the notations of "tcpverbs env".
+var Formats = []string{"shell", "dockerfile", "systemd", CDI}
 
 // Format writes variables as the lines that set them in a POSIX shell, a
 // Dockerfile or the [Service] section of a systemd unit.
 func Format(format string, vars []Variable) (string, error) {
 	var line func(Variable) string
-	switch strings.ToLower(strings.TrimSpace(format)) {
+	switch format {
 	case "shell", "sh", "bash", "zsh":
 		line = func(v Variable) string { return "export " + v.Name + "=" + QuoteShell(v.Value) }
 	case "dockerfile", "docker":

@@ -41,7 +41,9 @@ func readChoices(command []string, getenv func(string) string) choices {
 	}
 	c := choices{parameters: map[string]bool{}}
 	paths := strings.FieldsFunc(strings.Join(lists, ","), func(r rune) bool { return r == ',' || r == ':' })
-	paths = append(paths, filepath.Join(getenv("HOME"), ".openmpi/mca-params.conf"))
+	if home := getenv("HOME"); home != "" {
+		paths = append(paths, filepath.Join(home, ".openmpi/mca-params.conf"))
+	}
 	for i := range paths {
 		c.read(paths[len(paths)-1-i]) // the first file wins, and so does the last export
 	}

@@ -30,12 +30,14 @@ func Stacks(loader []Variable, command []string, sameHost, gpuDirect bool, looku
 	}
 	getenv := func(name string) string { value, _ := lookup(name); return value }
 	chosen, names := readChoices(command, getenv), forwarded(slices.Concat(loader, vars))
-	vars = append(vars,
-		// Unlike mca_base_env_list, these two can be combined with -x. Open MPI 4 keeps the -x of files in the first.
-		Variable{openMPI + "mca_base_env_list_internal", strings.Join(slices.Concat(names, chosen.exports), ";")},
-		// Open MPI 5 asks PMIx, whose own default is the first two.
-		Variable{"PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,OPAL_*," + strings.Join(names, ",")},
-	)
+	if len(names) > 0 {
+		vars = append(vars,
+			// Unlike mca_base_env_list, these two can be combined with -x. Open MPI 4 keeps the -x of files in the first.
+			Variable{openMPI + "mca_base_env_list_internal", strings.Join(slices.Concat(names, chosen.exports), ";")},
+			// Open MPI 5 asks PMIx, whose own default is the first two.
+			Variable{"PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,OPAL_*," + strings.Join(names, ",")},
+		)
+	}
 	return slices.DeleteFunc(vars, func(v Variable) bool {
 		synonym := strings.Replace(v.Name, "pml_ucx_", "opal_common_ucx_", 1)
 		return slices.ContainsFunc([]string{v.Name, synonym}, func(name string) bool {
@@ -52,7 +54,7 @@ func forwarded(vars []Variable) []string {
 		switch {
 		case strings.HasPrefix(v.Name, openMPI):
 		case v.Name == "LD_LIBRARY_PATH" && !strings.Contains(v.Value, " "): // see preload
-		case v.Name == settings.Prefix+"ADDR" && slices.ContainsFunc(strings.Split(v.Value, ","), isAddress):
+		case v.Name == settings.Prefix+"ADDR" && HasAddress(v.Value):
 		default:
 			names = append(names, v.Name)
 		}
@@ -60,7 +62,10 @@ func forwarded(vars []Variable) []string {
 	return names
 }
 
-func isAddress(s string) bool {
-	_, err := netip.ParseAddr(s)
-	return err == nil
+// HasAddress reports whether a value of the setting "addr" has an IP address, which holds on one host only.
+func HasAddress(list string) bool {
+	return slices.ContainsFunc(strings.Split(list, ","), func(s string) bool {
+		_, err := netip.ParseAddr(s)
+		return err == nil
+	})
 }
