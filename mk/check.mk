@@ -95,7 +95,7 @@ tools: $(GOLANGCI_LINT) $(APIDIFF)
 
 lint-go: $(GOLANGCI_LINT)
 	$(GO) mod tidy -diff
-	$(GOLANGCI_LINT) run --build-tags conda,released,kernel,torch ./...
+	$(GOLANGCI_LINT) run --build-tags dist,conda,released,kernel,torch ./...
 
 # One file at a time: they are separate programs, and may share a name.
 lint-python:

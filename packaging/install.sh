@@ -1,12 +1,13 @@
 #!/bin/sh
-# Usage: packaging/install.sh BUILD PREFIX
+# Usage: packaging/install.sh BUILD PREFIX [NATIVE]
 #
 # Copies a finished build under PREFIX. No file records PREFIX, so the tree can
-# be moved. Run it from the top of the source tree.
+# be moved. For a cross-build, the commands of the build NATIVE write the manual
+# pages and completions. Run it from the top of the source tree.
 set -eu
 umask 022
 
-build=$1 prefix=$2
+build=$1 prefix=$2 native=${3:-$1}
 case $prefix in
 '') echo "PREFIX is empty" >&2 && exit 1 ;;
 \~ | \~/*) prefix=$HOME${prefix#\~} ;; # some shells leave PREFIX=~/x alone
@@ -22,21 +23,21 @@ if ! mkdir -p "$prefix/bin" "$lib" || [ ! -w "$prefix/bin" ]; then
 fi
 
 # install replaces a file, where cp would write into one that programs have mapped.
-install -m 644 -t "$lib" "$build/lib/tcpverbs/libibverbs.so.1" "$build/lib/tcpverbs/libtcpverbs-engine.so"
+install -m 644 -t "$lib" "$build/lib/tcpverbs/libibverbs.so.1" "$build"/lib/tcpverbs/libtcpverbs-*.so
 ln -sf libibverbs.so.1 "$lib/libibverbs.so"
 ln -sf libibverbs.so.1 "$lib/libtcpverbs.so"
 
 mkdir -p "$share/bash-completion/completions" "$share/zsh/site-functions" "$share/fish/vendor_completions.d"
 for name in tcpverbs tcpverbs-perf; do
-	command=$build/bin/$name
-	install -m 755 -t "$prefix/bin" "$command"
+	install -m 755 -t "$prefix/bin" "$build/bin/$name"
+	command=$native/bin/$name
 	"$command" man "$share/man/man1"
 	"$command" completion bash >"$share/bash-completion/completions/$name"
 	"$command" completion zsh >"$share/zsh/site-functions/_$name"
 	"$command" completion fish >"$share/fish/vendor_completions.d/$name.fish"
 done
 
-install -D -m 644 -t "$share/tcpverbs" contrib/wireshark/*.lua
+install -D -m 644 -t "$share/tcpverbs" contrib/wireshark/*.lua packaging/ld.so.preload
 find LICENSE ./*.md docs -type f | while read -r file; do
 	install -D -m 644 "$file" "$share/doc/tcpverbs/$file"
 done
