@@ -18,7 +18,10 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
 )
 
-const device = "--device=tcpverbs.github.io/rdma=all"
+const (
+	device = "--device=tcpverbs.github.io/rdma=all"
+	image  = "localhost/image:1"
+)
 
 // podman keeps all its state, and the spec, in mounts that only these tests see.
 type podman struct {
@@ -35,22 +38,27 @@ func newPodman(t *testing.T, flags ...string) podman {
 		t.Cleanup(func() { assert.NoError(t, unix.Unmount(dir, unix.MNT_DETACH)) })
 	}
 	p := podman{testenv.Loopback(t), t}
-	p.Env = nil
+	// podman's own limits are above what some machines allow.
+	require.NoError(t, os.WriteFile("/run/containers.conf", []byte(`containers.default_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]`), 0o644))
+	p.Env = []string{"CONTAINERS_CONF=/run/containers.conf"}
 	spec, err := p.Command(append([]string{testenv.Built(t, "bin/tcpverbs"), "env", "--format=cdi"}, flags...)...).Output()
 	require.NoError(t, err)
 	require.NoError(t, os.Mkdir("/run/cdi", 0o755))
 	require.NoError(t, os.WriteFile("/run/cdi/tcpverbs.json", spec, 0o644))
-	t.Cleanup(func() { p.Run(p.line("rm", "--all", "--force", "--time=0")...) })
+	t.Cleanup(func() {
+		p.Run(p.line("pod", "rm", "--all", "--force", "--time=0")...)
+		p.Run(p.line("rm", "--all", "--force", "--time=0")...)
+	})
 	return p
 }
 
 func (podman) line(args ...string) []string {
-	return append([]string{"podman", "--runtime=runc", "--storage-driver=vfs", "--cgroup-manager=cgroupfs", "--events-backend=none"}, args...)
+	return append([]string{"podman", "--runtime=runc", "--storage-driver=vfs", "--cgroup-manager=cgroupfs", "--events-backend=none", "--network-config-dir=/run/networks"}, args...)
 }
 
 // start starts a container, which has no network unless args give one.
 func (p podman) start(args ...string) *testenv.Process {
-	flags := []string{"run", "--rm", "--pull=never", "--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024"}
+	flags := []string{"run", "--rm", "--pull=never"}
 	if !strings.HasPrefix(args[0], "--network") {
 		flags = append(flags, "--network=none")
 	}
@@ -72,20 +80,25 @@ func (p podman) root(programs ...string) string {
 	return root
 }
 
+// store makes image of a root.
+func (p podman) store(root string, flags ...string) {
+	archive := filepath.Join(p.t.TempDir(), "image.tar")
+	p.Run("tar", "-C", root, "-cf", archive, ".")
+	p.Run(p.line(slices.Concat([]string{"import"}, flags, []string{archive, image})...)...)
+}
+
 func TestAnImageKeepsItsOwnVariables(t *testing.T) {
 	p := newPodman(t, "--log=info")
 	root := p.root("env", testenv.CompileC(t, "testdata/once.c", "-libverbs"))
 	p.Run("install", "-D", testenv.CompileC(t, "testdata/own.c", "-shared", "-fPIC", `-DGREETING="the image's own"`), root+"/own/libown.so")
-	archive := filepath.Join(t.TempDir(), "image.tar")
-	p.Run("tar", "-C", root, "-cf", archive, ".")
-	p.Run(p.line("import", "--change", "ENV LD_LIBRARY_PATH=/own", "--change", "ENV LD_PRELOAD=libown.so", archive, "localhost/image")...)
+	p.store(root, "--change=ENV LD_LIBRARY_PATH=/own", "--change=ENV LD_PRELOAD=libown.so")
 
-	assert.NotZero(t, p.start("localhost/image", "/bin/once").Wait(), "the image has no device of its own")
-	out := p.start(device, "--read-only", "--cap-drop=all", "--user=1234", "localhost/image", "/bin/once").Finish()
+	assert.NotZero(t, p.start(image, "/bin/once").Wait(), "the image has no device of its own")
+	out := p.start(device, "--read-only", "--cap-drop=all", "--user=1234", image, "/bin/once").Finish()
 	assert.Contains(t, out, "the image's own")
 	assert.EqualValues(t, 1<<20, testenv.Total(out).SentBytes, out)
-	assert.Subset(t, strings.Split(p.start(device, "localhost/image", "/bin/env").Finish(), "\n"), []string{"LD_LIBRARY_PATH=/own", "LD_PRELOAD=libown.so"})
-	assert.Equal(t, "the image's own\ntcpverbs0\n", p.start(device, "localhost/image", "/bin/env", "-i", "/bin/once").Finish())
+	assert.Subset(t, strings.Split(p.start(device, image, "/bin/env").Finish(), "\n"), []string{"LD_LIBRARY_PATH=/own", "LD_PRELOAD=libown.so"})
+	assert.Equal(t, "the image's own\ntcpverbs0\n", p.start(device, image, "/bin/env", "-i", "/bin/once").Finish())
 }
 
 func TestAnImageWithNoLibibverbs(t *testing.T) {
@@ -138,4 +151,15 @@ func TestContainersTalkWithTheHostsKey(t *testing.T) {
 
 	rping(b, "env -i /bin/"+strings.Join(client, " ")).Finish() // the key outlives the environment
 	assert.NotZero(t, testenv.Total(server.Finish()).ReceivedMessages)
+}
+
+func TestTheManualsPod(t *testing.T) {
+	testenv.Need(t, "catatonit")
+	p := newPodman(t)
+	p.store(p.root(testenv.CompileC(t, "../interop/testdata/dlopen.c")), `--change=CMD ["/bin/dlopen"]`)
+	pod := regexp.MustCompile("(?s)apiVersion: v1[^`]*").FindString(p.Run("cat", "../docs/deployment.md"))
+	pod = strings.NewReplacer("IMAGE", image, "/opt/tcpverbs", testenv.Built(t, "")).Replace(pod)
+	p.RunInput(pod+"  restartPolicy: Never\n", p.line("kube", "play", "--network=none", "-")...)
+	assert.Equal(t, "0\n", p.Run(p.line("wait", "job-job")...))
+	assert.Equal(t, "tcpverbs0\n", p.Run(p.line("logs", "job-job")...))
 }
