@@ -13,6 +13,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/ethernet"
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/inject"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
@@ -93,6 +94,9 @@ func OpenDevice(name string, opts ...Option) (*Device, error) {
 		return nil, fault.New(syscall.ENODEV, "there is no device %q among the %d of TCPVERBS_ADDR", name, len(hosts))
 	}
 	h := hosts[i]
+	if logger := h.Settings.Logger; logger != nil {
+		h.Log = diag.NewSlog(logger.With("device", h.Name))
+	}
 	// A seccomp filter may answer io_uring's calls by killing the process, and cannot be asked.
 	if h.Settings.IO == settings.IOAuto && underSeccomp() {
 		h.Settings.IO = settings.IOEpoll

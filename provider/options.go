@@ -2,6 +2,7 @@ package provider
 
 import (
 	"fmt"
+	"log/slog"
 	"os"
 	"slices"
 	"strconv"
@@ -15,7 +16,10 @@ import (
 // variable of the same meaning, and any earlier Option for that setting. An
 // empty string restores the default, except in [WithKeyFile]. The zero Option
 // changes nothing.
-type Option struct{ name, value string }
+type Option struct {
+	name  string
+	value any // a string, or a logger
+}
 
 // WithAddr sets the device's IP address, given as such or as the name of an
 // interface. A list with commas between, or "all", gives several [Devices]. The default is the source address of the default route.
@@ -47,6 +51,11 @@ func WithTimeout(d time.Duration) Option { return Option{"timeout", d.String()} 
 // WithLog sets what is printed on standard error: "error", "warn" (the
 // default), "info" or "debug".
 func WithLog(level string) Option { return Option{"log", level} }
+
+// WithLogger sends the device's messages to l, and not to standard error. Its handler chooses the level, in
+// place of [WithLog]. A record has the attribute device, and where they apply qpn, peer, peer_qpn, err
+// and status. The handler may run under the device's locks, so it must not call the device. Nil restores the default.
+func WithLogger(l *slog.Logger) Option { return Option{"logger", l} }
 
 // WithKeyFile authenticates and encrypts every connection with the key that
 // "tcpverbs keygen" wrote to path. Every peer needs the same key. An empty
@@ -92,17 +101,24 @@ func WithTrace(name string) Option { return Option{"trace", name} }
 // resolve reads the environment, with opts in place of their variables.
 func resolve(opts []Option) (settings.Settings, error) {
 	environ := os.Environ()
+	var logger *slog.Logger
 	for _, o := range opts {
-		if o == (Option{}) {
+		if l, ok := o.value.(*slog.Logger); ok {
+			logger = l
+		}
+		value, ok := o.value.(string)
+		if !ok {
 			continue
 		}
 		var trial settings.Settings
-		if err := trial.Set(o.name, o.value); err != nil {
+		if err := trial.Set(o.name, value); err != nil {
 			return trial, fmt.Errorf("option %w", err)
 		}
 		start := settings.Definition{Name: o.name}.Variable() + "="
 		environ = slices.DeleteFunc(environ, func(entry string) bool { return strings.HasPrefix(entry, start) })
-		environ = append(environ, start+o.value)
+		environ = append(environ, start+value)
 	}
-	return settings.FromEnv(environ)
+	s, err := settings.FromEnv(environ)
+	s.Logger = logger
+	return s, err
 }

@@ -1,10 +1,11 @@
 // Package diag writes tcpverbs' messages: one line each, on standard error,
-// inside a process that belongs to somebody else.
+// inside a process that belongs to somebody else, or as records for its slog.Logger.
 package diag
 
 import (
 	"fmt"
 	"io"
+	"log/slog"
 	"strconv"
 	"strings"
 	"sync"
@@ -46,6 +47,7 @@ const (
 type Logger struct {
 	level Level
 	now   func() time.Time
+	sink  *slog.Logger // or nil; in place of level and out
 	// Copy, if set before the first message, also gets each line that is printed.
 	Copy func(format string, args ...any)
 
@@ -64,7 +66,12 @@ func NewTo(w io.Writer, level Level) *Logger {
 
 // Enabled reports whether messages of that level are printed. Hot paths ask
 // first, since passing arguments allocates.
-func (l *Logger) Enabled(level Level) bool { return l != nil && level <= l.level }
+func (l *Logger) Enabled(level Level) bool {
+	if l != nil && l.sink != nil {
+		return l.wanted(level)
+	}
+	return l != nil && level <= l.level
+}
 
 // Errorf prints a rate-limited line at level Error.
 func (l *Logger) Errorf(format string, args ...any) { l.logf(Error, format, args...) }
@@ -75,7 +82,7 @@ func (l *Logger) Warnf(format string, args ...any) { l.logf(Warn, format, args..
 // Noticef prints a line at level Warn, with no rate limit.
 func (l *Logger) Noticef(format string, args ...any) {
 	if l.Enabled(Warn) {
-		l.print("", format, args...)
+		l.print(Warn, "", format, args...)
 	}
 }
 
@@ -90,26 +97,29 @@ func (l *Logger) logf(level Level, format string, args ...any) {
 		return
 	}
 	if note, ok := l.admit(level); ok {
-		l.print(note, format, args...)
+		l.print(level, note, format, args...)
 	}
 }
 
-func (l *Logger) print(note, format string, args ...any) {
+func (l *Logger) print(level Level, note, format string, args ...any) {
 	// Errors of the Go API carry the prefix already.
 	text := strings.TrimPrefix(fmt.Sprintf(format, args...), "tcpverbs: ")
 	if l.Copy != nil {
 		l.Copy("%s", text)
 	}
-	line := "tcpverbs: " + clip(Escape(strings.TrimSuffix(text, "\n"))) + note + "\n"
-
+	text = clip(Escape(strings.TrimSuffix(text, "\n"))) + note
+	if l.sink != nil {
+		l.record(level, text, args)
+		return
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	_, _ = io.WriteString(l.out, line) // there is nowhere left to report a failure
+	_, _ = io.WriteString(l.out, "tcpverbs: "+text+"\n") // there is nowhere left to report a failure
 }
 
 // admit applies the rate limit. The note tells the reader of lines left out.
 func (l *Logger) admit(level Level) (note string, ok bool) {
-	if level > Warn || l.level == Debug {
+	if level > Warn || l.Enabled(Debug) {
 		return "", true
 	}
 	l.mu.Lock()
@@ -138,7 +148,7 @@ func (b *bucket) take(now time.Time) (note string, ok bool) {
 		note = fmt.Sprintf(" (%d earlier messages not shown)", b.dropped)
 		b.dropped = 0
 	case empty():
-		note = " (further messages are limited to one a second; TCPVERBS_LOG=debug shows all)"
+		note = " (further messages are limited to one a second; the log level debug shows all)"
 	}
 	return note, true
 }

@@ -6,6 +6,7 @@ package settings
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"os"
 	"slices"
@@ -73,6 +74,7 @@ type Settings struct {
 	Local     Local
 	Timeout   time.Duration // the least time given to a silent peer
 	Log       diag.Level
+	Logger    *slog.Logger   // a Go program's, in place of that and standard error; or nil
 	KeyFile   string         // empty for plain text
 	Allow     []netip.Prefix // who may connect; nil leaves that to package host
 	CC        string         // empty for the system's

@@ -69,6 +69,9 @@ func All(s settings.Settings) ([]*Host, error) {
 		return nil, fmt.Errorf("TCPVERBS_TCP_OPTION: %w", err)
 	}
 	common := Host{Settings: s, Log: diag.New(s.Log), gate: new(gate)}
+	if s.Logger != nil {
+		common.Log = diag.NewSlog(s.Logger)
+	}
 	if err := common.loadKey(); err != nil {
 		return nil, fmt.Errorf("TCPVERBS_KEY_FILE: %w", err)
 	}
