@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/framing"
@@ -23,12 +25,18 @@ type ConnAttr struct {
 	// Prepare, if not nil, is called with the QP in INIT. Receives that it posts
 	// are there for the peer's first message, as some C programs require.
 	Prepare func(*QP) error
+	// Blocking sizes the receives of the blocking calls. If it is not zero, they are
+	// posted while connecting, and otherwise by the first such call.
+	Blocking BlockingAttr
 }
 
 // Conn is an RC queue pair that the connection manager has connected. When either
 // end closes or dies, the other's QP enters ERR and its work is flushed.
+//
+// Use either the calls of [Blocking], such as Send, Recv, Read and Write, or those of [QP] to post and poll.
 type Conn struct {
 	*QP
+	*Blocking
 	life     object
 	id       *cm.ID
 	peerData []byte
@@ -36,6 +44,7 @@ type Conn struct {
 	events chan cm.Event
 	done   chan struct{}
 	end    sync.Once
+	ending atomic.Pointer[error] // set before the QP is flushed
 }
 
 // RejectError is the error of a connection that the other end refused. It matches
@@ -161,10 +170,15 @@ func (c *Conn) createQP(pd *PD, attr ConnAttr) (err error) {
 	if c.QP, err = pd.CreateQP(attr.QP); err != nil {
 		return err
 	}
-	if err := c.moveTo(verbs.StateInit); err != nil || attr.Prepare == nil {
-		return err
+	c.Blocking = newBlocking(c.QP, attr.Blocking, c.Cause)
+	err = c.moveTo(verbs.StateInit)
+	if err == nil && attr.Blocking != (BlockingAttr{}) {
+		err = c.start()
 	}
-	return attr.Prepare(c.QP)
+	if err == nil && attr.Prepare != nil {
+		err = attr.Prepare(c.QP)
+	}
+	return err
 }
 
 func (c *Conn) params(attr ConnAttr) cm.Params {
@@ -178,6 +192,7 @@ func (c *Conn) moveTo(states ...verbs.QPState) error {
 	for _, state := range states {
 		attr, mask, err := c.id.QPAttr(state)
 		if err == nil {
+			attr.MinRNRTimer = minRNRTimer // with rdma_cm's own, a peer on RoCE waits 655 ms whenever the receives run out
 			err = c.Modify(attr, mask)
 		}
 		if err != nil {
@@ -204,16 +219,27 @@ func (c *Conn) finish(pd *PD, err error) error {
 	}
 	go func() {
 		select {
-		case <-c.events: // only the end is left to happen
-			c.flush()
+		case e := <-c.events: // only the end is left to happen
+			c.flush(causeOf(e))
 		case <-c.done:
 		}
 	}()
 	return nil
 }
 
-func (c *Conn) flush() {
+func causeOf(end cm.Event) error {
+	switch {
+	case end.Cause != nil:
+		return peerLost(end.Cause)
+	case end.Type == cm.Disconnected:
+		return io.EOF
+	}
+	return fmt.Errorf("the connection ended with the event %v", end.Type)
+}
+
+func (c *Conn) flush(cause error) {
 	c.end.Do(func() {
+		c.ending.Store(&cause)
 		_ = c.shim.Modify(verbs.QPAttr{State: verbs.StateErr}, verbs.AttrState) // unless it is closed
 		close(c.done)
 	})
@@ -221,7 +247,7 @@ func (c *Conn) flush() {
 
 func (c *Conn) hangUp() {
 	c.id.Close()
-	c.flush()
+	c.flush(ErrClosed)
 }
 
 // PeerData returns the private data that the other end sent.
@@ -236,7 +262,17 @@ func (c *Conn) RemoteAddr() netip.AddrPort { return c.id.Route().Remote }
 // Done is closed once the connection has ended and the QP is in ERR.
 func (c *Conn) Done() <-chan struct{} { return c.done }
 
-// Close disconnects, and closes the QP. Wait first for the requests that matter.
+// Cause is nil until the connection ends. Then it is io.EOF if the peer closed it, [ErrClosed] if
+// this end did, and otherwise a fault, such as [ErrPeerLost].
+func (c *Conn) Cause() error {
+	if cause := c.ending.Load(); cause != nil {
+		return *cause
+	}
+	return nil
+}
+
+// Close disconnects, and closes the QP. Wait first for the requests that matter. Blocking
+// calls that still wait fail with [ErrClosed].
 func (c *Conn) Close() error {
 	if err := c.life.close(); err != nil {
 		return err

@@ -3,6 +3,7 @@ package provider
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
@@ -16,7 +17,8 @@ import (
 type CQ struct {
 	object
 	tag
-	shim *progress.CQ
+	shim  *progress.CQ
+	taken atomic.Bool // by a Blocking
 }
 
 // CQInitAttr describes a CQ to create.
@@ -71,11 +73,21 @@ func made[T any](object *T, err error) (*T, error) {
 }
 
 // Poll moves completions into wcs, oldest first, and returns how many. It never blocks.
-func (c *CQ) Poll(wcs []verbs.WC) int { return c.shim.Poll(wcs) }
+func (c *CQ) Poll(wcs []verbs.WC) int {
+	if c.taken.Load() {
+		return 0
+	}
+	return c.shim.Poll(wcs)
+}
 
 // Wait is Poll that waits for at least one completion. It spins for a moment
 // while completions come quickly, and otherwise sleeps.
-func (c *CQ) Wait(ctx context.Context, wcs []verbs.WC) (int, error) { return c.shim.Wait(ctx, wcs) }
+func (c *CQ) Wait(ctx context.Context, wcs []verbs.WC) (int, error) {
+	if c.taken.Load() {
+		return 0, errIsBlocking
+	}
+	return c.shim.Wait(ctx, wcs)
+}
 
 // Next waits for one completion. If its request failed, the error is its Status.
 func (c *CQ) Next(ctx context.Context) (verbs.WC, error) {

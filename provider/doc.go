@@ -9,6 +9,10 @@
 // There are two ways to connect. [PD.Listen] and [PD.Dial] meet at a host and port,
 // as rdma_cm does. Or exchange each [QP.Endpoint] by any means and call [QP.Connect].
 //
+// There are two ways to work. The calls of [Blocking], which every [Conn] has, send, receive, read and
+// write plain slices, take a context, and return when they are done. Or post requests with [QP.PostSend]
+// and [QP.PostRecv], and poll for their completions, which lets one goroutine keep many in flight.
+//
 // Every method is safe for concurrent use. Goroutines that use different CQs, and
 // QPs that share none, take no common lock.
 //

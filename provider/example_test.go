@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log"
+	"sync"
 
 	"github.com/tcpverbs/tcpverbs/provider"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -27,13 +29,56 @@ func Example() {
 
 	go func() {
 		client := must(pd.Dial(ctx, listener.Addr().String(), provider.ConnAttr{}))
-		check(client.PostSend(verbs.SendWR{Opcode: verbs.OpSend, Inline: []byte("hello")}))
+		defer client.Close()
+		check(client.Send(ctx, []byte("hello")))
 	}()
 
 	server := must(listener.Accept(ctx, provider.ConnAttr{}))
+	buf := make([]byte, 64)
+	n := must(server.Recv(ctx, buf))
+	_, err := server.Recv(ctx, buf)
+	fmt.Printf("%s, then %v\n", buf[:n], err)
+	// Output: hello, then EOF
+}
+
+// Goroutines share a hand-connected QP, to count in the peer's memory.
+func ExampleNewBlocking() {
+	ctx := context.Background()
+	dev := must(provider.Open(provider.WithAddr("127.0.0.1")))
+	defer dev.Close()
+	pd := must(dev.AllocPD())
+	ours, theirs := must(pd.CreateQP(provider.QPInitAttr{})), must(pd.CreateQP(provider.QPInitAttr{}))
+	check(ours.Connect(theirs.Endpoint()))
+	check(theirs.Connect(ours.Endpoint()))
+	counter := must(pd.RegMR(make([]byte, 8), verbs.AccessRemote)).Remote()
+
+	calls := must(provider.NewBlocking(ours, provider.BlockingAttr{}))
+	var wg sync.WaitGroup
+	for range 1000 {
+		wg.Go(func() { must(calls.FetchAdd(ctx, counter, 1)) })
+	}
+	wg.Wait()
+	fmt.Println(must(calls.CompareSwap(ctx, counter, 1000, 0)))
+
+	err := calls.Read(ctx, make([]byte, 9), counter)
+	fmt.Println(errors.Is(err, verbs.RemAccessErr), errors.Is(err, io.EOF))
+	// Output:
+	// 1000
+	// true false
+}
+
+// A QP that is aimed at itself posts a receive and a send, and polls.
+func ExampleQP_PostSend() {
+	dev := must(provider.Open(provider.WithAddr("127.0.0.1")))
+	defer dev.Close()
+	pd := must(dev.AllocPD())
+	qp := must(pd.CreateQP(provider.QPInitAttr{}))
+	check(qp.Connect(qp.Endpoint()))
+
 	inbox := must(pd.RegMR(make([]byte, 64), verbs.AccessLocalWrite))
-	check(server.PostRecv(verbs.RecvWR{SGList: []verbs.SGE{inbox.SGE(0, 64)}}))
-	wc := must(server.RecvCQ().Next(ctx))
+	check(qp.PostRecv(verbs.RecvWR{SGList: []verbs.SGE{inbox.SGE(0, 64)}}))
+	check(qp.PostSend(verbs.SendWR{Opcode: verbs.OpSend, Inline: []byte("hello")}))
+	wc := must(qp.RecvCQ().Next(context.Background()))
 	fmt.Printf("%s\n", inbox.Bytes()[:wc.ByteLen])
 	// Output: hello
 }

@@ -4,15 +4,19 @@ import (
 	"cmp"
 	"fmt"
 	"math/rand/v2"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
 	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/qp/raw"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
+
+const minRNRTimer = 12 // 0.64 ms
 
 // QP is a queue pair.
 type QP struct {
@@ -25,6 +29,12 @@ type QP struct {
 	hashes         bool
 	sendCQ, recvCQ *CQ
 	attached       int // to multicast groups; guarded by Device.mu
+
+	// These are for a Blocking.
+	domain      *mem.Domain
+	standsAlone bool // it was given no CQ or SRQ
+	driven      atomic.Uint32
+	afterClose  func() // or nil; guarded by Device.mu
 }
 
 // QPInitAttr describes a QP to create. The zero value is an RC queue pair with
@@ -63,6 +73,7 @@ func (pd *PD) CreateQP(attr QPInitAttr) (_ *QP, err error) {
 		}
 	}
 	q := &QP{typ: config.Type, psn: rand.Uint32N(1 << 24), sendCQ: attr.SendCQ, recvCQ: attr.RecvCQ}
+	q.domain, q.standsAlone = pd.domain, len(own) == 2 && attr.SRQ == nil
 	if err == nil {
 		uses := []*object{&pd.object, &attr.SendCQ.object, &attr.RecvCQ.object}
 		if attr.SRQ != nil {
@@ -89,6 +100,9 @@ func (pd *PD) CreateQP(attr QPInitAttr) (_ *QP, err error) {
 }
 
 func (q *QP) build(config qp.Config, sendCQ, recvCQ *CQ, spread *raw.Spread) (err error) {
+	if sendCQ.taken.Load() || recvCQ.taken.Load() {
+		return fault.Invalid("the CQ belongs to a QP that is driven by blocking calls")
+	}
 	if q.shim, err = q.dev.shim.NewQP(config, sendCQ.shim, recvCQ.shim, q); err != nil {
 		return err
 	}
@@ -105,6 +119,9 @@ func (q *QP) destroy(own []*CQ) error {
 		return fault.New(syscall.EBUSY, "the QP is still attached to a multicast group")
 	}
 	q.shim.Close(q)
+	if q.afterClose != nil {
+		q.afterClose()
+	}
 	q.use()
 	for _, c := range own {
 		_ = c.closeLocked() // unless the program has given it to another QP
@@ -132,10 +149,20 @@ func (q *QP) SendCQ() *CQ { return q.sendCQ }
 func (q *QP) RecvCQ() *CQ { return q.recvCQ }
 
 // PostSend posts send requests. An error is a *PostError.
-func (q *QP) PostSend(wrs ...verbs.SendWR) error { return posted(q.shim.PostSend(wrs)) }
+func (q *QP) PostSend(wrs ...verbs.SendWR) error {
+	if !q.posting() {
+		return posted(0, errIsBlocking)
+	}
+	return posted(q.shim.PostSend(wrs))
+}
 
 // PostRecv posts receives, from INIT on. An error is a *PostError.
-func (q *QP) PostRecv(wrs ...verbs.RecvWR) error { return posted(q.shim.PostRecv(wrs)) }
+func (q *QP) PostRecv(wrs ...verbs.RecvWR) error {
+	if !q.posting() {
+		return posted(0, errIsBlocking)
+	}
+	return posted(q.shim.PostRecv(wrs))
+}
 
 // State returns the QP's state.
 func (q *QP) State() verbs.QPState { return q.Query().State }
@@ -162,6 +189,8 @@ func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 	err := q.dev.injected("modify_qp", syscall.EINVAL)
 	if q.hashes {
 		err = fault.Limit(syscall.EOPNOTSUPP, "a hash QP has no state; its work queues have")
+	} else if mask&verbs.AttrState != 0 && attr.State == verbs.StateReset && q.driven.Load() == byBlocking {
+		err = errIsBlocking // they would wait for ever for the completions that it drops
 	} else if err == nil {
 		err = q.shim.Modify(attr, mask)
 	}
@@ -191,7 +220,7 @@ func (q *QP) Connect(peer verbs.Endpoint) error {
 	return q.climb(verbs.QPAttr{
 		Access: verbs.AccessRemote, AH: verbs.AHAttr{Global: true, GID: peer.GID, Port: 1}, PathMTU: q.dev.shim.Host().ActiveMTU(),
 		DestQPN: peer.QPN, RQPSN: peer.PSN, MaxRdAtomic: framing.MaxReads, MaxDestRdAtomic: framing.MaxReads,
-		Timeout: 14, RetryCount: 7, RNRRetry: 7, MinRNRTimer: 12,
+		Timeout: 14, RetryCount: 7, RNRRetry: 7, MinRNRTimer: minRNRTimer,
 	})
 }
 

@@ -3,9 +3,11 @@ package session
 import (
 	"errors"
 	"fmt"
+	"syscall"
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/fault"
 )
 
 // notReadyLimit is how long a UC message waits for a QP that has not reached RTR.
@@ -105,5 +107,5 @@ func (s *Session) turnedAway(why error, span time.Duration) {
 }
 
 func noAnswer(span time.Duration, why error) error {
-	return fmt.Errorf("no answer for %v: %w", span.Round(time.Millisecond), why)
+	return fmt.Errorf("%w: %w", fault.New(syscall.ETIMEDOUT, "no answer for %v", span.Round(time.Millisecond)), why)
 }

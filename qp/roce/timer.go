@@ -1,10 +1,11 @@
 package roce
 
 import (
-	"errors"
 	"fmt"
+	"syscall"
 	"time"
 
+	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -138,5 +139,5 @@ func (c *Connected) explainSilence() error {
 	case c.oldest == 0:
 		why += "; its rq_psn must be this QP's sq_psn"
 	}
-	return errors.New(why)
+	return fault.New(syscall.ETIMEDOUT, "%s", why)
 }
