@@ -4,64 +4,59 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"sync"
 
 	"github.com/tcpverbs/tcpverbs/provider"
-	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
+// A client may be shared by goroutines.
 type client struct {
-	conn     *provider.Conn
-	inbox    *provider.MR
-	tableKey uint32
+	conn  *provider.Conn
+	table provider.Remote
+	mu    sync.Mutex // keeps a request and its reply together
 }
 
-func dial(ctx context.Context, pd *provider.PD, address string) (c client, err error) {
-	if c.inbox, err = pd.RegMR(make([]byte, slotSize), verbs.AccessLocalWrite); err != nil {
-		return c, err
+func dial(ctx context.Context, pd *provider.PD, address string) (*client, error) {
+	conn, err := pd.Dial(ctx, address, provider.ConnAttr{Blocking: messages})
+	if err != nil {
+		return nil, err
 	}
-	if c.conn, err = pd.Dial(ctx, address, provider.ConnAttr{QP: limits}); err == nil {
-		_, err = binary.Decode(c.conn.PeerData(), binary.BigEndian, &c.tableKey)
+	c := &client{conn: conn}
+	if _, err := binary.Decode(conn.PeerData(), binary.BigEndian, &c.table); err != nil {
+		return nil, errors.Join(errors.New("the server did not say where its table is"), conn.Close())
 	}
-	return c, err
-}
-
-func (c client) post(ctx context.Context, wr verbs.SendWR) error {
-	err := c.conn.PostSend(wr)
-	if err == nil {
-		_, err = c.conn.SendCQ().Next(ctx)
-	}
-	return err
+	return c, nil
 }
 
 // call has the server's program do the work.
-func (c client) call(ctx context.Context, op uint32, key, value string) (string, error) {
-	request, err := pack(key, value)
-	if err == nil {
-		err = c.conn.PostRecv(verbs.RecvWR{SGList: []verbs.SGE{c.inbox.SGE(0, slotSize)}})
-	}
-	if err == nil {
-		err = c.post(ctx, verbs.SendWR{Opcode: verbs.OpSendImm, Imm: op, Inline: request})
-	}
+func (c *client) call(ctx context.Context, op uint32, key, value string) (string, error) {
+	buf, err := pack(key, value)
 	if err != nil {
 		return "", err
 	}
-	reply, err := c.conn.RecvCQ().Next(ctx)
-	if err != nil || int(reply.Imm) >= len(outcomes) {
-		return "", errors.Join(errors.New("the server gave no proper reply"), err)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var reply provider.Message
+	if err = c.conn.SendImm(ctx, buf, op); err == nil {
+		reply, err = c.conn.RecvMsg(ctx, buf)
 	}
-	return string(c.inbox.Bytes()[:reply.ByteLen]), outcomes[reply.Imm]
+	if err != nil {
+		_ = c.conn.Close() // a late reply would pass for the next one
+		return "", err
+	}
+	if reply.Written || reply.Imm >= uint32(len(outcomes)) {
+		return "", errors.New("the server gave no proper reply")
+	}
+	return string(buf[:reply.Len]), outcomes[reply.Imm]
 }
 
-func (c client) getBySend(ctx context.Context, key string) (string, error) {
+func (c *client) getBySend(ctx context.Context, key string) (string, error) {
 	return c.call(ctx, opGet, key, "")
 }
 
-// getByRead walks the table itself, and the server's program never knows.
-func (c client) getByRead(ctx context.Context, key string) (string, error) {
-	_, value, err := find(key, func(offset int) ([]byte, error) {
-		return c.inbox.Bytes(), c.post(ctx, verbs.SendWR{
-			Opcode: verbs.OpRead, SGList: []verbs.SGE{c.inbox.SGE(0, slotSize)}, RemoteAddr: uint64(offset), RKey: c.tableKey,
-		})
-	})
+// getByRead walks the table itself, and the server's program never knows. It needs no lock.
+func (c *client) getByRead(ctx context.Context, key string) (string, error) {
+	slot := make([]byte, slotSize)
+	_, value, err := find(key, func(offset int) ([]byte, error) { return slot, c.conn.Read(ctx, slot, c.table.Add(offset)) })
 	return value, err
 }

@@ -4,6 +4,9 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"io"
+	"log"
+	"slices"
 	"sync"
 
 	"github.com/tcpverbs/tcpverbs/provider"
@@ -16,49 +19,48 @@ const opGet, opPut = 0, 1
 
 var outcomes = []error{nil, errNotFound, errFull, errTooLong}
 
-var limits = provider.QPInitAttr{Cap: verbs.QPCap{MaxSendWR: 4, MaxRecvWR: 4, MaxInline: slotSize}, SignalAll: true}
+var messages = provider.BlockingAttr{MaxMessage: slotSize}
 
 type server struct {
-	pd    *provider.PD
-	table *provider.MR
 	mu    sync.Mutex
+	table []byte
 }
 
-func serve(ctx context.Context, pd *provider.PD, listener *provider.Listener) (err error) {
-	s := &server{pd: pd}
-	if s.table, err = pd.RegMR(make([]byte, slots*slotSize), verbs.AccessRemoteRead|verbs.AccessZeroBased); err != nil {
+func serve(ctx context.Context, pd *provider.PD, listener *provider.Listener) error {
+	s := &server{table: make([]byte, slots*slotSize)}
+	mr, err := pd.RegMR(s.table, verbs.AccessRemoteRead)
+	if err != nil {
 		return err
 	}
+	where, _ := binary.Append(nil, binary.BigEndian, mr.Remote())
 	for {
-		conn, err := listener.Accept(ctx, provider.ConnAttr{QP: limits, PrivateData: binary.BigEndian.AppendUint32(nil, s.table.RKey())})
+		conn, err := listener.Accept(ctx, provider.ConnAttr{Blocking: messages, PrivateData: where})
 		if err != nil {
 			return err
 		}
-		go s.answer(ctx, conn)
+		go func() {
+			defer conn.Close()
+			if err := s.answer(ctx, conn); !errors.Is(err, io.EOF) && !errors.Is(err, provider.ErrClosed) {
+				log.Printf("client %v: %v", conn.RemoteAddr(), err)
+			}
+		}()
 	}
 }
 
 // answer serves one client until its connection ends.
-func (s *server) answer(ctx context.Context, conn *provider.Conn) {
-	defer conn.Close()
-	inbox, err := s.pd.RegMR(make([]byte, slotSize), verbs.AccessLocalWrite)
-	if err != nil {
-		return
-	}
-	defer inbox.Close()
-	receive := verbs.RecvWR{SGList: []verbs.SGE{inbox.SGE(0, slotSize)}}
-	for err = conn.PostRecv(receive); err == nil; {
-		var request verbs.WC
-		if request, err = conn.RecvCQ().Next(ctx); err != nil {
-			return
+func (s *server) answer(ctx context.Context, conn *provider.Conn) error {
+	buf := make([]byte, slotSize)
+	for {
+		request, err := conn.RecvMsg(ctx, buf)
+		if err != nil {
+			return err
 		}
-		value, outcome := s.carryOut(request.Imm, inbox.Bytes())
-		reply := verbs.SendWR{Opcode: verbs.OpSendImm, Inline: []byte(value)}
-		for !errors.Is(outcome, outcomes[reply.Imm]) {
-			reply.Imm++
+		if request.Written || request.Len != slotSize {
+			return errors.New("a request is no slot")
 		}
-		if err = errors.Join(conn.PostRecv(receive), conn.PostSend(reply)); err == nil {
-			_, err = conn.SendCQ().Next(ctx)
+		value, outcome := s.carryOut(request.Imm, buf)
+		if err := conn.SendImm(ctx, []byte(value), uint32(slices.Index(outcomes, outcome))); err != nil {
+			return err
 		}
 	}
 }
@@ -70,10 +72,9 @@ func (s *server) carryOut(op uint32, request []byte) (string, error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	table := s.table.Bytes()
-	offset, value, err := find(key, func(offset int) ([]byte, error) { return table[offset:][:slotSize], nil })
+	offset, value, err := find(key, func(offset int) ([]byte, error) { return s.table[offset:][:slotSize], nil })
 	if op == opPut && !errors.Is(err, errFull) {
-		copy(table[offset:], request)
+		copy(s.table[offset:], request)
 		return "", nil
 	}
 	return value, err
