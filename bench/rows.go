@@ -50,6 +50,7 @@ func tables() []table {
 		{"roce", roceRows()},
 		{"aids", aidRows()},
 		{"go", goRows()},
+		{"blocking", blockingRows()},
 		{"mpi", mpiRows()},
 		{"key", keyRows()},
 		{"congestion", congestionRows()},
@@ -270,6 +271,20 @@ func goRows() []row {
 		chained("send-64", "send_bw"),
 		chained("write-64", "write_bw"),
 		compare("write-1m", "write_bw", "1 MiB", mib, throughput, bandwidth),
+	}
+}
+
+func blockingRows() []row {
+	compare := func(name, work, way, test, link string, size int, u unit, of func(probe.Probe) figure, must float64) row {
+		return row{name, work, "posting and polling", u, of(probe.Blocking(way, test, link, size)), of(probe.Blocking("post", test, link, size)), must, 0}
+	}
+	return []row{
+		compare("send-lat", "`Send` and `Recv`, 64 B", "call", "ping", "tcp", 64, delay, p50, 1.1),
+		compare("send-lat-shm", "the same, in shared memory", "call", "ping", "shm", 64, delay, p50, 0),
+		compare("read-lat", "`Read`, 64 B", "call", "read", "tcp", 64, delay, p50, 1.1),
+		compare("write-64", "`Write`, 64 B, 64 goroutines", "call", "write", "tcp", 64, messages, rate, 0),
+		compare("write-1m", "`Write`, 1 MiB, 8 goroutines", "call", "write", "tcp", mib, throughput, bandwidth, 0),
+		compare("do-1m", "the same by `Do`, with no copy", "do", "write", "tcp", mib, throughput, bandwidth, 0.9),
 	}
 }
 

@@ -6,7 +6,7 @@ BASE ?=
 BENCHFLAGS ?=
 
 BENCH := $(BUILD)/bench
-BENCH_GO := $(addprefix $(BENCH)/,steps tlsstream)
+BENCH_GO := $(addprefix $(BENCH)/,steps tlsstream blocking)
 BENCH_VERBS := $(addprefix $(BENCH)/,scale first habits threads flows frames)
 BENCH_COMMON := bench/programs/common.c bench/programs/common.h
 BENCH_CFLAGS := -O2 -Wall -Wextra -Werror

@@ -46,6 +46,13 @@ func GoAPI(test string, size int) Probe {
 	}, parseGoAPI)
 }
 
+// Blocking is bench/blocking, on the link "tcp" or "shm".
+func Blocking(way, test, link string, size int) Probe {
+	return paired(fmt.Sprint("Go ", test, " by ", way, " on ", link), lab.Loopback, test == "write", size, func(l *lab.Lab, s lab.Side, count string) []string {
+		return append([]string{l.Built("blocking"), way, test, link, strconv.Itoa(size), count, s.Port}, s.Peer...)
+	}, parseNamed)
+}
+
 // Scale is programs/scale.c with that many idle QPs.
 func Scale(qps int, settings ...string) Probe {
 	return fixed(fmt.Sprint(qps, " idle QPs", settings), "scale", func(ctx context.Context, l *lab.Lab) (string, error) {
