@@ -222,7 +222,10 @@ func (p *datagrams) accept(conn *arrival, reply *framing.Greeting) {
 		return
 	}
 	reply.Verdict = framing.Accepted
-	own, _ := q.dev.host.GIDIndex(conn.Local().Addr().WithZone(""))
+	own, ok := q.dev.host.GIDIndex(conn.Local().Addr().WithZone(""))
+	if !ok {
+		own = int(q.dev.host.FirstIndex())
+	}
 	from := address{verbs.GIDOf(conn.Peer().Addr()), conn.greeting.SrcQPN, uint8(own)}
 	l, err := q.take(conn)
 	if err != nil {

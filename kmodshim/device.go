@@ -32,11 +32,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-const (
-	indexes = 1 << framing.IndexBits
-	// MaxQP leaves out the indexes that could make QP number 0, 1 or 0xFFFFFF.
-	MaxQP = indexes - 3
-)
+const indexes = 1 << framing.IndexBits
 
 // Event is an asynchronous event. Owner is what its CQ, QP or SRQ was made with,
 // or nil for the port.
@@ -143,8 +139,8 @@ func (d *Device) loopback() netip.Addr {
 
 // nextQPN returns a free QP number. The caller holds d.mu.
 func (d *Device) nextQPN() (uint32, error) {
-	if len(d.qps)+len(d.reserved) == MaxQP {
-		return 0, fault.Limit(syscall.ENOMEM, "the device has its limit of %d QPs", MaxQP)
+	if len(d.qps)+len(d.reserved) == host.MaxQP {
+		return 0, fault.Limit(syscall.ENOMEM, "the device has its limit of %d QPs", host.MaxQP)
 	}
 	if d.roce != nil {
 		return d.roce.nextQPN(d.qps), nil

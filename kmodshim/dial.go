@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/kmodshim/greet"
 	"github.com/tcpverbs/tcpverbs/kmodshim/host"
@@ -76,7 +77,7 @@ type dial struct {
 func (d *Device) newDial(from verbs.GID, to session.Address, o tcpbind.Options) *dial {
 	var addr netip.AddrPort // none, if the QP number is beyond the range
 	if slot := framing.Slot(to.QPN); slot < d.host.Slots() {
-		addr = netip.AddrPortFrom(to.GID.Addr(), d.host.SlotPort(slot))
+		addr = netip.AddrPortFrom(like.Plain(to.GID).Addr(), d.host.SlotPort(slot))
 	}
 	port := d.remotes.acquire(addr)
 	ctx, cancel := context.WithCancel(context.Background())

@@ -13,9 +13,9 @@ import (
 
 // This file has the device's port: its events, and the TCP port at which its GIDs are reached.
 
-// SourceGID returns the GID that has an index, or zero.
+// SourceGID returns the address of the GID that has an index, or zero.
 func (d *Device) SourceGID(index uint8) verbs.GID {
-	if addr := d.host.GID(int(index)); addr.IsValid() {
+	if addr := d.host.GID(int(index)).Addr; addr.IsValid() {
 		return verbs.GIDOf(addr)
 	}
 	return verbs.GID{}
@@ -27,7 +27,7 @@ func (d *Device) portChanged(before, after host.Port) {
 	}
 	changed := false
 	for i, was := range before.GIDs { // the default device's further entries come by the program's own calls
-		changed = changed || was != after.GIDs[i] && (was.IsValid() || i == 0 || !d.host.Roams())
+		changed = changed || was != after.GIDs[i] && (was.Addr.IsValid() || after.GIDs[i].Addr == d.host.Addr || !d.host.Roams())
 	}
 	if !changed {
 		return
@@ -70,17 +70,16 @@ func (d *Device) listenAtAll() error {
 		}
 		return err
 	}
-	for _, addr := range h.Port().GIDs {
-		if addr.IsValid() || len(d.listeners) == 0 {
-			if !addr.IsValid() {
-				addr = h.Addr
-			}
-			if err := d.listenAt(addr); err != nil {
-				return err
-			}
+	var err error
+	if len(d.listeners) == 0 {
+		err = d.listenAt(h.Addr)
+	}
+	for _, e := range h.Port().GIDs {
+		if e.Addr.IsValid() && err == nil {
+			err = d.listenAt(e.Addr)
 		}
 	}
-	return nil
+	return err
 }
 
 func (d *Device) listenAt(addr netip.Addr) (err error) {

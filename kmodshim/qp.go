@@ -57,6 +57,7 @@ func (d *Device) NewQP(config qp.Config, sendCQ, recvCQ *progress.CQ, owner any)
 		return nil, err
 	}
 	config.Num, config.Sources, config.SendCQ, config.RecvCQ = q.num, d.SourceGID, sendCQ.Queue(), recvCQ.Queue()
+	config.Card = d.host.Card
 	if q.Machine, err = qp.New(config, (*qpOwner)(q)); err != nil {
 		return nil, err
 	}
@@ -109,6 +110,9 @@ func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 	g.Finish()
 	if q.dev.roce != nil { // programs ask for as many as their peer's card takes, and fewer will do
 		attr.MaxRdAtomic = min(attr.MaxRdAtomic, framing.MaxReads)
+	}
+	if mask&verbs.AttrAH != 0 && !attr.AH.Global {
+		attr.AH.SGIDIndex = q.dev.host.FirstIndex()
 	}
 	next, err := q.Machine.Check(attr, mask)
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm/gsi"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/qp/roce"
@@ -160,7 +161,7 @@ func (p *packets) Route(to *verbs.Dest) verbs.GID {
 	if to.SGIDIndex != p.index {
 		p.source, p.index = p.q.dev.SourceGID(to.SGIDIndex), to.SGIDIndex
 	}
-	if to.GID.Addr().Is4() != p.source.Addr().Is4() {
+	if to.GID = like.Plain(to.GID); to.GID.Addr().Is4() != p.source.Addr().Is4() {
 		return verbs.GID{}
 	} else if to.QPN != p.q.num || to.GID != p.source { // see noteLink
 		noteUse()

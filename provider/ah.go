@@ -20,11 +20,13 @@ func (pd *PD) CreateAH(attr verbs.AHAttr) (*AH, error) {
 	ah := &AH{dest: verbs.Dest{TrafficClass: attr.TrafficClass, SL: attr.SL}}
 	ah.describe = func() string { return fmt.Sprintf("%+v", attr) }
 	return made(ah, pd.dev.create(&ah.object, kindAH, []*object{&pd.object}, func() (_ func() error, err error) {
-		if attr.Global {
-			ah.dest.SGIDIndex = attr.SGIDIndex
-		} else if pd.dev.shim.Host().Settings.Strict {
-			return nil, qp.ErrNoGRH
+		if h := pd.dev.shim.Host(); !attr.Global {
+			if h.Settings.Strict && !h.Card.TakesLIDs() {
+				return nil, qp.ErrNoGRH
+			}
+			attr.SGIDIndex = h.FirstIndex()
 		}
+		ah.dest.SGIDIndex = attr.SGIDIndex
 		_, ah.dest.GID, err = qp.Sources(pd.dev.shim.SourceGID).Resolve(&attr)
 		if err == nil {
 			pd.dev.shim.Host().Invite(ah.dest.GID.Addr())

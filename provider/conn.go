@@ -13,6 +13,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -183,7 +184,7 @@ func (c *Conn) createQP(pd *PD, attr ConnAttr) (err error) {
 
 func (c *Conn) params(attr ConnAttr) cm.Params {
 	return cm.Params{
-		QPN: c.Num(), ResponderResources: framing.MaxReads, InitiatorDepth: framing.MaxReads, RetryCount: 7, RNRRetryCount: 7,
+		QPN: c.Num(), ResponderResources: uint8(c.dev.limit(like.MaxServed)), InitiatorDepth: uint8(c.dev.limit(like.MaxIssued)), RetryCount: 7, RNRRetryCount: 7,
 		SRQ: attr.QP.SRQ != nil, PrivateData: attr.PrivateData,
 	}
 }

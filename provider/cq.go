@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
@@ -56,6 +57,9 @@ func (d *Device) CreateCQEx(attr CQInitAttr) (*CQ, error) {
 		channel, uses = &attr.Channel.shim, []*object{&attr.Channel.object}
 	}
 	err := d.create(&c.object, kindCQ, uses, func() (_ func() error, err error) {
+		if err := d.card().Check(like.MaxCQE, "cqe", uint64(max(attr.Size, 0))); err != nil {
+			return nil, err
+		}
 		c.shim, err = d.shim.NewCQ(config, channel, c)
 		return always(func() {
 			c.shim.Close()
@@ -119,7 +123,11 @@ func (c *CQ) Size() (size int) {
 
 // Resize changes the size, which must fit the completions that wait.
 func (c *CQ) Resize(size int) error {
-	return c.dev.traced(c.shim.With(func(q *queue.CQ) error { return q.Resize(size) }), "ibv_resize_cq(%v, cqe=%d)", c.name(), size)
+	err := c.dev.card().Check(like.MaxCQE, "cqe", uint64(max(size, 0)))
+	if err == nil {
+		err = c.shim.With(func(q *queue.CQ) error { return q.Resize(size) })
+	}
+	return c.dev.traced(err, "ibv_resize_cq(%v, cqe=%d)", c.name(), size)
 }
 
 // Moderate holds each event until count completions have come or period has

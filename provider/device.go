@@ -12,10 +12,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/ethernet"
-	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/inject"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
@@ -24,16 +24,21 @@ import (
 	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
-	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-const maxMcastAttach = 1024
+func (d *Device) limit(l like.Limit) int { return int(d.shim.Host().Limit(l)) }
 
-var limits = [kindCount]int{
-	kindListener: 1 << 16, kindConn: kmodshim.MaxQP, kindQP: kmodshim.MaxQP, kindSRQ: 1 << 16, kindCQ: 1 << 16, kindChannel: 1 << 16,
-	kindMW: mem.MaxKeys / 2, kindMR: mem.MaxKeys / 2, kindAH: 1 << 20, kindPD: 1 << 16, kindXRCD: 1 << 16,
-	kindDM: 1 << 16, kindFlow: 1 << 16, kindCounters: 1 << 16, kindTable: 1 << 12, kindWQ: kmodshim.MaxQP,
+// card returns the one that the device poses as, or nil.
+func (d *Device) card() *like.Card { return d.shim.Host().Card }
+
+func (d *Device) countLimits() [kindCount]int {
+	return [kindCount]int{
+		kindQP: d.limit(like.MaxQP), kindSRQ: d.limit(like.MaxSRQ), kindCQ: d.limit(like.MaxCQ), kindPD: d.limit(like.MaxPD),
+		kindMW: d.limit(like.MaxMW), kindMR: d.limit(like.MaxMR), kindAH: d.limit(like.MaxAH),
+		kindListener: 1 << 16, kindConn: host.MaxQP, kindChannel: 1 << 16, kindXRCD: 1 << 16,
+		kindDM: 1 << 16, kindFlow: 1 << 16, kindCounters: 1 << 16, kindTable: 1 << 12, kindWQ: host.MaxQP,
+	}
 }
 
 // Device is an open tcpverbs device, as an ibv_context is. It has one port, and takes one TCP port
@@ -44,12 +49,14 @@ type Device struct {
 	manager    *cm.Manager
 	trace      *trace.Writer // or nil
 	unregister func()
+	limits     [kindCount]int
 
 	mu       sync.Mutex
 	objects  [kindCount]map[*object]struct{}
 	made     [kindCount]uint32
-	attached int // to multicast groups
-	dmTaken  int // bytes
+	attached int               // to multicast groups
+	members  map[verbs.GID]int // of each
+	dmTaken  int               // bytes
 	closed   bool
 }
 
@@ -57,12 +64,12 @@ type Device struct {
 type DeviceInfo struct {
 	Name      string
 	Interface string
-	Addr      netip.Addr // its first GID
+	Addr      netip.Addr // its first address
 	GUID      uint64
 }
 
 // Devices lists the devices of the TCPVERBS_ settings of the environment, and then opts.
-// There is one, unless [WithAddr] or its variable names more.
+// There is one, unless [WithAddr] or [WithLike], or the variable of either, names more.
 func Devices(opts ...Option) ([]DeviceInfo, error) {
 	hosts, err := findHosts(opts)
 	var list []DeviceInfo
@@ -80,8 +87,14 @@ func findHosts(opts []Option) ([]*host.Host, error) {
 	return host.All(s)
 }
 
-// Open opens the first of the Devices. Each call gives an independent device.
-func Open(opts ...Option) (*Device, error) { return OpenDevice("tcpverbs0", opts...) }
+// Open opens the first of the Devices, passing over cards whose ports are down. Each call gives an independent device.
+func Open(opts ...Option) (*Device, error) {
+	hosts, err := findHosts(opts)
+	if err != nil {
+		return nil, err
+	}
+	return open(host.Main(hosts))
+}
 
 // OpenDevice opens the one of the Devices that has a name, or is on the interface of that name.
 func OpenDevice(name string, opts ...Option) (*Device, error) {
@@ -89,11 +102,14 @@ func OpenDevice(name string, opts ...Option) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	i := slices.IndexFunc(hosts, func(h *host.Host) bool { return h.Name == name || h.Iface.Name == name })
+	i := slices.IndexFunc(hosts, func(h *host.Host) bool { return h.Name == name || h.Iface.Name == name && !h.Card.IsDown() })
 	if i < 0 {
-		return nil, fault.New(syscall.ENODEV, "there is no device %q among the %d of TCPVERBS_ADDR", name, len(hosts))
+		return nil, fault.New(syscall.ENODEV, "there is no device %q among the %d of TCPVERBS_ADDR and TCPVERBS_LIKE", name, len(hosts))
 	}
-	h := hosts[i]
+	return open(hosts[i])
+}
+
+func open(h *host.Host) (_ *Device, err error) {
 	if logger := h.Settings.Logger; logger != nil {
 		h.Log = diag.NewSlog(logger.With("device", h.Name))
 	}
@@ -108,10 +124,11 @@ func OpenDevice(name string, opts ...Option) (*Device, error) {
 	if d.shim, err = kmodshim.Open(h); err != nil {
 		return nil, err
 	}
+	d.limits, d.members = d.countLimits(), map[verbs.GID]int{}
 	for k := range d.objects {
 		d.objects[k] = map[*object]struct{}{}
 	}
-	d.manager = kmodshim.NewManager(hosts[i : i+1])
+	d.manager = kmodshim.NewManager([]*host.Host{h})
 	d.unregister = stat.Register(statSource{d})
 	_ = d.traced(nil, "ibv_open_device(%s) addr=%v", h.Name, h.Addr)
 	if err := d.shim.Inject(h.Settings.Faults); err != nil {
@@ -169,13 +186,14 @@ func (d *Device) IO() string { return string(d.shim.IO()) }
 
 // Attr returns the device's identity and limits.
 func (d *Device) Attr() verbs.DeviceAttr {
-	h := d.shim.Host()
+	h, limits := d.shim.Host(), &d.limits
 	attr := verbs.DeviceAttr{
 		GUID: h.GUID(), MAC: h.Iface.MAC, Interface: h.Iface.Name, SpeedMbps: h.Port().Speed(), MTU: h.ActiveMTU(),
-		MaxMessage: framing.MaxMessage, MaxInline: qp.MaxInline, MaxSGE: qp.MaxSGE, MaxWR: qp.MaxWR, MaxCQE: queue.MaxCQE,
-		MaxRdAtomic: framing.MaxReads, MaxMcastAttach: maxMcastAttach,
+		MaxMessage: uint32(h.Limit(like.MaxMessage)), MaxInline: qp.MaxInline, MaxSGE: d.limit(like.MaxSGE), MaxWR: d.limit(like.MaxQPWR), MaxCQE: d.limit(like.MaxCQE),
+		MaxSRQWR: d.limit(like.MaxSRQWR), MaxSRQSGE: d.limit(like.MaxSRQSGE), MaxReadSGE: d.limit(like.MaxReadSGE), MaxMRSize: h.Limit(like.MaxMRSize),
+		MaxRdAtomic: min(d.limit(like.MaxIssued), d.limit(like.MaxServed)), MaxMcastAttach: d.limit(like.MaxAttached),
 		MaxQP: limits[kindQP], MaxCQ: limits[kindCQ], MaxPD: limits[kindPD], MaxMR: limits[kindMR], MaxMW: limits[kindMW],
-		MaxSRQ: limits[kindSRQ], MaxAH: limits[kindAH], MaxDM: maxDM,
+		MaxSRQ: limits[kindSRQ], MaxAH: limits[kindAH], MaxDM: d.limit(like.DeviceMemory),
 	}
 	if h.Settings.Wire == settings.WireRoCE {
 		attr.MaxMcastAttach = 0
@@ -191,8 +209,8 @@ func (d *Device) Attr() verbs.DeviceAttr {
 func (d *Device) Port() verbs.PortAttr {
 	p := d.shim.Host().Port()
 	attr := verbs.PortAttr{Active: p.Up, SpeedMbps: p.Speed(), GIDs: make([]verbs.GID, len(p.GIDs))}
-	for i, addr := range p.GIDs {
-		attr.GIDs[i] = verbs.GIDOf(addr)
+	for i, e := range p.GIDs {
+		attr.GIDs[i] = e.GID()
 	}
 	return attr
 }

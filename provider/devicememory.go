@@ -5,13 +5,12 @@ import (
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // This file has the regions whose memory is not the program's own.
-
-const maxDM = 4 << 20
 
 // RegDMABufMR registers length bytes at offset in a dma-buf that the CPU can map. Requests name the
 // first as iova. The region keeps the buffer, so fd may be closed.
@@ -40,7 +39,7 @@ func (d *Device) AllocDM(length int) (*DM, error) {
 	dm.describe = func() string { return fmt.Sprint("length=", length) }
 	return made(dm, d.create(&dm.object, kindDM, nil, func() (func() error, error) {
 		const unit = 64 // so that atomics find it aligned
-		taken := (length + unit - 1) &^ (unit - 1)
+		taken, maxDM := (length+unit-1)&^(unit-1), d.limit(like.DeviceMemory)
 		if length < 1 || length > maxDM {
 			return nil, fault.Limit(syscall.EINVAL, "device memory comes in 1 to %d bytes, not %d", maxDM, length)
 		} else if taken > maxDM-d.dmTaken {

@@ -67,8 +67,8 @@ func (d *Device) admit(o *object, uses []*object, build func() (release func() e
 	if err := d.checkUsable(uses...); err != nil {
 		return err
 	}
-	if len(d.objects[k]) >= limits[k] {
-		return fault.Limit(syscall.ENOMEM, "the device has its limit of %d of each %s", limits[k], kindNames[k])
+	if len(d.objects[k]) >= d.limits[k] {
+		return fault.Limit(syscall.ENOMEM, "the device has its limit of %d of each %s", d.limits[k], kindNames[k])
 	}
 	err := d.injected(kindVerbs[k][0], syscall.ENOMEM)
 	if err != nil {

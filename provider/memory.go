@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -76,6 +77,9 @@ func (pd *PD) newMR(span mem.Range, access verbs.Access, register func() (*mem.R
 		return text
 	}
 	return made(mr, pd.dev.create(&mr.object, kindMR, append(uses, &pd.object), func() (_ func() error, err error) {
+		if err := pd.dev.checkRegion(&span, access); err != nil {
+			return nil, err
+		}
 		if mr.region, err = register(); err == nil {
 			mr.describe()
 		}
@@ -87,6 +91,14 @@ func (pd *PD) newMR(span mem.Range, access verbs.Access, register func() (*mem.R
 			return err
 		}, err
 	}))
+}
+
+// checkRegion refuses what the device's card could not register. An implicit region has no size.
+func (d *Device) checkRegion(span *mem.Range, access verbs.Access) error {
+	if onDemand := access&verbs.AccessOnDemand != 0; onDemand && (d.card().Lacks(like.OnDemand) || span.Length == math.MaxUint64) {
+		return d.card().Need(like.OnDemand)
+	}
+	return d.card().Check(like.MaxMRSize, "the length", span.Length)
 }
 
 func (mr *MR) describe() {
@@ -150,7 +162,10 @@ func (mr *MR) change(pd *PD, span *mem.Range, access *verbs.Access) error {
 		return fault.Limit(syscall.EOPNOTSUPP, "a region of a dma-buf, of a GPU's memory or of device memory cannot be changed")
 	}
 	span, access = cmp.Or(span, &oldSpan), cmp.Or(access, &oldAccess)
-	err := mr.settled(mr.region.Change(domain, *span, *access))
+	err := d.checkRegion(span, *access)
+	if err == nil {
+		err = mr.settled(mr.region.Change(domain, *span, *access))
+	}
 	if d.traced(err, "ibv_rereg_mr(%v, addr=%#x length=%d access=%#x)", mr.name(), span.Addr, span.Length, uint32(*access)) != nil {
 		return err
 	}
@@ -183,6 +198,9 @@ type MW struct {
 
 // AllocMW returns an unbound window.
 func (pd *PD) AllocMW(t verbs.MWType) (*MW, error) {
+	if err := pd.dev.card().Need(like.Windows); err != nil {
+		return nil, pd.dev.traced(err, "ibv_alloc_mw(%v)", pd.name())
+	}
 	mw := &MW{typ: t}
 	return made(mw, pd.dev.create(&mw.object, kindMW, []*object{&pd.object}, func() (_ func() error, err error) {
 		mw.window, err = pd.domain.NewWindow(t)

@@ -92,6 +92,10 @@ func WithTCPOption(on bool) Option { return Option{"tcp-option", strconv.FormatB
 // WithStrict makes what would fail on a RoCE card fail here, and reports what works only by luck.
 func WithStrict(on bool) Option { return Option{"strict", strconv.FormatBool(on)} }
 
+// WithLike makes the [Devices] pose as the cards in a file that has the output of "ibv_devinfo -v".
+// They get those names, GID indexes, MTUs and limits.
+func WithLike(path string) Option { return Option{"like", path} }
+
 // WithFaults gives rules for faults to inject, such as "retry_exc:after=100". See also [Device.Inject].
 func WithFaults(rules ...string) Option { return Option{"faults", strings.Join(rules, " ")} }
 

@@ -7,8 +7,8 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
@@ -57,9 +57,10 @@ type QPInitAttr struct {
 // CreateQP returns a QP in RESET.
 func (pd *PD) CreateQP(attr QPInitAttr) (_ *QP, err error) {
 	d := pd.dev
+	depth, elements := uint32(min(128, d.limit(like.MaxQPWR))), uint32(min(4, d.limit(like.MaxSGE)))
 	config := qp.Config{
 		Type: cmp.Or(attr.Type, verbs.RC), SignalAll: attr.SignalAll, Domain: pd.domain, MaxTSOHeader: attr.MaxTSOHeader, StripVLAN: attr.StripVLAN,
-		Cap: cmp.Or(attr.Cap, verbs.QPCap{MaxSendWR: 128, MaxRecvWR: 128, MaxSendSGE: 4, MaxRecvSGE: 4}),
+		Cap: cmp.Or(attr.Cap, verbs.QPCap{MaxSendWR: depth, MaxRecvWR: depth, MaxSendSGE: elements, MaxRecvSGE: elements}),
 	}
 	if attr.Type == verbs.XRCSend { // it has no receives
 		attr.RecvCQ, attr.SRQ = attr.SendCQ, nil
@@ -67,7 +68,7 @@ func (pd *PD) CreateQP(attr QPInitAttr) (_ *QP, err error) {
 	var own []*CQ
 	for _, c := range []**CQ{&attr.SendCQ, &attr.RecvCQ} {
 		if *c == nil && err == nil {
-			if *c, err = d.CreateCQ(qp.MaxWR); err == nil {
+			if *c, err = d.CreateCQ(min(qp.MaxWR, d.limit(like.MaxCQE))); err == nil {
 				own = append(own, *c)
 			}
 		}
@@ -217,9 +218,10 @@ func (q *QP) Connect(peer verbs.Endpoint) error {
 	if q.typ == verbs.UD || q.typ == verbs.RawPacket {
 		return fault.Invalid("a %v QP has no peer; call Ready", q.typ)
 	}
+	h := q.dev.shim.Host()
 	return q.climb(verbs.QPAttr{
-		Access: verbs.AccessRemote, AH: verbs.AHAttr{Global: true, GID: peer.GID, Port: 1}, PathMTU: q.dev.shim.Host().ActiveMTU(),
-		DestQPN: peer.QPN, RQPSN: peer.PSN, MaxRdAtomic: framing.MaxReads, MaxDestRdAtomic: framing.MaxReads,
+		Access: verbs.AccessRemote, AH: verbs.AHAttr{Global: true, GID: peer.GID, SGIDIndex: h.FirstIndex(), Port: 1}, PathMTU: h.ActiveMTU(),
+		DestQPN: peer.QPN, RQPSN: peer.PSN, MaxRdAtomic: uint8(h.Limit(like.MaxIssued)), MaxDestRdAtomic: uint8(h.Limit(like.MaxServed)),
 		Timeout: 14, RetryCount: 7, RNRRetry: 7, MinRNRTimer: minRNRTimer,
 	})
 }
@@ -251,13 +253,17 @@ func (q *QP) climb(attr verbs.QPAttr) error {
 func (q *QP) AttachMcast(group verbs.GID) error {
 	q.dev.mu.Lock()
 	defer q.dev.mu.Unlock()
-	if q.dev.attached == maxMcastAttach {
-		return fault.Limit(syscall.ENOMEM, "the device has its limit of %d multicast attachments", maxMcastAttach)
+	members := q.dev.members
+	for limit, reached := range map[like.Limit]int{like.MaxAttached: q.dev.attached, like.MaxMembers: members[group], like.MaxGroups: len(members) - min(members[group], 1)} {
+		if most := q.dev.limit(limit); reached >= most {
+			return fault.Limit(syscall.ENOMEM, "the device has reached its %s of %d", limit, most)
+		}
 	}
 	added, err := q.shim.Attach(group)
 	if added {
 		q.attached++
 		q.dev.attached++
+		members[group]++
 	}
 	return q.dev.traced(err, "ibv_attach_mcast(QP %#x, %v)", q.Num(), group)
 }
@@ -270,6 +276,9 @@ func (q *QP) DetachMcast(group verbs.GID) error {
 	if err == nil {
 		q.attached--
 		q.dev.attached--
+		if q.dev.members[group]--; q.dev.members[group] <= 0 {
+			delete(q.dev.members, group)
+		}
 	}
 	return q.dev.traced(err, "ibv_detach_mcast(QP %#x, %v)", q.Num(), group)
 }

@@ -1,8 +1,10 @@
 package provider
 
 import (
+	"cmp"
 	"fmt"
 
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress"
 	"github.com/tcpverbs/tcpverbs/qp"
@@ -27,7 +29,14 @@ func (pd *PD) CreateSRQ(attr verbs.SRQAttr) (*SRQ, error) {
 }
 
 func (s *SRQ) init(pd *PD, attr verbs.SRQAttr) (err error) {
+	card := pd.dev.card()
+	if err := cmp.Or(card.Check(like.MaxSRQWR, "max_wr", uint64(attr.MaxWR)), card.Check(like.MaxSRQSGE, "max_sge", uint64(attr.MaxSGE))); err != nil {
+		return err
+	}
 	s.queue, err = qp.NewShared(pd.domain, attr, func() { s.dev.shim.Raise(kmodshim.Event{Type: verbs.EventSRQLimit, Owner: s}) })
+	if err == nil {
+		s.queue.Card = card
+	}
 	return err
 }
 

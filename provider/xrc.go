@@ -4,6 +4,7 @@ import (
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/kmodshim"
 	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -19,6 +20,9 @@ type XRCD struct {
 func (d *Device) OpenXRCD() (*XRCD, error) {
 	x := new(XRCD)
 	return made(x, d.create(&x.object, kindXRCD, nil, func() (_ func() error, err error) {
+		if err := d.card().Need(like.XRC); err != nil {
+			return nil, err
+		}
 		x.shim, err = d.shim.NewXRCD()
 		return always(func() { x.shim.Anchor.Close() }), err
 	}))

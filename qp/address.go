@@ -6,26 +6,24 @@ import (
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // Sources returns the GID that has an index in the port's table, or zero.
 type Sources func(index uint8) verbs.GID
 
-// Resolve returns the GIDs between which an address vector leads.
+// Resolve returns the GIDs between which an address vector leads. One with only a LID needs an SGIDIndex too.
 func (s Sources) Resolve(ah *verbs.AHAttr) (own, peer verbs.GID, err error) {
 	var none verbs.GID
-	own = s(0)
-	if ah.Global {
-		own = s(ah.SGIDIndex)
-	}
+	own = s(ah.SGIDIndex)
 	switch {
 	case ah.Port > 1:
 		err = fault.Invalid("ah_attr.port_num is %d, and the only port is 1", ah.Port)
 	case own == none:
-		err = fault.Invalid("sgid_index is %d, where the port has no GID; use 0", ah.SGIDIndex)
+		err = fault.Invalid("sgid_index is %d, where the port has no GID; ibv_devinfo -v lists them", ah.SGIDIndex)
 	case ah.Global && ah.GID != none:
-		if peer = ah.GID; !peer.IsMulticast() && peer.Addr().Is4() != own.Addr().Is4() {
+		if peer = like.Plain(ah.GID); !peer.IsMulticast() && peer.Addr().Is4() != own.Addr().Is4() {
 			err = fault.New(syscall.ENETUNREACH, "%v cannot be reached from the device's address, %v", peer, own)
 		}
 	case ah.LID == 0:

@@ -4,6 +4,7 @@ import (
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -31,11 +32,14 @@ type Config struct {
 	SRQ            *RecvQueue // or nil
 	Domain         *mem.Domain
 	XRCD           *XRCDomain // of XRCRecv, in place of the last three
+	Card           *like.Card // or nil
 
 	// These are for RawPacket.
 	MaxTSOHeader uint32
 	StripVLAN    bool
 	Hashes       bool // it only feeds work queues, and takes no requests
+
+	bounds bounds
 }
 
 // grant turns what was asked for into what the QP gets, or says why it cannot be had.
@@ -51,6 +55,9 @@ func (c *Config) grant() error {
 		c.Cap.MaxRecvWR, c.Cap.MaxRecvSGE = 0, 0
 	} else {
 		c.Cap.MaxRecvSGE = max(c.Cap.MaxRecvSGE, 1)
+	}
+	if err := c.fitCard(typ); err != nil {
+		return err
 	}
 	switch limits := c.Cap; {
 	case c.Type != verbs.RC && c.Type != verbs.UC && c.Type != verbs.UD && c.Type != verbs.RawPacket, typ == verbs.XRCRecv && c.XRCD == nil:

@@ -86,7 +86,7 @@ func (q *QP) Check(a verbs.QPAttr, mask verbs.QPAttrMask) (verbs.QPAttr, error) 
 	}
 	next.NotifySQDrained = next.NotifySQDrained && next.State == from
 	merge(&next, &a, mask)
-	err := cmp.Or(checkRanges(&next, mask), q.probe.checkAttr(&next, mask))
+	err := cmp.Or(checkRanges(&next, mask), checkCard(q.config.Card, &next), q.probe.checkAttr(&next, mask))
 	if err != nil || mask&verbs.AttrAH == 0 {
 		return next, err
 	}
@@ -175,7 +175,7 @@ func (q *QP) openQueues() {
 		return
 	}
 	if q.attr.State >= verbs.StateRTS {
-		q.Requester.sq.Shared.Takes.Store(opcodesOf(q.typ))
+		q.Requester.sq.Shared.Takes.Store(q.config.bounds.opcodes)
 	}
 	if rq := q.Responder.rq; q.attr.State != verbs.StateReset && !rq.shared && q.typ != verbs.XRCSend {
 		rq.ring.Shared.Takes.Store(1)

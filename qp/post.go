@@ -43,8 +43,8 @@ func (q *QP) checkSend(wr *verbs.SendWR) error {
 	switch {
 	case q.attr.State < verbs.StateRTS:
 		return fault.Invalid("the QP is in %v, and takes sends from RTS on", q.attr.State)
-	case int(wr.Opcode) >= len(operations) || operations[wr.Opcode].transports&(1<<q.typ) == 0:
-		return fault.Invalid("an %v QP does not take %v", q.typ, wr.Opcode)
+	case q.config.bounds.opcodes>>wr.Opcode&1 == 0:
+		return fault.Invalid("an %v QP of this device does not take %v", q.typ, wr.Opcode)
 	case wr.Flags&^knownFlags != 0:
 		return fault.Invalid("unknown send flags %#x", uint32(wr.Flags&^knownFlags))
 	case len(wr.SGList) > int(limits.MaxSendSGE):

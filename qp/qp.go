@@ -88,7 +88,7 @@ func New(c Config, owner Owner) (*QP, error) {
 // clear gives q the state of a new QP. It keeps its queues and counters.
 func (q *QP) clear() {
 	q.attr, q.source, q.peer, q.remote = verbs.QPAttr{}, verbs.GID{}, verbs.GID{}, Remote{}
-	q.cause, q.deadline, q.plain, q.copies = nil, 0, q.typ == verbs.RC, false
+	q.cause, q.deadline, q.plain, q.copies = nil, 0, q.typ == verbs.RC && q.config.bounds.atomics, false
 	q.Requester.clear()
 	q.Responder.clear()
 	if old := q.probe; old != nil {

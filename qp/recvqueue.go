@@ -1,11 +1,13 @@
 package qp
 
 import (
+	"cmp"
 	"container/list"
 	"sync"
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -17,6 +19,8 @@ type RecvQueue struct {
 	shared  bool
 	user    mem.User
 	onLimit func()
+	// Card, if set, limits resizing.
+	Card *like.Card
 
 	mu       sync.Mutex // taken only if shared, and after any lock of a QP
 	ring     queue.Recv
@@ -95,6 +99,9 @@ func (r *RecvQueue) Modify(maxWR, limit *uint32) error {
 	defer r.unlock()
 	next := r.attr()
 	if maxWR != nil {
+		if err := cmp.Or(r.Card.Need(like.SRQResize), r.Card.Check(like.MaxSRQWR, "max_wr", uint64(*maxWR))); err != nil {
+			return err
+		}
 		next.MaxWR = *maxWR
 	}
 	if limit != nil {

@@ -146,12 +146,11 @@ func (r *Requester) mayStart(w *queue.SendWQE) bool {
 
 // check finds the faults that keep a request from starting.
 func (r *Requester) check(w *queue.SendWQE) (verbs.Status, error) {
-	q, want, limit := r.q, verbs.Access(0), uint64(framing.MaxMessage)
+	q, want, limit := r.q, verbs.Access(0), r.q.config.bounds.message
 	if w.Class == Fetching {
 		want = verbs.AccessLocalWrite
 	}
 	if q.config.Type == verbs.UD {
-		limit = framing.MaxDatagram
 		if q.Strict() {
 			limit = mtuBytes(q.probe.ActiveMTU())
 		}
@@ -162,6 +161,8 @@ func (r *Requester) check(w *queue.SendWQE) (verbs.Status, error) {
 	switch {
 	case w.Total > limit:
 		return verbs.LocLenErr, fmt.Errorf("%d bytes are more than the %d that a message can have", w.Total, limit)
+	case w.Op == verbs.OpRead && w.Count > q.config.bounds.readSGE:
+		return verbs.LocQPOpErr, fmt.Errorf("its %d elements are more than the device's max_sge_rd of %d", w.Count, q.config.bounds.readSGE)
 	case w.Class == Fetching && w.Op != verbs.OpRead && w.Total != wordSize:
 		return verbs.LocLenErr, fmt.Errorf("the result takes 8 bytes, not %d", w.Total)
 	}

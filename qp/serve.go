@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -122,6 +123,8 @@ func (r *Responder) atomic(req *Request, response *Response) Verdict {
 	}
 	if r.q.attr.Access&right == 0 {
 		return r.forbid(right)
+	} else if right == verbs.AccessRemoteAtomic && !r.q.config.bounds.atomics {
+		return r.Reject(r.q.config.Card.Need(like.Atomics))
 	}
 	span, ok := r.user.Resolve(word, right)
 	if req.Addr%wordSize != 0 || ok && span.Misalignment() != 0 {

@@ -43,7 +43,7 @@ func mtuBytes(m verbs.MTU) uint64 { return 128 << m }
 func (p *probe) checkAttr(a *verbs.QPAttr, mask verbs.QPAttrMask) error {
 	switch {
 	case !p.strict():
-	case mask&verbs.AttrAH != 0 && !a.AH.Global:
+	case mask&verbs.AttrAH != 0 && !a.AH.Global && !p.q.config.Card.TakesLIDs():
 		return ErrNoGRH
 	case mask&verbs.AttrPathMTU != 0 && a.PathMTU > p.ActiveMTU():
 		return fault.Invalid("strict: path_mtu is %d bytes, and the port's active_mtu, which follows its interface, is %d",

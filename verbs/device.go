@@ -13,10 +13,13 @@ type DeviceAttr struct {
 	MaxMessage uint32
 	MaxInline  int
 	MaxSGE     int
-	MaxWR      int // in a send, receive or shared receive queue
+	MaxWR      int // in a send or receive queue
 	MaxCQE     int
 	// MaxRdAtomic bounds the reads and atomics in flight each way on a QP.
 	MaxRdAtomic int
+	// These are lower than MaxWR and MaxSGE only on a device that poses as a card.
+	MaxSRQWR, MaxSRQSGE, MaxReadSGE int
+	MaxMRSize                       uint64
 
 	MaxQP, MaxCQ, MaxPD, MaxMR, MaxMW, MaxSRQ, MaxAH int
 	// MaxMcastAttach bounds the attachments of QPs to groups, in all.

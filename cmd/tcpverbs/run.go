@@ -88,6 +88,9 @@ func (w *wrapping) wrap(s settings.Settings, err error) error {
 	if err == nil {
 		w.libs, err = launch.Find()
 	}
+	if err == nil && s.Like != "" {
+		s.Like, err = launch.Cards(s)
+	}
 	if err == nil {
 		w.vars, err = launch.Environment(w.libs, s, os.Getenv)
 	}

@@ -44,7 +44,7 @@ func (s *Set) Add(plan Plan) ([]*Active, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, r := range plan.Rules {
-		if r.device != "" && !slices.Contains(s.devices, r.device) {
+		if r.device != "" && !slices.ContainsFunc(s.devices, func(name string) bool { return strings.EqualFold(name, r.device) }) {
 			return nil, fmt.Errorf("the rule %q names no device; there are: %s", r.Text, strings.Join(s.devices, ", "))
 		}
 	}
@@ -73,7 +73,7 @@ type Place struct {
 }
 
 func (r *Rule) reaches(at Place) bool {
-	return (r.device == "" || r.device == at.Device) && (!r.peer.IsValid() || r.peer == at.Peer.Unmap().WithZone(""))
+	return (r.device == "" || strings.EqualFold(r.device, at.Device)) && (!r.peer.IsValid() || r.peer == at.Peer.Unmap().WithZone(""))
 }
 
 // StrikesDevice reports whether the rule is an event of that device, whatever QPs it has.

@@ -83,6 +83,7 @@ type Settings struct {
 	Lanes     int
 	TCPOption bool
 	Strict    bool
+	Like      string // the file that describes the cards to pose as, or its text; empty for none
 	Faults    inject.Plan
 	Trace     string // what the names of trace files start with; empty for none
 
@@ -167,6 +168,8 @@ var definitions = []Definition{
 		func(s *Settings) *bool { return &s.TCPOption }, parseSwitch, strconv.FormatBool),
 	define(Definition{Name: "strict", Usage: "fail where a RoCE card would, and report what works by luck"},
 		func(s *Settings) *bool { return &s.Strict }, parseSwitch, strconv.FormatBool),
+	define(Definition{Name: "like", Arg: "FILE", Usage: "pose as the cards in this output of ibv_devinfo -v: their names, GID indexes, MTUs and limits"},
+		func(s *Settings) *string { return &s.Like }, parseFileName, asIs),
 	define(Definition{Name: "faults", Arg: "RULES", List: true, Usage: "faults to inject, such as retry_exc:after=100 or drop:1%"},
 		func(s *Settings) *inject.Plan { return &s.Faults }, parseFaults, inject.Plan.String),
 	define(Definition{Name: "trace", Arg: "FILE", Usage: "record verbs, events and requests in FILE.HOST.PID"},

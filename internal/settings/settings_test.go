@@ -44,6 +44,7 @@ var typed = map[string]map[string][]string{
 	"gpu-staging": {"16M": {"16m", "16 MiB", "16777216"}},
 	"tcp-option":  {"true": {"Yes"}, "false": {"0", ""}},
 	"strict":      {"true": {"1", "On"}, "false": {"off", ""}},
+	"like":        {"/home/u/my card": {"~/my card", `"/home/u/my card"`}, "": {""}},
 	"trace":       {"/home/u/my job": {"~/my job", `"/home/u/my job"`}, "": {""}},
 	"faults": {
 		"": {"", "None"},

@@ -3,6 +3,7 @@ package cm
 import (
 	"errors"
 	"net/netip"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -51,14 +52,16 @@ var (
 // Shared is what a manager and its carrier have in common: the devices, and one lock.
 type Shared struct {
 	Devices []*host.Host
-	Host    *host.Host // the first, for the settings and the log
+	Host    *host.Host // the main one, for the settings and the log
 
 	mu sync.Mutex
 	io []func() // for whoever holds mu to run once it has unlocked
 }
 
 // NewShared takes one device or more.
-func NewShared(devices []*host.Host) *Shared { return &Shared{Devices: devices, Host: devices[0]} }
+func NewShared(devices []*host.Host) *Shared {
+	return &Shared{Devices: devices, Host: host.Main(devices)}
+}
 
 // Lock guards every ID, Conn and Channel.
 func (s *Shared) Lock() { s.mu.Lock() }
@@ -80,12 +83,14 @@ func (s *Shared) Unlock() {
 func (s *Shared) Timeout() time.Duration { return max(s.Host.Settings.Timeout, time.Second) }
 
 // LoopbackOnly reports whether no other host can reach a device.
-func (s *Shared) LoopbackOnly() bool { return len(s.Devices) == 1 && s.Host.Addr.IsLoopback() }
+func (s *Shared) LoopbackOnly() bool {
+	return !slices.ContainsFunc(s.Devices, func(h *host.Host) bool { return !h.Addr.IsLoopback() })
+}
 
-// DeviceOf returns the device that has an address of this host, or else the first.
+// DeviceOf returns the device that has an address of this host, or else the main one.
 func (s *Shared) DeviceOf(addr netip.Addr) *host.Host {
 	for _, h := range s.Devices {
-		if h.Owns(plain(addr)) {
+		if h.Owns(plain(addr)) && !h.Card.IsDown() {
 			return h
 		}
 	}

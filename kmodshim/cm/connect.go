@@ -5,6 +5,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -193,14 +194,14 @@ func (id *ID) QPAttr(state verbs.QPState) (verbs.QPAttr, verbs.QPAttrMask, error
 		return attr, initial | verbs.AttrAccess, nil
 	case verbs.StateRTR:
 		attr.AH, attr.PathMTU, attr.DestQPN, attr.RQPSN = id.path(), id.dev.ActiveMTU(), c.theirs.QPN, expects
-		attr.MaxDestRdAtomic = min(serve, framing.MaxReads)
+		attr.MaxDestRdAtomic = min(serve, uint8(id.dev.Limit(like.MaxServed)))
 		if c.theirs.PathMTU != 0 {
 			attr.PathMTU = min(attr.PathMTU, verbs.MTU(c.theirs.PathMTU))
 		}
 		return attr, verbs.AttrState | verbs.AttrAH | verbs.AttrPathMTU | verbs.AttrDestQPN | verbs.AttrRQPSN |
 			verbs.AttrMaxDestRdAtomic | verbs.AttrMinRNRTimer, nil
 	case verbs.StateRTS:
-		attr.SQPSN, attr.Timeout, attr.MaxRdAtomic = sends, id.ackTimeout, min(issue, framing.MaxReads)
+		attr.SQPSN, attr.Timeout, attr.MaxRdAtomic = sends, id.ackTimeout, min(issue, uint8(id.dev.Limit(like.MaxIssued)))
 		attr.RetryCount, attr.RNRRetry = request.RetryCount, c.theirs.RNRRetryCount
 		return attr, verbs.AttrState | verbs.AttrSQPSN | verbs.AttrTimeout | verbs.AttrRetryCount | verbs.AttrRNRRetry |
 			verbs.AttrMaxRdAtomic, nil

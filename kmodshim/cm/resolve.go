@@ -33,23 +33,25 @@ func (id *ID) Route() Route {
 	id.m.Lock()
 	defer id.m.Unlock()
 	r := Route{Local: id.local, Remote: id.remote, Attached: id.attached, Device: slices.Index(id.m.Devices, id.dev), MTU: id.dev.ActiveMTU()}
+	r.GID = verbs.GIDOf(id.dev.Addr)
 	if id.remote.IsValid() {
 		r.Resolved, r.Path = id.stage != addrResolved, id.path()
+		r.GID = id.dev.GID(int(r.Path.SGIDIndex)).GID()
 	}
-	r.GID = verbs.GIDOf(id.dev.GID(int(r.Path.SGIDIndex)))
 	return r
 }
 
 func (id *ID) path() verbs.AHAttr {
 	e := id.ends()
 	path := id.pathTo(e.Theirs)
-	index, _ := id.dev.GIDIndex(e.Ours)
-	path.SGIDIndex = uint8(index)
+	if index, ok := id.dev.GIDIndex(e.Ours); ok {
+		path.SGIDIndex = uint8(index)
+	}
 	return path
 }
 
 func (id *ID) pathTo(addr netip.Addr) verbs.AHAttr {
-	return verbs.AHAttr{Global: true, GID: verbs.GIDOf(addr), TrafficClass: id.tos, Port: 1, HopLimit: hopLimit}
+	return verbs.AHAttr{Global: true, GID: verbs.GIDOf(addr), SGIDIndex: id.dev.FirstIndex(), TrafficClass: id.tos, Port: 1, HopLimit: hopLimit}
 }
 
 // ResolveAddr aims the ID at dst, and binds it first if need be: to src, or if

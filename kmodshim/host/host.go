@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/inject"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/internal/netif"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
@@ -25,8 +27,9 @@ type Host struct {
 	Name     string            // of the device
 	Settings settings.Settings // Multipath is false where it cannot be had
 	Log      *diag.Logger
-	Addr     netip.Addr // its first GID; never IPv4-mapped, never with a zone
+	Addr     netip.Addr // its first address; never IPv4-mapped, never with a zone
 	Iface    netif.Interface
+	Card     *like.Card  // that it poses as, or nil
 	Key      *secure.Key // nil for plain text
 	names    []string    // of all the process's devices
 
@@ -39,13 +42,18 @@ type Host struct {
 	gate *gate
 }
 
-// New is All for the first device alone.
+// New is All for the Main device alone.
 func New(s settings.Settings) (*Host, error) {
 	all, err := All(s)
 	if err != nil {
 		return nil, err
 	}
-	return all[0], nil
+	return Main(all), nil
+}
+
+// Main returns the first device that is not a card whose port is down.
+func Main(all []*Host) *Host {
+	return all[max(0, slices.IndexFunc(all, func(h *Host) bool { return !h.Card.IsDown() }))]
 }
 
 // All picks the devices' addresses, reads the key, and checks the congestion control and
@@ -76,13 +84,12 @@ func All(s settings.Settings) ([]*Host, error) {
 		return nil, fmt.Errorf("TCPVERBS_KEY_FILE: %w", err)
 	}
 	common.checkMultipath()
-	var all []*Host
+	all, err := devices(common, table, ifaces)
+	if err != nil {
+		return nil, err
+	}
 	var names []string
-	for i, iface := range ifaces[:min(len(ifaces), settings.MaxDevices)] {
-		h := common
-		h.Name, h.Addr, h.Iface, h.view = fmt.Sprint("tcpverbs", i), iface.Addr, iface, new(view)
-		h.see(table)
-		all = append(all, &h)
+	for _, h := range all {
 		names = append(names, h.Name)
 	}
 	for _, h := range all {
@@ -95,6 +102,7 @@ func All(s settings.Settings) ([]*Host, error) {
 // of faults, which has no rules yet.
 func Open(all ...*Host) (err error) {
 	first := all[0]
+	first.tellUnmatched()
 	if name := first.Settings.Trace; name != "" {
 		if first.Trace, err = trace.Open(name); err != nil {
 			return fmt.Errorf("TCPVERBS_TRACE: %w", err)
@@ -147,7 +155,12 @@ func checkOption(s settings.Settings) error {
 }
 
 // Label tells the device from the machine's others, in any process.
-func (h *Host) Label() string { return h.Addr.String() }
+func (h *Host) Label() string {
+	if h.Card != nil {
+		return h.Addr.String() + " " + h.Name
+	}
+	return h.Addr.String()
+}
 
 // From returns a copy of h whose connections leave from another of the host's addresses.
 func (h *Host) From(addr netip.Addr) *Host {

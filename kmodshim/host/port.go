@@ -4,22 +4,19 @@ import (
 	"cmp"
 	"hash/fnv"
 	"net/netip"
-	"slices"
 	"sync"
 	"sync/atomic"
 
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/internal/netif"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// GIDTable is the length of a port's table of GIDs.
-const GIDTable = 32
-
 // Port is a device's port at one moment.
 type Port struct {
 	netif.Interface
-	GIDs [GIDTable]netip.Addr // invalid where an entry is empty
+	GIDs []Entry
 }
 
 // view is the latest reading of the machine, which a Host and its copies share.
@@ -29,80 +26,13 @@ type view struct {
 	downs atomic.Int32 // injected faults that hold the port down
 }
 
-// indexes gives an address the same GID index in all of a process's openings of a device.
-var indexes struct {
-	sync.Mutex
-	of map[deviceKey]*[GIDTable]netip.Addr
-}
-
-type deviceKey struct {
-	first         netip.Addr
-	whole, chosen bool
-}
-
-// entries returns the addresses that have been given indexes. The caller holds their lock.
-func (h *Host) entries() *[GIDTable]netip.Addr {
-	key := deviceKey{h.Iface.Addr, h.Iface.Whole, h.Roams()}
-	if indexes.of[key] == nil {
-		if indexes.of == nil {
-			indexes.of = map[deviceKey]*[GIDTable]netip.Addr{}
-		}
-		indexes.of[key] = &[GIDTable]netip.Addr{h.Iface.Addr}
-	}
-	return indexes.of[key]
-}
-
-// Roams reports whether the device is the default one, which takes on any of the host's
-// addresses that rdma_cm comes to use.
-func (h *Host) Roams() bool { return h.Settings.Addr == "" && !h.Iface.Addr.IsLoopback() }
-
-// Owns reports whether an address can be one of the device's GIDs now.
-func (h *Host) Owns(addr netip.Addr) bool {
-	index := h.view.table.Load().IndexOf(addr)
-	if addr != h.Iface.Addr && h.Roams() {
-		return index != 0 && addr.IsGlobalUnicast()
-	}
-	return index == h.Iface.Index && (addr == h.Iface.Addr || h.Iface.Whole)
-}
-
-// GIDIndex returns the index of an address that the device owns, and gives it one if there is room.
-func (h *Host) GIDIndex(addr netip.Addr) (index int, ok bool) {
-	if !h.Owns(addr) {
-		return 0, false
-	}
-	indexes.Lock()
-	defer indexes.Unlock()
-	entries := h.entries()
-	for _, fits := range []func(netip.Addr) bool{
-		func(a netip.Addr) bool { return a == addr },
-		func(a netip.Addr) bool { return !a.IsValid() },
-		func(a netip.Addr) bool { return a != entries[0] && !h.Owns(a) },
-	} {
-		if index = slices.IndexFunc(entries[:], fits); index >= 0 {
-			entries[index] = addr
-			return index, true
-		}
-	}
-	return 0, false
-}
-
-// GID returns the address that has an index, even if the interface has since lost it.
-func (h *Host) GID(index int) (addr netip.Addr) {
-	indexes.Lock()
-	defer indexes.Unlock()
-	if index < GIDTable {
-		addr = h.entries()[index]
-	}
-	return addr
-}
-
 // Port returns the port as of the last Refresh.
 func (h *Host) Port() Port {
-	p := Port{Interface: *h.view.iface.Load()}
+	p := Port{Interface: *h.view.iface.Load(), GIDs: make([]Entry, h.GIDTable())}
 	p.Up = p.Up && !h.HeldDown()
 	for i := range p.GIDs {
-		if addr := h.GID(i); addr.IsValid() && h.Owns(addr) {
-			p.GIDs[i] = addr
+		if e := h.GID(i); e.Addr.IsValid() && h.Owns(e.Addr) {
+			p.GIDs[i] = e
 		}
 	}
 	return p
@@ -164,11 +94,12 @@ func (h *Host) Watch(changed func(before, after Port)) (stop func()) {
 // MTU returns the interface's, as of the last Refresh.
 func (h *Host) MTU() int { return h.view.iface.Load().MTU }
 
-// ActiveMTU returns the port's. In strict mode, and on the RoCE wire, that is the largest that a RoCE packet on the interface could carry.
+// ActiveMTU returns the port's. On the RoCE wire, and in strict mode unless a card has one, a RoCE packet of that size fits the interface.
 func (h *Host) ActiveMTU() verbs.MTU {
 	const headers = 96 // as Linux counts them: GRH, UDP, BTH, XRCETH, AtomicETH and ICRC
-	mtu := verbs.MTU4096
-	for (h.Settings.Strict || h.Settings.Wire == settings.WireRoCE) && mtu > verbs.MTU256 && 128<<mtu > h.MTU()-headers {
+	mtu := min(h.Card.MTU(like.ActiveMTU), h.Card.MTU(like.MaxMTU))
+	fitted := h.Settings.Wire == settings.WireRoCE || h.Settings.Strict && (h.Card == nil || h.Card.Values[like.ActiveMTU] == 0)
+	for fitted && mtu > verbs.MTU256 && 128<<mtu > h.MTU()-headers {
 		mtu--
 	}
 	return mtu
@@ -177,10 +108,13 @@ func (h *Host) ActiveMTU() verbs.MTU {
 // Speed returns the interface's in Mbit/s, or a guess where it has none.
 func (p Port) Speed() int { return cmp.Or(p.SpeedMbps, 10_000) }
 
-// GUID returns the device's, which follows from its first address.
+// GUID returns the device's, which follows from its first address and any card's name.
 func (h *Host) GUID() uint64 {
 	const localOUI = 0x027476 // locally administered, so it is nobody's
 	gid, sum := h.Iface.Addr.As16(), fnv.New64a()
+	if h.Card != nil {
+		_, _ = sum.Write([]byte(h.Name))
+	}
 	_, _ = sum.Write(gid[:])
 	return localOUI<<40 | sum.Sum64()>>24
 }

@@ -14,7 +14,12 @@
  * C never looks into, so a call finds its object with one load.
  */
 
-enum { TV_GID_TABLE = 32 };
+enum { TV_MAX_DEVICES = 64 };
+
+struct tv_device_list {
+	int count;
+	char names[TV_MAX_DEVICES][IBV_SYSFS_NAME_MAX];
+};
 
 struct tv_context {
 	/* Newer headers add operations in front of verbs_context, and check sz before using them. */
@@ -183,13 +188,14 @@ struct tv_standby {
 	X(start, (struct tv_mailbox *, struct tv_descriptors *)) \
 	X(refuse, (struct tv_context *, char *verb, int code, char *reason)) \
 	X(note_full, (struct tv_qp *)) \
-	X(count_devices, (int *)) \
+	X(list_devices, (struct tv_device_list *)) \
 	X(device_guid, (char *name, uint64_t *)) \
 	X(open_device, (struct tv_context *, char *name)) \
 	X(close_device, (struct tv_context *)) \
 	X(query_device, (struct tv_context *, struct ibv_device_attr_ex *)) \
 	X(query_port, (struct tv_context *, uint32_t port, struct ibv_port_attr *, uint64_t *mbps)) \
 	X(query_gid, (struct tv_context *, uint32_t port, uint32_t index, struct ibv_gid_entry *)) \
+	X(find_gid, (struct tv_context *, union ibv_gid *, uint8_t *index)) \
 	X(query_pkey, (struct tv_context *, uint32_t port, int index, uint16_t *)) \
 	X(query_clock, (struct tv_context *, uint64_t *)) \
 	X(take_async_event, (struct tv_context *, struct ibv_async_event *)) \

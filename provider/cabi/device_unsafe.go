@@ -14,6 +14,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/version"
 	"github.com/tcpverbs/tcpverbs/kmodshim/bridge"
@@ -30,15 +31,19 @@ const (
 	linkOff, linkUp = 3, 5 // a port's physical states
 )
 
-var _ [host.GIDTable]byte = [C.TV_GID_TABLE]byte{}
+var _ [settings.MaxDevices]byte = [C.TV_MAX_DEVICES]byte{}
 
-//export tv_go_count_devices
-func tv_go_count_devices(count *C.int) C.int {
+//export tv_go_list_devices
+func tv_go_list_devices(list *C.struct_tv_device_list) C.int {
 	devices, err := findDevices()
 	if err != nil {
 		return cannotOpen("ibv_get_device_list", err)
 	}
-	*count = C.int(len(devices))
+	list.count = C.int(len(devices))
+	for i, h := range devices {
+		name := &list.names[i]
+		copy(unsafe.Slice(cast[byte](name), len(name)), h.Name+"\x00")
+	}
 	return 0
 }
 
@@ -88,6 +93,9 @@ func tv_go_open_device(context *C.struct_tv_context, name *C.char) C.int {
 	hold(d, dev, nil, &context._go)
 	context.verbs.context.async_fd, context.verbs.context.cmd_fd = C.int(events), C.int(node.FD())
 	context.verbs.context.num_comp_vectors = C.int(runtime.NumCPU())
+	if card := inner.Host().Card; card != nil && card.Values[like.Vectors] != 0 { // they have no effect, so any number will do
+		context.verbs.context.num_comp_vectors = C.int(card.Bound(like.Vectors, math.MaxInt32))
+	}
 	return 0
 }
 
@@ -115,20 +123,20 @@ func tv_go_query_device(context *C.struct_tv_context, ex *C.struct_ibv_device_at
 		odpMessages = C.IBV_ODP_SUPPORT_SEND | C.IBV_ODP_SUPPORT_RECV | C.IBV_ODP_SUPPORT_SRQ_RECV
 		ackDelay    = 11 // 4.096 µs << 11 is above the longest that an acknowledgement is held
 	)
-	l := deviceOf(context).limits
+	l, h := deviceOf(context).limits, bridge.Device(deviceOf(context).Device).Host()
 	var guid C.__be64
 	binary.BigEndian.PutUint64(cast[[8]byte](&guid)[:], l.GUID)
 	ex.orig_attr = C.struct_ibv_device_attr{
 		node_guid: guid, sys_image_guid: guid, vendor_id: vendorID, vendor_part_id: partID,
 		device_cap_flags: flags, atomic_cap: C.IBV_ATOMIC_HCA,
-		max_mr_size: math.MaxUint64, page_size_cap: ^C.uint64_t(os.Getpagesize() - 1),
-		max_qp: C.int(l.MaxQP), max_qp_wr: C.int(l.MaxWR), max_sge: C.int(l.MaxSGE), max_sge_rd: C.int(l.MaxSGE),
+		max_mr_size: C.uint64_t(l.MaxMRSize), page_size_cap: ^C.uint64_t(os.Getpagesize() - 1),
+		max_qp: C.int(l.MaxQP), max_qp_wr: C.int(l.MaxWR), max_sge: C.int(l.MaxSGE), max_sge_rd: C.int(l.MaxReadSGE),
 		max_cq: C.int(l.MaxCQ), max_cqe: C.int(l.MaxCQE),
 		max_pd: C.int(l.MaxPD), max_mr: C.int(l.MaxMR), max_mw: C.int(l.MaxMW), max_ah: C.int(l.MaxAH),
-		max_qp_rd_atom: C.int(l.MaxRdAtomic), max_qp_init_rd_atom: C.int(l.MaxRdAtomic),
-		max_res_rd_atom: C.int(l.MaxRdAtomic * l.MaxQP),
-		max_srq:         C.int(l.MaxSRQ), max_srq_wr: C.int(l.MaxWR), max_srq_sge: C.int(l.MaxSGE),
-		max_mcast_grp: C.int(l.MaxMcastAttach), max_mcast_qp_attach: C.int(l.MaxMcastAttach),
+		max_qp_rd_atom: C.int(h.Limit(like.MaxServed)), max_qp_init_rd_atom: C.int(h.Limit(like.MaxIssued)),
+		max_res_rd_atom: C.int(int(h.Limit(like.MaxServed)) * l.MaxQP),
+		max_srq:         C.int(l.MaxSRQ), max_srq_wr: C.int(l.MaxSRQWR), max_srq_sge: C.int(l.MaxSRQSGE),
+		max_mcast_grp: C.int(min(int(h.Limit(like.MaxGroups)), l.MaxMcastAttach)), max_mcast_qp_attach: C.int(min(int(h.Limit(like.MaxMembers)), l.MaxMcastAttach)),
 		max_total_mcast_qp_attach: C.int(l.MaxMcastAttach),
 		max_pkeys:                 1, phys_port_cnt: 1, local_ca_ack_delay: ackDelay,
 	}
@@ -150,15 +158,33 @@ func tv_go_query_device(context *C.struct_tv_context, ex *C.struct_ibv_device_at
 		qp_rate_limit_min: 1, qp_rate_limit_max: math.MaxUint32,
 		supported_qpts: 1 << C.IBV_QPT_UD, // RC and UC are paced too, but ibv_devinfo knows no such flags
 	}
-	if bridge.Device(deviceOf(context).Device).Host().Settings.Wire == settings.WireRoCE {
-		ex.orig_attr.device_cap_flags &^= C.IBV_DEVICE_XRC
-		ex.device_cap_flags_ex &^= C.IBV_DEVICE_XRC
-		ex.xrc_odp_caps = 0
-	}
+	withdrawCaps(ex, h)
 	if l.MaxFlow > 0 {
 		addEthernetCaps(ex, &l)
 	}
 	return deviceOf(context).traced("ibv_query_device", nil, "")
+}
+
+// withdrawCaps takes away what the wire or the card lacks.
+func withdrawCaps(ex *C.struct_ibv_device_attr_ex, h *host.Host) {
+	var flags C.uint
+	if h.Settings.Wire == settings.WireRoCE || h.Card.Lacks(like.XRC) {
+		flags, ex.xrc_odp_caps = C.IBV_DEVICE_XRC, 0
+	}
+	if h.Card.Lacks(like.Windows) {
+		flags, ex.orig_attr.max_mw = flags|C.IBV_DEVICE_MEM_WINDOW|C.IBV_DEVICE_MEM_WINDOW_TYPE_2B, 0
+	}
+	if h.Card.Lacks(like.SRQResize) {
+		flags |= C.IBV_DEVICE_SRQ_RESIZE
+	}
+	if h.Card.Lacks(like.Atomics) {
+		ex.orig_attr.atomic_cap = C.IBV_ATOMIC_NONE
+	}
+	if h.Card.Lacks(like.OnDemand) {
+		ex.odp_caps, ex.xrc_odp_caps = C.struct_ibv_odp_caps{}, 0
+	}
+	ex.orig_attr.device_cap_flags &^= flags
+	ex.device_cap_flags_ex &^= C.uint64_t(flags)
 }
 
 func addEthernetCaps(ex *C.struct_ibv_device_attr_ex, l *verbs.DeviceAttr) {
@@ -191,20 +217,20 @@ func tv_go_query_port(context *C.struct_tv_context, port C.uint32_t, attr *C.str
 	if err := checkPort(port, 0, 1); err != nil {
 		return d.errno("ibv_query_port", err)
 	}
+	h := bridge.Device(d.Device).Host()
 	*attr = C.struct_ibv_port_attr{
 		state: C.IBV_PORT_ACTIVE, phys_state: linkUp, link_layer: C.IBV_LINK_LAYER_ETHERNET,
-		max_mtu: C.IBV_MTU_4096, active_mtu: uint32(d.Attr().MTU), max_msg_sz: C.uint32_t(d.limits.MaxMessage),
+		max_mtu: uint32(h.Card.MTU(like.MaxMTU)), active_mtu: uint32(d.Attr().MTU), max_msg_sz: C.uint32_t(d.limits.MaxMessage),
 		port_cap_flags: discovery.CapMask,
-		lid:            C.uint16_t(d.GID().LID()), gid_tbl_len: host.GIDTable, pkey_tbl_len: 1, max_vl_num: 1,
+		lid:            C.uint16_t(d.GID().LID()), gid_tbl_len: C.int(h.GIDTable()), pkey_tbl_len: 1, max_vl_num: 1,
 	}
-	h := bridge.Device(d.Device).Host()
 	p := h.Port()
 	width, speed, _ := p.Link()
 	attr.active_width, attr.active_speed = C.uint8_t(width), C.uint8_t(speed)
 	if !p.Up {
 		attr.state, attr.phys_state = C.IBV_PORT_DOWN, linkOff
 	}
-	if d.Addr().Is6() || h.Settings.Strict {
+	if d.Addr().Is6() || h.Settings.Strict && !h.Card.TakesLIDs() {
 		attr.flags = C.IBV_QPF_GRH_REQUIRED
 	}
 	*mbps = C.uint64_t(p.Speed())
@@ -214,19 +240,28 @@ func tv_go_query_port(context *C.struct_tv_context, port C.uint32_t, attr *C.str
 //export tv_go_query_gid
 func tv_go_query_gid(context *C.struct_tv_context, port, index C.uint32_t, entry *C.struct_ibv_gid_entry) C.int {
 	d := deviceOf(context)
-	if err := checkPort(port, int64(index), host.GIDTable); err != nil {
+	h := bridge.Device(d.Device).Host()
+	if err := checkPort(port, int64(index), int64(h.GIDTable())); err != nil {
 		return d.errno("ibv_query_gid", err)
 	}
-	h := bridge.Device(d.Device).Host()
-	addr := h.GID(int(index))
-	if !addr.IsValid() || !h.Owns(addr) {
+	e := h.GID(int(index))
+	if !e.Addr.IsValid() || !h.Owns(e.Addr) {
 		return C.ENODATA
 	}
 	*entry = C.struct_ibv_gid_entry{
-		gid: addr.As16(), gid_index: index, port_num: port, gid_type: C.IBV_GID_TYPE_ROCE_V2,
-		ndev_ifindex: C.uint32_t(h.InterfaceOf(addr).Index),
+		gid: C.union_ibv_gid(e.GID()), gid_index: index, port_num: port, gid_type: C.IBV_GID_TYPE_ROCE_V2,
+		ndev_ifindex: C.uint32_t(h.InterfaceOf(e.Addr).Index),
 	}
-	return d.traced("ibv_query_gid", nil, "index=%d gid=%v", index, addr)
+	if e.V1 {
+		entry.gid_type = C.IBV_GID_TYPE_ROCE_V1
+	}
+	return d.traced("ibv_query_gid", nil, "index=%d gid=%v", index, e.GID())
+}
+
+//export tv_go_find_gid
+func tv_go_find_gid(context *C.struct_tv_context, gid *C.union_ibv_gid, index *C.uint8_t) C.int {
+	*index = C.uint8_t(bridge.Device(deviceOf(context).Device).Host().IndexOf(verbs.GID(*gid).Addr()))
+	return 0
 }
 
 //export tv_go_query_pkey

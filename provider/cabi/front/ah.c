@@ -40,17 +40,17 @@ static struct ibv_global_route route_back(const struct ibv_grh *grh)
 	return route;
 }
 
-/* Returns the index of the GID that a datagram came to, or 0 if that was a group. */
+/* Returns the index of the GID that a datagram came to, or if that was a group, of the device's first. */
 static uint8_t index_of_destination(struct ibv_context *context, const struct ibv_grh *grh)
 {
-	union ibv_gid to = grh->dgid, gid;
+	union ibv_gid to = grh->dgid;
+	uint8_t index = 0;
 
 	if (be32toh(grh->version_tclass_flow) >> 28 != 6) /* an IPv4 header ends with the address too */
 		memcpy(&to, (uint8_t[12]){ [10] = 0xff, 0xff }, 12);
-	for (int index = 0; index < TV_GID_TABLE && !ibv_query_gid(context, 1, index, &gid); index++)
-		if (!memcmp(&gid, &to, sizeof gid))
-			return index;
-	return 0;
+	if (!tv_take_over(context))
+		TV_CALL(context, find_gid, tv_context(context), &to, &index);
+	return index;
 }
 
 /* A reply leaves from the GID that the datagram came to. The completion's sl is no service level, but the packet's type. */

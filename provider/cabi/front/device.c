@@ -6,27 +6,27 @@
 
 #include "context.h"
 
-enum { MAX_DEVICES = 64 };
-
 /* Vendor libraries read the private fields that follow struct ibv_device, and must find zeros. */
 struct device {
 	struct ibv_device ibv;
 	char private_fields[256];
 };
 
-/* A device outlives its list, and is known by its address, so each is made once. */
-static struct ibv_device *device_at(int index)
+/* A device outlives its list, and is known by its address, so each is made once, unless the settings rename it. */
+static struct ibv_device *device_at(int index, const char *name)
 {
-	static struct device *made[MAX_DEVICES];
+	static struct device *made[TV_MAX_DEVICES];
 	struct device *known = __atomic_load_n(&made[index], __ATOMIC_ACQUIRE), *d;
 
-	if (known || !(d = calloc(1, sizeof *d)))
-		return (struct ibv_device *)known;
+	if (known && !strcmp(known->ibv.name, name))
+		return &known->ibv;
+	if (!(d = calloc(1, sizeof *d)))
+		return NULL;
 	d->ibv = (struct ibv_device){ .node_type = IBV_NODE_CA, .transport_type = IBV_TRANSPORT_IB };
-	sprintf(d->ibv.name, "tcpverbs%d", index);
+	strcpy(d->ibv.name, name);
 	sprintf(d->ibv.dev_name, "uverbs%d", index);
 	sprintf(d->ibv.dev_path, "/sys/class/infiniband_verbs/uverbs%d", index);
-	sprintf(d->ibv.ibdev_path, "/sys/class/infiniband/tcpverbs%d", index);
+	sprintf(d->ibv.ibdev_path, "/sys/class/infiniband/%s", name);
 	if (__atomic_compare_exchange_n(&made[index], &known, d, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
 		return &d->ibv;
 	free(d);
@@ -36,16 +36,16 @@ static struct ibv_device *device_at(int index)
 /* Listing the one device of the usual settings loads no engine. */
 TV_EXPORT struct ibv_device **ibv_get_device_list(int *count)
 {
-	const char *addr = getenv("TCPVERBS_ADDR");
-	bool several = addr && (strpbrk(addr, ",; \t\n") || strcasestr(addr, "all"));
-	int devices = 1;
-	struct ibv_device **list = several && TV_CALL_LOADING(count_devices, &devices) ? NULL : calloc(devices + 1, sizeof *list);
+	const char *addr = getenv("TCPVERBS_ADDR"), *like = getenv("TCPVERBS_LIKE");
+	bool unusual = (like && *like) || (addr && (strpbrk(addr, ",; \t\n") || strcasestr(addr, "all")));
+	struct tv_device_list devices = { 1, { "tcpverbs0" } };
+	struct ibv_device **list = unusual && TV_CALL_LOADING(list_devices, &devices) ? NULL : calloc(devices.count + 1, sizeof *list);
 
-	for (int i = 0; list && i < devices; i++)
-		if (!(list[i] = device_at(i)))
+	for (int i = 0; list && i < devices.count; i++)
+		if (!(list[i] = device_at(i, devices.names[i])))
 			list = tv_created(list, ENOMEM);
 	if (count)
-		*count = list ? devices : 0;
+		*count = list ? devices.count : 0;
 	return list;
 }
 

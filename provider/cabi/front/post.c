@@ -26,7 +26,7 @@ static int refuse_post(struct ibv_context *context, const char *verb, enum tv_mi
 		[TV_SEND_STATE] = "the QP takes sends from RTS on, unless it is of a type that takes none",
 		[TV_RECV_STATE] = "the QP is in RESET and takes receives from INIT on, or is of a type that takes none",
 		[TV_HAS_SRQ] = "the QP takes its receives from an SRQ",
-		[TV_OPCODE] = "a QP of this type does not take that opcode",
+		[TV_OPCODE] = "a QP of this type, on this device, does not take that opcode",
 		[TV_FLAGS] = "unknown send flags",
 		[TV_BAD_LIST] = "num_sge is negative, or sg_list is NULL",
 		[TV_LONG_LIST] = "the list is longer than the queue's max_sge of",

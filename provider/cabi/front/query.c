@@ -79,14 +79,16 @@ TV_EXPORT ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_g
 				       uint32_t flags, size_t size)
 {
 	struct ibv_gid_entry entry;
+	struct ibv_port_attr port;
 	size_t count = 0;
 
 	if (flags || size < sizeof entry)
 		return -tv_refuse(context, "ibv_query_gid_table", EINVAL, "unknown flags, or too short a struct");
-	for (uint32_t index = 0; index < TV_GID_TABLE; index++) {
-		int rc = QUERY(context, query_gid, tv_context(context), 1, index, &entry);
-
-		if (rc == ENODATA)
+	int rc = query_port(context, 1, &port, sizeof port);
+	if (rc)
+		return -rc;
+	for (int index = 0; index < port.gid_tbl_len; index++) {
+		if ((rc = QUERY(context, query_gid, tv_context(context), 1, index, &entry)) == ENODATA)
 			continue;
 		if (rc || count == room)
 			return -(rc ?: tv_refuse(context, "ibv_query_gid_table", EINVAL, "no room for every entry"));

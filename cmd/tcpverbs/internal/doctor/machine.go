@@ -62,6 +62,11 @@ func checkSettings(s settings.Settings, err error) Finding {
 	if err := host.CheckWire(s); err != nil {
 		return fail("settings", err.Error(), "Unset that, or TCPVERBS_WIRE.")
 	}
+	if s.Like != "" {
+		if _, err := host.Unmatched(s); err != nil {
+			return fail("settings", err.Error(), `Save the output of "ibv_devinfo -v" there, or unset that.`)
+		}
+	}
 	var changed []string
 	initial := settings.Default()
 	for _, d := range settings.Definitions() {

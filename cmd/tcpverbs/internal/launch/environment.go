@@ -6,7 +6,10 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/tcpverbs/tcpverbs/internal/diag"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
+	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 )
 
 // A Variable is an environment variable.
@@ -43,7 +46,27 @@ func Environment(libs Libraries, s settings.Settings, getenv func(string) string
 			vars = append(vars, Variable{d.Variable(), s.Get(d)})
 		}
 	}
+	if s.Like != "" {
+		vars = append(vars, Variable{host.ToldVariable, host.Told(s.Like)})
+	}
 	return vars, nil
+}
+
+// Cards says once, for all of a command's processes, what of TCPVERBS_LIKE cannot be matched.
+// It returns a value of that which they can all read, from any folder.
+func Cards(s settings.Settings) (string, error) {
+	lines, err := host.Unmatched(s)
+	if err != nil {
+		return "", err
+	}
+	for _, line := range lines {
+		diag.New(s.Log).Noticef("%s", line)
+	}
+	if like.IsText(s.Like) || like.IsFleeting(s.Like) {
+		cards, err := like.Load(s.Like)
+		return like.Condense(cards), err
+	}
+	return filepath.Abs(s.Like)
 }
 
 // preload returns the entry for LD_PRELOAD. That list splits at spaces, so in

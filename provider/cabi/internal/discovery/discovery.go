@@ -3,15 +3,18 @@
 package discovery
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/internal/version"
 	"github.com/tcpverbs/tcpverbs/kmodshim/host"
@@ -23,35 +26,59 @@ const absent = ""
 // Publish returns a folder that stands for / in the devices' paths, with whatever can change at or
 // under one of those up to date. All of a user's processes with the same devices share it, so none need remove it.
 func Publish(devices []*host.Host, path string) (root string, err error) {
-	files, subject := tree{}, version.String()
-	for i, h := range devices {
-		files.add(i, h, strings.Contains(path, "counters") || strings.HasSuffix(filepath.Clean(path), "/ports/1"))
+	gpu, subject := devices[0].Settings.GPUDirect, version.String()
+	for _, h := range devices {
 		subject += fmt.Sprint(" ", h.Addr, h.Iface.Name, h.Iface.Whole)
+		if h.Card != nil {
+			subject += like.Condense([]*like.Card{h.Card})
+		}
 	}
-	if devices[0].Settings.GPUDirect {
-		maps.Copy(files, gpuDirect)
+	if gpu {
 		subject += " gpu-direct"
 	} else if path == "/"+symbols {
 		return "", errors.ErrUnsupported
 	}
-	fds.Briefly(func() {
-		for _, root = range stat.Places(subject) {
-			failure := files.create(root)
-			if info, _ := os.Lstat(root); info != nil && info.IsDir() && stat.IsOurs(info) { // even if another process was quicker
-				err = files.update(root, path)
-				return
-			}
-			err = errors.Join(err, failure)
+	whole := func() tree {
+		files := tree{}
+		for i, h := range devices {
+			files.add(i, h, false)
 		}
-	})
+		if gpu {
+			maps.Copy(files, gpuDirect)
+		}
+		return files
+	}
+	files := concerned(devices, path)
+	for _, root = range stat.Places(subject) {
+		var failure error
+		if _, missing := os.Lstat(root); missing != nil {
+			all := whole()
+			fds.Briefly(func() { failure = all.create(root) })
+		}
+		if info, _ := os.Lstat(root); info != nil && info.IsDir() && stat.IsOurs(info) { // even if another process was quicker
+			fds.Briefly(func() { err = files.update(root, path) })
+			return root, err
+		}
+		err = errors.Join(err, cmp.Or(failure, os.ErrExist))
+	}
 	return root, err
 }
 
-// create makes root appear whole, unless it is there.
-func (t tree) create(root string) error {
-	if _, err := os.Lstat(root); err == nil {
-		return os.ErrExist
+// concerned returns the files of the device that a path names, or of all if it names none.
+func concerned(devices []*host.Host, path string) tree {
+	files, parts := tree{}, strings.Split(path, "/")
+	named := func(h *host.Host) bool { return slices.Contains(parts, h.Name) }
+	withTraffic := strings.Contains(path, "counters") || strings.HasSuffix(filepath.Clean(path), "/ports/1")
+	for i, h := range devices {
+		if named(h) || !slices.ContainsFunc(devices, named) {
+			files.add(i, h, withTraffic)
+		}
 	}
+	return files
+}
+
+// create makes root appear whole.
+func (t tree) create(root string) error {
 	draft, err := os.MkdirTemp(filepath.Dir(root), filepath.Base(root)+".")
 	if err != nil {
 		return err

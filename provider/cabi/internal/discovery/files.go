@@ -38,7 +38,8 @@ var quietCounters = strings.Fields(`symbol_error link_error_recovery link_downed
 
 // add describes device number i. Reading its traffic asks every process, so that is done only if wanted.
 func (t tree) add(i int, h *host.Host, withTraffic bool) {
-	node, uverbs := "devices/platform/"+h.Name, fmt.Sprint("uverbs", i)
+	bus := fmt.Sprint("tcpverbs", i) // the front knows our paths by it
+	node, uverbs := "devices/platform/"+bus, fmt.Sprint("uverbs", i)
 	device, verbsNode := "sys/"+node+"/infiniband/"+h.Name+"/", "sys/"+node+"/infiniband_verbs/"+uverbs+"/"
 	port, p, guid := device+"ports/1/", h.Port(), inFours(fmt.Sprintf("%016x", h.GUID()))
 	state, physical := "4: ACTIVE", "5: LinkUp"
@@ -46,7 +47,7 @@ func (t tree) add(i int, h *host.Host, withTraffic bool) {
 		state, physical = "1: DOWN", "3: Disabled"
 	}
 	_, _, link := p.Link()
-	toNode := linkTo + "../../../" + h.Name // programs take the last word for the bus address
+	toNode := linkTo + "../../../" + bus // programs take the last word for the bus address
 	for path, line := range (tree{
 		"sys/class/infiniband/" + h.Name:                                 linkTo + "../../" + node + "/infiniband/" + h.Name,
 		"sys/class/infiniband_verbs/" + uverbs:                           linkTo + "../../" + node + "/infiniband_verbs/" + uverbs,
@@ -74,11 +75,11 @@ func (t tree) add(i int, h *host.Host, withTraffic bool) {
 	}) {
 		t[path] = line
 	}
-	for index, addr := range p.GIDs {
+	for index, e := range p.GIDs {
 		kind, iface := fmt.Sprint(port, "gid_attrs/types/", index), fmt.Sprint(port, "gid_attrs/ndevs/", index)
-		t[fmt.Sprint(port, "gids/", index)], t[kind], t[iface] = inFours(fmt.Sprintf("%x", addr.As16())), absent, absent
-		if addr.IsValid() {
-			t[kind], t[iface] = "RoCE v2", h.InterfaceOf(addr).Name
+		t[fmt.Sprint(port, "gids/", index)], t[kind], t[iface] = inFours(fmt.Sprintf("%x", [16]byte(e.GID()))), absent, absent
+		if e.Addr.IsValid() {
+			t[kind], t[iface] = map[bool]string{true: "IB/RoCE v1", false: "RoCE v2"}[e.V1], h.InterfaceOf(e.Addr).Name
 		}
 	}
 	if withTraffic {
@@ -92,7 +93,7 @@ func (t tree) addCounters(port string, h *host.Host) {
 	sum := stat.Retired(h.Label())
 	for _, process := range collect.Here().Processes {
 		for _, d := range process.Devices {
-			if d.Addr == h.Addr.String() {
+			if d.Addr == h.Addr.String() && (h.Card == nil || d.Name == h.Name) {
 				sum.Add(d.Traffic)
 			}
 		}
