@@ -66,10 +66,8 @@ func joinGroup(fd, index int, group netip.AddrPort) error {
 	// MULTICAST_ALL would let in the same group from other interfaces.
 	if addr := group.Addr(); addr.Is6() {
 		request := &unix.IPv6Mreq{Multiaddr: addr.As16(), Interface: uint32(index)}
-		return errors.Join(
-			setInt(fd, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_ALL, 0),
-			os.NewSyscallError("join", unix.SetsockoptIPv6Mreq(fd, unix.IPPROTO_IPV6, unix.IPV6_JOIN_GROUP, request)),
-		)
+		_ = setInt(fd, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_ALL, 0) // from Linux 4.20
+		return os.NewSyscallError("join", unix.SetsockoptIPv6Mreq(fd, unix.IPPROTO_IPV6, unix.IPV6_JOIN_GROUP, request))
 	}
 	request := &unix.IPMreqn{Multiaddr: group.Addr().As4(), Ifindex: int32(index)}
 	return errors.Join(

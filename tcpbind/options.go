@@ -72,6 +72,12 @@ func setRate(fd int, bits uint64) error {
 		bytes = max(bits/8, 1)
 	}
 	err := unix.SetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_MAX_PACING_RATE, bytes)
+	if err == nil && bits != 0 && bytes > math.MaxUint32 {
+		// Linux 4.18 keeps only the low half. No limit is nearer to what was asked.
+		if kept, _ := unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_MAX_PACING_RATE); kept != bytes {
+			return setRate(fd, 0)
+		}
+	}
 	switch {
 	case err == nil || bits == 0: // a socket that takes no limit has none to lift
 		return nil

@@ -5,8 +5,10 @@ package notify
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -79,9 +81,7 @@ func (q *Queue[T]) Signal() {
 	}
 	q.mu.Unlock()
 	if tokens > 0 {
-		var b [8]byte
-		binary.NativeEndian.PutUint64(b[:], uint64(tokens))
-		q.fd.Use(func(fd int) { _, _ = unix.Write(fd, b[:]) }) // the count cannot overflow
+		q.fd.Use(func(fd int) { addTokens(fd, tokens) })
 	}
 }
 
@@ -127,7 +127,7 @@ func (q *Queue[T]) claimLocal() bool {
 }
 
 // readToken takes a token from the eventfd, whose O_NONBLOCK is the program's
-// to set. Before Linux 5.8 it always fails, which leaves the token for read(2).
+// to set.
 func (q *Queue[T]) readToken() (got bool) {
 	q.fdMu.RLock()
 	defer q.fdMu.RUnlock()
@@ -137,9 +137,44 @@ func (q *Queue[T]) readToken() (got bool) {
 	q.fd.Use(func(fd int) {
 		var b [8]byte
 		_, err := unix.Preadv2(fd, [][]byte{b[:]}, -1, unix.RWF_NOWAIT)
-		got = err == nil
+		got = err == nil || errors.Is(err, unix.EOPNOTSUPP) && readOnOldKernel(fd)
 	})
 	return got
+}
+
+// readOnOldKernel does without RWF_NOWAIT, which an eventfd takes from Linux 5.8. Another reader may
+// get in after the poll. Spare tokens then end the wait, and whoever gets one finds no event and waits again.
+func readOnOldKernel(fd int) bool {
+	n, err := 0, error(unix.EINTR)
+	for errors.Is(err, unix.EINTR) {
+		n, err = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+	}
+	if n <= 0 {
+		return false
+	}
+	var rescue sync.WaitGroup
+	defer rescue.Wait()
+	done := make(chan struct{})
+	defer close(done)
+	rescue.Go(func() {
+		for {
+			select {
+			case <-done:
+				return
+			case <-time.After(10 * time.Millisecond):
+				addTokens(fd, 1)
+			}
+		}
+	})
+	var b [8]byte
+	_, err = unix.Read(fd, b[:])
+	return err == nil
+}
+
+func addTokens(fd, n int) {
+	var b [8]byte
+	binary.NativeEndian.PutUint64(b[:], uint64(n))
+	_, _ = unix.Write(fd, b[:]) // the count cannot overflow
 }
 
 // Take spends a token on the oldest event. It finds none if the event was

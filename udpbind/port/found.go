@@ -97,7 +97,8 @@ func bindSocket() (int, error) {
 		err = errors.Join(err, os.NewSyscallError("setsockopt", unix.SetsockoptInt(fd, level, option, 1)))
 	}
 	on(unix.SOL_SOCKET, unix.SO_REUSEPORT)
-	on(unix.IPPROTO_UDP, unix.UDP_GRO) // the kernel asks any socket of the group whether to merge
+	// The kernel asks any socket of the group whether to merge. Before Linux 5.0 it never does.
+	_ = unix.SetsockoptInt(fd, unix.IPPROTO_UDP, unix.UDP_GRO, 1)
 	on(unix.IPPROTO_IP, unix.IP_PKTINFO)
 	var wildcard unix.Sockaddr = &unix.SockaddrInet4{Port: Number}
 	if family == unix.AF_INET6 {
