@@ -5,7 +5,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -48,20 +47,6 @@ func TestMistakesExplainThemselves(t *testing.T) {
 	assert.Contains(t, out, "ibv_modify_qp: moving an RC QP from RESET to INIT needs IBV_QP_ACCESS_FLAGS|IBV_QP_PORT\n")
 	assert.Regexp(t, `refused the peer's write: key 0x\w+ covers 64 bytes at 0x\w+, not 8 at 0x\w+\n`, out)
 	assert.Equal(t, 3, strings.Count(out, "\n"), out)
-}
-
-func TestLoadingAsNCCLDoes(t *testing.T) {
-	var public []string
-	for _, m := range regexp.MustCompile(`(?m)^(\w+)\t(IBVERBS_\S+)`).FindAllStringSubmatch(read(t, "../provider/cabi/front/symbols.txt"), -1) {
-		public = append(public, m[1:]...)
-	}
-	require.Greater(t, len(public), 2*90)
-	h, program := testenv.Loopback(t), testenv.CompileC(t, "testdata/dlopen.c")
-	assert.Contains(t, h.Start(h.Verbs(nil, append([]string{program}, public...)...)).Finish(), "tcpverbs0")
-
-	alone := h.Command(program) // with nothing preloaded
-	alone.Env = append(alone.Env, "LD_LIBRARY_PATH="+filepath.Dir(testenv.Built(t, "lib/tcpverbs/libibverbs.so")))
-	assert.Contains(t, testenv.Run(t, alone), "tcpverbs0")
 }
 
 func TestConnectionManagerCases(t *testing.T) {

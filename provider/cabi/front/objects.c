@@ -11,11 +11,15 @@
 struct tv_object tv_read_object(uintptr_t base, Elf64_Dyn *dynamic)
 {
 	struct tv_object o = { .base = base };
+	uintptr_t shift = 0;
 	const Elf64_Dyn *soname = NULL;
 
+	/* The loader makes addresses of most entries, unless the section is read-only. A vDSO's may be negative. */
+	for (Elf64_Dyn *entry = dynamic; entry && entry->d_tag != DT_NULL; entry++)
+		if (entry->d_tag == DT_STRTAB && (intptr_t)entry->d_un.d_ptr < (intptr_t)base)
+			shift = base;
 	for (Elf64_Dyn *entry = dynamic; entry && entry->d_tag != DT_NULL; entry++) {
-		/* The loader has made addresses of some entries, and left the others as offsets. */
-		const void *to = (void *)(entry->d_un.d_ptr + (entry->d_un.d_ptr < base ? base : 0));
+		const void *to = (void *)(shift + entry->d_un.d_ptr), *from_base = (void *)(base + entry->d_un.d_ptr);
 
 		switch (entry->d_tag) {
 		case DT_STRTAB: o.strings = to; break;
@@ -24,8 +28,8 @@ struct tv_object tv_read_object(uintptr_t base, Elf64_Dyn *dynamic)
 		case DT_HASH: o.hash = to; break;
 		case DT_GNU_HASH: o.gnu_hash = to; break;
 		case DT_VERSYM: o.versions = to; break;
-		case DT_VERDEF: o.defined_versions = to; break;
-		case DT_VERNEED: o.needed_versions = to; break;
+		case DT_VERDEF: o.defined_versions = from_base; break;
+		case DT_VERNEED: o.needed_versions = from_base; break;
 		case DT_RELA: o.data.entries = to; break;
 		case DT_RELASZ: o.data.size = entry->d_un.d_val; break;
 		case DT_JMPREL: o.calls.entries = to; break;
