@@ -2,7 +2,7 @@
 
 GLIBCS := 2.28 2.39
 OLDEST_RDMA_CORE := 28.9
-GLIBC_TESTS := Glibc|SignalsAndThreads|FloatingPoint|LivingInAnothersProcess|DescriptorsAre|ChildUses|ConnectionManagerCases|EndsAtOnce|Loading
+GLIBC_TESTS := Glibc|SignalsAndThreads|FloatingPoint|LivingInAnothersProcess|DescriptorsAre|ChildUses|ConnectionManagerCases|EndsAtOnce|LoadingInAnyWay
 # What needs the system's own libraries or interpreters.
 GLIBC_SKIPS := LivingInAnothersProcess/(a_Go|Python)
 

@@ -52,9 +52,15 @@ Each later flag is also a variable: --key-file is TCPVERBS_KEY_FILE. The flag wi
 		if err != nil {
 			return err
 		}
-		// It is still run: it may only be the launcher of a program that we reach.
-		if why := launch.Unreachable(path, w.libs); why != "" {
-			diag.New(w.log).Warnf("%s, so tcpverbs cannot be loaded into it, and it will find no tcpverbs device", why)
+		warning, err := launch.Inspect(path, w.libs)
+		if err != nil {
+			return err
+		}
+		if warning != "" { // it is still run: it may only be the launcher of a program that we reach
+			diag.New(w.log).Warnf("%s", warning)
+		}
+		if _, err := launch.Kernel(); err != nil { // a vendor may have added what it lacks
+			diag.New(w.log).Warnf("%v", err)
 		}
 		if hidden := launch.KernelDevices(); hidden != nil {
 			diag.New(w.log).Warnf("the command will not see this host's own RDMA devices: %s", strings.Join(hidden, ", "))

@@ -37,7 +37,7 @@ func CompileC(t testing.TB, src string, flags ...string) string {
 	t.Helper()
 	Need(t, "cc")
 	program := filepath.Join(t.TempDir(), strings.TrimSuffix(filepath.Base(src), ".c"))
-	args := slices.Concat([]string{"-O1", "-g", "-Wall", "-Wextra", "-Werror", "-o", program, src}, sysrootFlags(t), flags)
+	args := slices.Concat([]string{"-O1", "-g", "-Wall", "-Wextra", "-Werror", "-o", program, src}, sysrootFlags(), flags)
 	out, err := exec.Command("cc", args...).CombinedOutput()
 	require.NoError(t, err, "compiling %s:\n%s", src, out)
 	return program

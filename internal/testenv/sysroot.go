@@ -1,9 +1,6 @@
 package testenv
 
-import (
-	"os"
-	"testing"
-)
+import "os"
 
 // A Glibc is an environment of conda-forge's with a sysroot and rdma-core. "make test-glibc" makes them.
 type Glibc string
@@ -20,15 +17,14 @@ func (g Glibc) Loader() string { return g.sysroot() + "/lib64/ld-linux-x86-64.so
 func (g Glibc) Path() string { return g.sysroot() + "/lib64:" + string(g) + "/lib" }
 
 // sysrootFlags give a program the other glibc's headers, loader and libraries. Its children keep the system's.
-// The verbs headers are still the system's, so the link is against our libibverbs, which has all that they call.
-func sysrootFlags(t testing.TB) []string {
+func sysrootFlags() []string {
 	g := OtherGlibc
 	if g == "" {
 		return nil
 	}
 	return []string{
 		"--sysroot=" + g.sysroot(), "-B" + g.sysroot() + "/usr/lib64", "-idirafter", "/usr/include",
-		"-L" + g.sysroot() + "/usr/lib64", "-L" + Built(t, "lib/tcpverbs"), "-L" + string(g) + "/lib",
+		"-L" + g.sysroot() + "/usr/lib64", "-L" + string(g) + "/lib",
 		"-Wl,--dynamic-linker=" + g.Loader(), "-Wl,--disable-new-dtags,-rpath," + g.Path(), "-Wl,--no-as-needed", "-ldl", "-Wl,--as-needed",
 	}
 }

@@ -18,7 +18,7 @@
 #ifndef SYS_close_range
 #define SYS_close_range 436
 #endif
-void closefrom(int first);
-int close_range(unsigned first, unsigned last, int flags);
-int execveat(int at, const char *path, char *const argv[], char *const envp[], int flags);
+__attribute__((weak)) void closefrom(int first);
+__attribute__((weak)) int close_range(unsigned first, unsigned last, int flags);
+__attribute__((weak)) int execveat(int at, const char *path, char *const argv[], char *const envp[], int flags);
 #endif

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -17,6 +18,9 @@ import (
 
 const rebuild = `Build tcpverbs again on this machine, and install it with "make install".`
 
+// shell stands for the programs of this system.
+const shell = "/bin/sh"
+
 func checkLibraries(report func(Finding)) {
 	libs, err := launch.Find()
 	if missing, isMissing := errors.AsType[*launch.MissingError](err); isMissing {
@@ -25,6 +29,11 @@ func checkLibraries(report func(Finding)) {
 	}
 	if err != nil {
 		report(fail("libraries", err.Error(), "Install tcpverbs where this user can read it."))
+		return
+	}
+	_, err = launch.Inspect(shell, libs)
+	if old, isOld := errors.AsType[*launch.LibcError](err); isOld {
+		report(fail("C library", err.Error(), old.Advice()...))
 		return
 	}
 	ours, err := readExports(libs.Path(launch.Front))
@@ -51,19 +60,24 @@ func checkLibraries(report func(Finding)) {
 	}
 }
 
-// tryLoading has the dynamic loader resolve both libraries, as ldd does.
+// tryLoading has the dynamic loader resolve both libraries, as "ldd -r" does.
 func tryLoading(libs launch.Libraries) error {
 	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
 	defer cancel()
-	cmd := exec.CommandContext(ctx, "/bin/sh", "-c", ":")
-	cmd.Env = []string{"LD_TRACE_LOADED_OBJECTS=1", "LD_LIBRARY_PATH=" + string(libs), "LD_PRELOAD=" + launch.Front + ":" + launch.Engine}
+	cmd := exec.CommandContext(ctx, shell, "-c", ":")
+	cmd.Env = []string{
+		"LD_TRACE_LOADED_OBJECTS=1", "LD_WARN=1", "LD_BIND_NOW=1",
+		"LD_LIBRARY_PATH=" + string(libs), "LD_PRELOAD=" + launch.Front + ":" + launch.Engine,
+	}
 	var complaints strings.Builder
 	cmd.Stderr = &complaints
-	err := cmd.Run()
+	listing, err := cmd.Output()
 	if errors.Is(err, os.ErrNotExist) {
 		return nil // an image with no shell; there is nothing to ask
 	}
-	if first, _, _ := strings.Cut(complaints.String(), "\n"); first != "" {
+	// A missing library or version is only a line of the listing.
+	missing := regexp.MustCompile(`(?m)\S.*not found.*\n`).Find(listing)
+	if first, _, _ := strings.Cut(string(missing)+complaints.String(), "\n"); first != "" {
 		return fmt.Errorf("they do not load: %s", first)
 	}
 	return err

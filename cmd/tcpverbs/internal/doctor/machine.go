@@ -25,6 +25,7 @@ const fewDescriptors = 4096
 // Machine checks this machine under s; badSettings is the error from reading
 // them. The Host is nil if a device could not be opened with them.
 func Machine(s settings.Settings, badSettings error, report func(Finding)) *host.Host {
+	report(checkKernel())
 	report(checkSettings(s, badSettings))
 	report(checkIO(s.IO))
 	report(checkAddress(s.Addr))
@@ -53,6 +54,14 @@ func Machine(s settings.Settings, badSettings error, report func(Finding)) *host
 		return nil
 	}
 	return h
+}
+
+func checkKernel() Finding {
+	release, err := launch.Kernel()
+	if err != nil {
+		return fail("kernel", err.Error(), "Upgrade it. A container runs on its host's.")
+	}
+	return ok("kernel", "Linux %s", release)
 }
 
 func checkSettings(s settings.Settings, err error) Finding {
@@ -90,9 +99,9 @@ func checkIO(asked settings.IO) Finding {
 	}
 	uring := sockio.CheckUring()
 	if uring == nil {
-		return ok(subject, "io_uring, which Linux %s offers and allows here", kernelRelease())
+		return ok(subject, "io_uring")
 	}
-	why, cure := fmt.Sprintf("Linux %s cannot give us io_uring (%v)", kernelRelease(), uring), "A newer kernel would bring io_uring."
+	why, cure := fmt.Sprintf("the kernel cannot give us io_uring (%v)", uring), "A newer kernel would bring io_uring."
 	switch disabled := sysctl("kernel/io_uring_disabled"); {
 	case errors.Is(uring, unix.EPERM) && disabled != "" && disabled != "0":
 		why, cure = "the sysctl kernel.io_uring_disabled is "+disabled, "To allow io_uring: sysctl kernel.io_uring_disabled=0"
@@ -106,8 +115,6 @@ func checkIO(asked settings.IO) Finding {
 	}
 	return warn(subject, "epoll, since "+why, "Everything works on epoll. "+cure)
 }
-
-func kernelRelease() string { return sysctl("kernel/osrelease") }
 
 // sysctl returns a value under /proc/sys, or "" if the kernel has none.
 func sysctl(name string) string {

@@ -2,7 +2,6 @@ package launch
 
 import (
 	"bytes"
-	"debug/elf"
 	"errors"
 	"fmt"
 	"io"
@@ -12,8 +11,6 @@ import (
 	"slices"
 	"strings"
 	"syscall"
-
-	"golang.org/x/sys/unix"
 )
 
 // An ExecError reports a command that could not be started.
@@ -91,82 +88,4 @@ func head(path string) []byte {
 	buf := make([]byte, 256)
 	n, _ := io.ReadFull(f, buf) // a short file is no fault
 	return buf[:n]
-}
-
-// Unreachable says why the dynamic loader will not put libs into the program
-// at path, or returns "" if nothing shows that. A script is judged by its
-// interpreter.
-func Unreachable(path string, libs Libraries) string {
-	const maxInterpreters = 4 // the kernel's limit
-	for range maxInterpreters {
-		line, _, _ := strings.Cut(string(head(path)), "\n")
-		rest, script := strings.CutPrefix(line, "#!")
-		words := strings.Fields(rest)
-		if !script || len(words) == 0 {
-			break
-		}
-		path = words[0]
-	}
-	why := privileged(path)
-	if why == "" {
-		why = foreign(path, libs)
-	}
-	if why == "" {
-		return ""
-	}
-	return path + " " + why
-}
-
-// privileged looks for what makes the loader ignore its variables.
-func privileged(path string) string {
-	var file unix.Stat_t
-	var mount unix.Statfs_t
-	if unix.Stat(path, &file) != nil || unix.Statfs(path, &mount) != nil || mount.Flags&unix.ST_NOSUID != 0 {
-		return ""
-	}
-	if on, err := unix.PrctlRetInt(unix.PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0); err == nil && on == 1 {
-		return ""
-	}
-	const setgid = unix.S_ISGID | unix.S_IXGRP
-	switch {
-	case file.Mode&unix.S_ISUID != 0 && int(file.Uid) != os.Getuid():
-		return "is setuid"
-	case file.Mode&setgid == setgid && int(file.Gid) != os.Getgid():
-		return "is setgid"
-	}
-	if n, err := unix.Getxattr(path, "security.capability", nil); err == nil && n > 0 && os.Getuid() != 0 {
-		return "has file capabilities"
-	}
-	return ""
-}
-
-// foreign looks for a program that has no loader, or one that cannot load libs.
-func foreign(path string, libs Libraries) string {
-	if !bytes.HasPrefix(head(path), []byte(elf.ELFMAG)) {
-		return ""
-	}
-	program, err := elf.Open(path)
-	if err != nil {
-		return ""
-	}
-	defer program.Close()
-	if front, err := elf.Open(libs.Path(Front)); err == nil {
-		defer front.Close()
-		if front.Machine != program.Machine || front.Class != program.Class {
-			return "is built for another architecture"
-		}
-	}
-	for _, segment := range program.Progs {
-		if segment.Type == elf.PT_INTERP {
-			loader, _ := io.ReadAll(io.LimitReader(segment.Open(), unix.PathMax)) // exec reports a damaged file
-			if bytes.Contains(loader, []byte("ld-musl")) {
-				return "is built for musl, not glibc"
-			}
-			return ""
-		}
-	}
-	if names, _ := program.DynString(elf.DT_SONAME); len(names) > 0 {
-		return "" // the loader itself
-	}
-	return "is statically linked"
 }
