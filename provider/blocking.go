@@ -102,6 +102,7 @@ func (q *QP) posting() bool {
 func (b *Blocking) takeOver(attr BlockingAttr) error {
 	q := b.qp
 	size, count := cmp.Or(attr.MaxMessage, 64<<10), cmp.Or(attr.Receives, min(16, int(q.granted.MaxRecvWR)))
+	oneQP := [kindCount]int32{kindQP: 1}
 	q.dev.mu.Lock()
 	defer q.dev.mu.Unlock()
 	switch {
@@ -109,7 +110,7 @@ func (b *Blocking) takeOver(attr BlockingAttr) error {
 		return ErrClosed
 	case q.typ != verbs.RC:
 		return fault.Invalid("blocking calls need an RC queue pair, not %v", q.typ)
-	case !q.standsAlone || q.sendCQ.users[kindQP]+q.recvCQ.users[kindQP] != 2:
+	case !q.standsAlone || q.sendCQ.users != oneQP || q.recvCQ.users != oneQP:
 		return fault.Invalid("blocking calls need a QP whose queues are its alone; leave SendCQ, RecvCQ and SRQ nil")
 	case q.State() == verbs.StateReset:
 		return fault.Invalid("the QP is in RESET; connect it first")
@@ -258,7 +259,7 @@ func (b *Blocking) Do(ctx context.Context, wr verbs.SendWR) (verbs.WC, error) {
 		return verbs.WC{}, b.failed(op, err)
 	}
 	defer b.sends.release(s)
-	if err := b.sends.post(s, wr); err != nil {
+	if err := b.sends.post(s, wr, false); err != nil {
 		return verbs.WC{}, b.failed(op, err)
 	}
 	wc, err := b.sends.await(ctx, s)

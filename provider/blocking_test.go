@@ -10,6 +10,7 @@ import (
 	"math/rand/v2"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -72,7 +73,7 @@ func TestBlockingCallsOfEverySize(t *testing.T) {
 	onWires(t, pair.Config{Size: 17 << 20}, func(t *testing.T, c pair.Config) {
 		ctx := pair.Context(t)
 		a, b := callers(t, c, provider.ConnAttr{Blocking: provider.BlockingAttr{MaxMessage: 1 << 20, Receives: 2}})
-		for i, size := range []int{0, 1, 64, 65, 1024, 1025, 100 << 10, 1 << 20, 17 << 20, 3} {
+		for i, size := range []int{0, 1, 64, 65, 1024, 1025, 100 << 10, 1 << 20, 17 << 20, 3, 0} {
 			want, got := pair.Fill(make([]byte, size), byte(i)), make([]byte, size)
 			require.NoError(t, a.WriteImm(ctx, want, a.there, 7))
 			assert.Equal(t, provider.Message{Len: size, Imm: 7, HasImm: true, Written: true}, must(b.RecvMsg(ctx, nil)))
@@ -286,6 +287,17 @@ func TestAMessageOutlastsAShortBuffer(t *testing.T) {
 	assert.ErrorContains(t, err, "MaxMessage")
 }
 
+// callStates returns the state of each goroutine that is in a blocking call, or stands in for one.
+func callStates() (states []string) {
+	buf := make([]byte, 1<<20)
+	for stack := range strings.SplitSeq(string(buf[:runtime.Stack(buf, true)]), "\n\n") {
+		if strings.Contains(stack, "provider.(*Blocking)") {
+			states = append(states, stack[strings.Index(stack, "[")+1:strings.IndexAny(stack, ",]")])
+		}
+	}
+	return states
+}
+
 func TestClosingWhileCallsWait(t *testing.T) {
 	for name, closer := range map[string]func(caller) error{
 		"Conn": caller.Close, "QP": func(c caller) error { return c.QP.Close() }, "Device": func(c caller) error { return c.end.Device.Close() },
@@ -297,14 +309,12 @@ func TestClosingWhileCallsWait(t *testing.T) {
 			sends := inBackground(10, func() error { return a.Send(ctx, make([]byte, 2000)) })
 			receives := inBackground(3, func() error { return second(a.Recv(ctx, nil)) })
 			awaitQueued(t, a.QP, 4)
+			testenv.Eventually(t, "all to sleep", func() bool { return slices.Equal(callStates(), slices.Repeat([]string{"select"}, 14)) })
 			require.NoError(t, closer(a))
 			for _, err := range slices.Concat(sends(), receives(), []error{a.Read(ctx, make([]byte, 1<<20), a.there), second(a.Recv(ctx, nil))}) {
 				assert.ErrorIs(t, err, provider.ErrClosed)
 			}
-			testenv.Eventually(t, "the cancelled send's goroutine to end", func() bool {
-				stacks := make([]byte, 1<<20)
-				return !bytes.Contains(stacks[:runtime.Stack(stacks, true)], []byte("(*sends).abandon"))
-			})
+			testenv.Eventually(t, "the cancelled send's goroutine to end", func() bool { return len(callStates()) == 0 })
 		})
 	}
 }

@@ -3,6 +3,7 @@ package provider
 import (
 	"context"
 	"math/bits"
+	"runtime"
 	"sync"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
@@ -10,8 +11,12 @@ import (
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// maxIdleStaging bounds the memory that a send queue's free slots keep for later calls.
-const maxIdleStaging = 16 << 20
+const (
+	// maxIdleStaging bounds the memory that a send queue's free slots keep for later calls.
+	maxIdleStaging = 16 << 20
+	// maxGathered is the longest request that waits for others, to share a system call.
+	maxGathered = 32 << 10
+)
 
 // sends shares a send queue among goroutines. It has none of its own, since a hand-over costs more than a
 // message does: one of those that wait polls for all, until its own request completes.
@@ -19,7 +24,12 @@ type sends struct {
 	qp      *QP
 	room    chan struct{} // has a token for each slot in use
 	polling chan struct{} // has a token while somebody polls
-	batch   [16]verbs.WC  // the poller's
+	batch   [64]verbs.WC  // the poller's
+
+	posting   sync.Mutex
+	pending   []verbs.SendWR
+	gathering bool // somebody is about to post those
+	ready     bool // the QP has taken a post
 
 	mu     sync.Mutex
 	slots  []*slot // by ID; each is set before its first post
@@ -35,6 +45,7 @@ type slot struct {
 	done    chan verbs.WC
 	staging staging // changed under sends.mu
 	list    [1]verbs.SGE
+	inline  []byte
 }
 
 func (q *sends) init(qp *QP) {
@@ -111,9 +122,12 @@ func (q *sends) grow(s *slot, size int) error {
 // postCopy posts a request with a copy of its payload, or with room for its result in the slot's staging.
 func (q *sends) postCopy(s *slot, wr verbs.SendWR, payload []byte, result int) error {
 	size := len(payload) + result
-	if result == 0 && size <= int(q.qp.granted.MaxInline) {
-		wr.Inline = payload
-		return q.post(s, wr)
+	if size == 0 {
+		return q.post(s, wr, true)
+	} else if result == 0 && size <= int(q.qp.granted.MaxInline) {
+		s.inline = append(s.inline[:0], payload...) // the call may return before the post
+		wr.Inline = s.inline
+		return q.post(s, wr, true)
 	}
 	if size > len(s.staging.bytes) {
 		if err := q.grow(s, size); err != nil {
@@ -123,17 +137,38 @@ func (q *sends) postCopy(s *slot, wr verbs.SendWR, payload []byte, result int) e
 	copy(s.staging.bytes, payload)
 	s.list[0] = s.staging.sge(0, size)
 	wr.SGList = s.list[:]
-	return q.post(s, wr)
+	return q.post(s, wr, size <= maxGathered)
 }
 
-func (q *sends) post(s *slot, wr verbs.SendWR) error {
+// post posts a request, after any that are pending. With gather, and other calls under way, it lets those run
+// first, and one posts for all. Otherwise a caller that never blocks comes to have the only request in flight.
+//
+// A gathered request must be valid. Then only a QP whose CQ has closed or failed refuses it, which await reports.
+func (q *sends) post(s *slot, wr verbs.SendWR, gather bool) error {
 	wr.ID, wr.Flags = s.id, wr.Flags|verbs.SendSignaled
-	_, err := q.qp.shim.PostSend([]verbs.SendWR{wr})
+	q.posting.Lock()
+	defer q.posting.Unlock()
+	q.pending = append(q.pending, wr)
+	if gather = gather && q.ready && len(q.room) > 1; gather {
+		if q.gathering {
+			return nil
+		}
+		q.gathering = true
+		q.posting.Unlock()
+		runtime.Gosched()
+		q.posting.Lock()
+		q.gathering = false
+	}
+	_, err := q.qp.shim.PostSend(q.pending)
+	q.pending, q.ready = q.pending[:0], q.ready || err == nil
+	if gather {
+		return nil
+	}
 	return err
 }
 
 // await returns the slot's completion. After any error but that of ctx, none will come.
-func (q *sends) await(ctx context.Context, s *slot) (verbs.WC, error) {
+func (q *sends) await(ctx context.Context, s *slot) (own verbs.WC, _ error) {
 	select {
 	case q.polling <- struct{}{}:
 	default:
@@ -146,16 +181,23 @@ func (q *sends) await(ctx context.Context, s *slot) (verbs.WC, error) {
 		}
 	}
 	defer func() { <-q.polling }()
-	for len(s.done) == 0 {
+	if len(s.done) > 0 {
+		return <-s.done, nil
+	}
+	for found := false; !found; {
 		n, err := q.qp.sendCQ.shim.Wait(ctx, q.batch[:])
 		if err != nil {
-			return verbs.WC{}, err
+			return own, err
 		}
 		for _, wc := range q.batch[:n] {
-			q.slots[wc.ID].done <- wc
+			if wc.ID == s.id {
+				own, found = wc, true
+			} else {
+				q.slots[wc.ID].done <- wc
+			}
 		}
 	}
-	return <-s.done, nil
+	return own, nil
 }
 
 // abandon takes the place of a caller that has left its request in flight.
