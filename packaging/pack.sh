@@ -14,7 +14,7 @@ trap 'rm -rf "$work"' EXIT
 name=tcpverbs-$VERSION-linux-$ARCH
 tree=$work/$name
 
-# Every date in a package is the last commit's, so that the same source gives the same bytes.
+# Every date in a package is the last commit's, so that the same build packs to the same bytes.
 : "${SOURCE_DATE_EPOCH:=$(git log -1 --format=%ct 2>/dev/null || date +%s)}"
 export ARCH VERSION SOURCE_DATE_EPOCH
 
