@@ -24,7 +24,7 @@ import (
 // # Buffers
 //
 // The calls take any slice, and copy it to or from registered memory of their own. So nothing touches
-// a slice once its call has returned. [Blocking.Do] spares the copy.
+// a slice once its call has returned. Up to 16 MiB of that memory is kept for later requests. [Blocking.Do] spares the copy.
 //
 // # Cancellation
 //
@@ -57,7 +57,8 @@ type Blocking struct {
 	receives receives
 }
 
-// BlockingAttr describes the receives that a [Blocking] keeps posted. The zero value will do.
+// BlockingAttr describes the receives that a [Blocking] keeps posted, which take MaxMessage
+// bytes each. The zero value will do.
 type BlockingAttr struct {
 	// MaxMessage is the longest message that the peer may send: 64 KiB if zero. A longer one ends
 	// both QPs. Reads and writes have no such limit.
