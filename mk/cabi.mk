@@ -53,6 +53,9 @@ $(FRONT_OBJ)/%.o: $(FRONT)/%.c $(wildcard $(FRONT)/*.h provider/cabi/*.h) mk/cab
 	@mkdir -p $(@D)
 	$(CC) $(FRONT_CFLAGS) $(CFLAGS) -U_FORTIFY_SOURCE -c -o $@ $<
 
+# These run as other libraries start, which may be before AddressSanitizer has.
+$(FRONT_OBJ)/objects.o $(FRONT_OBJ)/rebind.o: override CFLAGS += -fno-sanitize=address
+
 $(FRONT_OBJ)/absent.o: $(FRONT)/symbols.awk $(FRONT)/symbols.txt
 	@mkdir -p $(@D)
 	awk -v make=c -f $^ >$(@:.o=.c)

@@ -131,17 +131,21 @@ void tv_await_reader(int fd)
 /* Where the kernel has an rdma_cm of its own, librdmacm insists on that one's device number. */
 static dev_t device_number(void)
 {
-	unsigned high = 0, low = 0;
+	unsigned parts[2] = { 0 }, *part = parts;
 	int saved = errno;
 	FILE *file = TV_REAL(fopen)("/sys/class/misc/rdma_cm/dev", "re");
 
 	if (file) {
-		if (fscanf(file, "%u:%u", &high, &low) != 2)
-			high = low = 0;
+		/* Built on glibc 2.38, fscanf and strtoul would need that. */
+		for (int c; (c = getc(file)) >= '0' && c <= ':';)
+			if (c == ':')
+				part = &parts[1];
+			else
+				*part = 10 * *part + (c - '0');
 		fclose(file);
 	}
 	errno = saved;
-	return makedev(high, low);
+	return makedev(parts[0], parts[1]);
 }
 
 #define WRAP_FSTAT(name, parameters, arguments) \
