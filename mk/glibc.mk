@@ -6,7 +6,7 @@ GLIBC_TESTS := Glibc|SignalsAndThreads|FloatingPoint|LivingInAnothersProcess|Des
 # What needs the system's own libraries or interpreters.
 GLIBC_SKIPS := LivingInAnothersProcess/(a_Go|Python)
 
-.PHONY: test-glibc
+.PHONY: test-glibc test-glibc-arm64
 
 test-glibc: ## run the tests of signals, forks, threads, rdma_cm and loading under glibc 2.28 and 2.39 (needs micromamba)
 	@command -v micromamba >/dev/null || { echo "This needs micromamba."; exit 1; }
@@ -16,6 +16,13 @@ test-glibc: ## run the tests of signals, forks, threads, rdma_cm and loading und
 		TESTENV_GLIBC='$(abspath $(BUILD))'/glibc-$$version TESTENV_BUILT=1 \
 			$(GO) test -count=1 -tags conda -run '$(GLIBC_TESTS)' -skip '$(GLIBC_SKIPS)' ./interop || exit; \
 	done
+
+test-glibc-arm64: arm64 $(BUILD)/arm64/glibc/conda-meta ## run the arm64 build's C tests under glibc 2.28 and qemu-user (needs micromamba)
+	@scripts/install-packages test test-arm64
+	scripts/test-arm64 $(BUILD)/arm64 $(BUILD)/arm64/glibc
+
+$(BUILD)/arm64/glibc/conda-meta:
+	micromamba create -qy -p '$(abspath $(@D))' --override-channels -c conda-forge --platform linux-aarch64 sysroot_linux-aarch64=2.28 libgcc
 
 $(BUILD)/glibc-%/bin/rping:
 	micromamba create -qy -p '$(abspath $(BUILD))/glibc-$*' --override-channels -c conda-forge \
