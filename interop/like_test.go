@@ -78,7 +78,7 @@ func TestStockProgramsOnACard(t *testing.T) {
 	env := []string{"TCPVERBS_LIKE=" + connectX(t)}
 	const ucx = "ucx_perftest PEER -t tag_bw -s 100000 -n 50 -w 5"
 	for name, d := range map[string]duo{
-		"perftest":          {server: "ib_send_bw -F -d mlx5_2 -x 3 -n 200 -s 828 -I 828", port: perftestPort},
+		"perftest":          {server: "ib_send_bw -F -d mlx5_2 -x 3 -n 200", port: perftestPort},
 		"its own GID":       {server: "ib_read_bw -F -d mlx5_2 -n 200", port: perftestPort},
 		"with rdma_cm":      {server: "ib_write_bw -F -d mlx5_2 -R -n 200"},
 		"a LID":             {server: "ibv_rc_pingpong -d mlx5_2 -n 20", port: perftestPort},
@@ -87,12 +87,11 @@ func TestStockProgramsOnACard(t *testing.T) {
 		"libfabric":         {server: "fi_pingpong -p verbs -c -I 3 -e msg", port: libfabricPort},
 		"InfiniBand's LIDs": {server: "ibv_ud_pingpong -n 20", port: perftestPort, env: []string{"TCPVERBS_STRICT=1", "TCPVERBS_LIKE=" + write(t, "ib", infiniBand)}},
 	} {
-		onLinks(t, name, func(t *testing.T, a, b *testenv.Host) string {
-			d := d
+		t.Run(name, func(t *testing.T) {
+			a, b := testenv.TwoHosts(t)
 			d.env = slices.Concat(env, d.env)
 			server, client := d.run(t, a, b)
 			assert.NotContains(t, server+client, "ERROR")
-			return server + client
 		})
 	}
 }

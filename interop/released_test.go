@@ -121,6 +121,18 @@ func TestReleasedPeer(t *testing.T) {
 	bothWays(t, func(t *testing.T, m mixed) { m.runAll(t, nil, duos...) })
 }
 
+// A release has neither such queues nor so much inline data.
+func TestReleasedPeerOfOurFullestQueues(t *testing.T) {
+	program := compile(t, "fullest.c")
+	eachRelease(t, func(t *testing.T, current, released build) {
+		a, b := testenv.TwoHosts(t)
+		dir := t.TempDir()
+		target := released.start(a, nil, "tcpverbs", "run", "--", program, dir+"/a", dir+"/b")
+		requireClean(t, current.start(b, nil, "tcpverbs", "run", "--", program, dir+"/b", dir+"/a", "write").Finish(), 3*32768*828)
+		target.Finish()
+	})
+}
+
 func TestReleasedPeerOnOneHost(t *testing.T) {
 	duos := stock("ibv_rc_pingpong -c -s 1048576 -n 20", "ibv_uc_pingpong -c -n 50", "ibv_ud_pingpong -c -n 50", "ib_read_bw -F -s 1048576 -n 50", "ib_atomic_bw -F -n 200")
 	bothWays(t, func(t *testing.T, m mixed) {

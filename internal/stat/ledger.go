@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -49,6 +50,14 @@ func Places(subject string) (paths []string) {
 
 // IsOurs keeps another user from planting something at one of the Places.
 func IsOurs(info os.FileInfo) bool { return int(info.Sys().(*syscall.Stat_t).Uid) == os.Geteuid() }
+
+// Label tells a device from the machine's others, in any process. Our own names follow the settings, and cards share addresses.
+func Label(name, addr string) string {
+	if strings.HasPrefix(name, "tcpverbs") {
+		return addr
+	}
+	return addr + " " + name
+}
 
 // Retire adds the traffic of a device that is closing to the ledger of its label. There is one
 // only once somebody has asked for Retired, or has cause to.

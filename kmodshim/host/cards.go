@@ -64,7 +64,7 @@ func devices(common Host, table *netif.Table, ifaces []netif.Interface) (all []*
 		} else {
 			turn++
 		}
-		h.see(table)
+		h.see(table, h.Iface)
 		all = append(all, &h)
 	}
 	return all, nil

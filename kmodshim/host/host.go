@@ -154,14 +154,6 @@ func checkOption(s settings.Settings) error {
 	return option.Check()
 }
 
-// Label tells the device from the machine's others, in any process.
-func (h *Host) Label() string {
-	if h.Card != nil {
-		return h.Addr.String() + " " + h.Name
-	}
-	return h.Addr.String()
-}
-
 // From returns a copy of h whose connections leave from another of the host's addresses.
 func (h *Host) From(addr netip.Addr) *Host {
 	from := *h

@@ -48,19 +48,22 @@ func (h *Host) HeldDown() bool { return h.view.downs.Load() > 0 }
 // InterfaceOf returns the interface that has one of the host's addresses.
 func (h *Host) InterfaceOf(addr netip.Addr) netif.Interface {
 	table := h.view.table.Load()
-	return table.Describe(table.IndexOf(addr))
+	if index := table.IndexOf(addr); index != h.Iface.Index {
+		return table.Describe(index)
+	}
+	return *h.view.iface.Load()
 }
 
 // Refresh reads the machine again. If that fails, the last reading stands.
 func (h *Host) Refresh() {
 	if table, err := netif.Read(); err == nil {
-		h.see(table)
+		h.see(table, table.Describe(h.Iface.Index))
 	}
 }
 
-func (h *Host) see(table *netif.Table) {
+func (h *Host) see(table *netif.Table, iface netif.Interface) {
 	h.view.table.Store(table)
-	h.view.iface.Store(new(table.Describe(h.Iface.Index)))
+	h.view.iface.Store(&iface)
 	if h.Iface.Whole {
 		for _, addr := range table.AddrsOf(h.Iface.Index) {
 			h.GIDIndex(addr)

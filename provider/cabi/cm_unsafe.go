@@ -114,11 +114,15 @@ func tv_go_cm_close(fd C.int) C.int {
 //export tv_go_describe_devices
 func tv_go_describe_devices(wanted, folder *C.char, room C.size_t) C.int {
 	const what = "/sys/class/infiniband"
-	devices, err := findDevices()
-	if err != nil {
-		return cannotOpen(what, err)
+	var err error
+	path, known := discovery.Unchanged(C.GoString(wanted))
+	if !known {
+		var devices []*host.Host
+		if devices, err = findDevices(); err != nil {
+			return cannotOpen(what, err)
+		}
+		path, err = discovery.Publish(devices, C.GoString(wanted))
 	}
-	path, err := discovery.Publish(devices, C.GoString(wanted))
 	if err == nil && len(path) >= int(room) {
 		err = syscall.ENAMETOOLONG
 	}

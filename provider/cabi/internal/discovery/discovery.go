@@ -11,7 +11,9 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
+	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/fds"
 	"github.com/tcpverbs/tcpverbs/internal/like"
@@ -41,14 +43,13 @@ func Publish(devices []*host.Host, path string) (root string, err error) {
 	whole := func() tree {
 		files := tree{}
 		for i, h := range devices {
-			files.add(i, h, false)
+			files.add(i, h, func(int) bool { return true })
 		}
 		if gpu {
 			maps.Copy(files, gpuDirect)
 		}
 		return files
 	}
-	files := concerned(devices, path)
 	for _, root = range stat.Places(subject) {
 		var failure error
 		if _, missing := os.Lstat(root); missing != nil {
@@ -56,7 +57,11 @@ func Publish(devices []*host.Host, path string) (root string, err error) {
 			fds.Briefly(func() { failure = all.create(root) })
 		}
 		if info, _ := os.Lstat(root); info != nil && info.IsDir() && stat.IsOurs(info) { // even if another process was quicker
+			files := concerned(devices, root, path)
 			fds.Briefly(func() { err = files.update(root, path) })
+			if err == nil {
+				recent.Store(&publication{devices, root, time.Now()})
+			}
 			return root, err
 		}
 		err = errors.Join(err, cmp.Or(failure, os.ErrExist))
@@ -64,14 +69,24 @@ func Publish(devices []*host.Host, path string) (root string, err error) {
 	return root, err
 }
 
-// concerned returns the files of the device that a path names, or of all if it names none.
-func concerned(devices []*host.Host, path string) tree {
+// concerned returns the files under root that may have changed: of the device that a path names, or of all if it names none.
+// Reading the traffic asks every process, so that is done only if wanted.
+func concerned(devices []*host.Host, root, path string) tree {
 	files, parts := tree{}, strings.Split(path, "/")
 	named := func(h *host.Host) bool { return slices.Contains(parts, h.Name) }
 	withTraffic := strings.Contains(path, "counters") || strings.HasSuffix(filepath.Clean(path), "/ports/1")
 	for i, h := range devices {
-		if named(h) || !slices.ContainsFunc(devices, named) {
-			files.add(i, h, withTraffic)
+		if !named(h) && slices.ContainsFunc(devices, named) {
+			continue
+		}
+		var filled []os.DirEntry
+		fds.Briefly(func() { filled, _ = os.ReadDir(filepath.Join(root, portFolder(i, h), "gid_attrs/types")) })
+		files.add(i, h, func(index int) bool {
+			name := strconv.Itoa(index)
+			return slices.ContainsFunc(filled, func(e os.DirEntry) bool { return e.Name() == name })
+		})
+		if withTraffic {
+			files.addCounters(portFolder(i, h), h)
 		}
 	}
 	return files

@@ -36,18 +36,24 @@ var quietCounters = strings.Fields(`symbol_error link_error_recovery link_downed
 	port_rcv_switch_relay_errors port_xmit_discards port_xmit_constraint_errors port_rcv_constraint_errors local_link_integrity_errors
 	excessive_buffer_overrun_errors VL15_dropped port_xmit_wait`)
 
-// add describes device number i. Reading its traffic asks every process, so that is done only if wanted.
-func (t tree) add(i int, h *host.Host, withTraffic bool) {
-	bus := fmt.Sprint("tcpverbs", i) // the front knows our paths by it
-	node, uverbs := "devices/platform/"+bus, fmt.Sprint("uverbs", i)
+// busAddress names the node of device number i. The front knows our paths by it.
+func busAddress(i int) string { return fmt.Sprint("tcpverbs", i) }
+
+func portFolder(i int, h *host.Host) string {
+	return "sys/devices/platform/" + busAddress(i) + "/infiniband/" + h.Name + "/ports/1/"
+}
+
+// add describes device number i, with only those empty GIDs that are wanted: a card has hundreds.
+func (t tree) add(i int, h *host.Host, wanted func(index int) bool) {
+	node, uverbs := "devices/platform/"+busAddress(i), fmt.Sprint("uverbs", i)
 	device, verbsNode := "sys/"+node+"/infiniband/"+h.Name+"/", "sys/"+node+"/infiniband_verbs/"+uverbs+"/"
-	port, p, guid := device+"ports/1/", h.Port(), inFours(fmt.Sprintf("%016x", h.GUID()))
+	port, p, guid := portFolder(i, h), h.Port(), inFours(fmt.Sprintf("%016x", h.GUID()))
 	state, physical := "4: ACTIVE", "5: LinkUp"
 	if !p.Up {
 		state, physical = "1: DOWN", "3: Disabled"
 	}
 	_, _, link := p.Link()
-	toNode := linkTo + "../../../" + bus // programs take the last word for the bus address
+	toNode := linkTo + "../../../" + busAddress(i) // programs take the last word for the bus address
 	for path, line := range (tree{
 		"sys/class/infiniband/" + h.Name:                                 linkTo + "../../" + node + "/infiniband/" + h.Name,
 		"sys/class/infiniband_verbs/" + uverbs:                           linkTo + "../../" + node + "/infiniband_verbs/" + uverbs,
@@ -76,24 +82,25 @@ func (t tree) add(i int, h *host.Host, withTraffic bool) {
 		t[path] = line
 	}
 	for index, e := range p.GIDs {
+		if !e.Addr.IsValid() && !wanted(index) {
+			continue
+		}
 		kind, iface := fmt.Sprint(port, "gid_attrs/types/", index), fmt.Sprint(port, "gid_attrs/ndevs/", index)
 		t[fmt.Sprint(port, "gids/", index)], t[kind], t[iface] = inFours(fmt.Sprintf("%x", [16]byte(e.GID()))), absent, absent
 		if e.Addr.IsValid() {
 			t[kind], t[iface] = map[bool]string{true: "IB/RoCE v1", false: "RoCE v2"}[e.V1], h.InterfaceOf(e.Addr).Name
 		}
 	}
-	if withTraffic {
-		t.addCounters(port, h)
-	}
 	t[port+"counters/link_downed"], t[port+"hw_counters/lifespan"] = "0", "0" // so that the folders are always there
 }
 
 // addCounters sums this user's openings of a device. A message counts as a packet, and data in words of four bytes.
 func (t tree) addCounters(port string, h *host.Host) {
-	sum := stat.Retired(h.Label())
+	label := stat.Label(h.Name, h.Addr.String())
+	sum := stat.Retired(label)
 	for _, process := range collect.Here().Processes {
 		for _, d := range process.Devices {
-			if d.Addr == h.Addr.String() && (h.Card == nil || d.Name == h.Name) {
+			if stat.Label(d.Name, d.Addr) == label {
 				sum.Add(d.Traffic)
 			}
 		}
