@@ -99,7 +99,7 @@ func (m mixed) runAll(t *testing.T, env []string, duos ...duo) {
 	}
 }
 
-func stock(lines ...string) []duo {
+func stockDuos(lines ...string) []duo {
 	var duos []duo
 	for _, line := range lines {
 		duos = append(duos, duo{server: line, port: perftestPort, moved: 400})
@@ -110,7 +110,7 @@ func stock(lines ...string) []duo {
 var checkedRping = duo{server: "rping -s -V -C 100 -S 60000", client: "rping -c -V -C 100 -S 60000 -a PEER", moved: 12e6}
 
 func TestReleasedPeer(t *testing.T) {
-	duos := stock(
+	duos := stockDuos(
 		"ib_send_lat -F -n 200", "ib_write_lat -F -n 200", "ib_read_lat -F -n 200", "ib_atomic_lat -F -n 200",
 		"ib_send_bw -F -n 200", "ib_write_bw -F -n 200", "ib_read_bw -F -n 200", "ib_atomic_bw -F -n 200 -A CMP_AND_SWAP",
 		"ib_send_bw -F -b -s 64 -n 5000", "ib_write_bw -F -c UC -n 200", "ib_send_bw -F -c UD -s 1024 -n 5000",
@@ -134,7 +134,7 @@ func TestReleasedPeerOfOurFullestQueues(t *testing.T) {
 }
 
 func TestReleasedPeerOnOneHost(t *testing.T) {
-	duos := stock("ibv_rc_pingpong -c -s 1048576 -n 20", "ibv_uc_pingpong -c -n 50", "ibv_ud_pingpong -c -n 50", "ib_read_bw -F -s 1048576 -n 50", "ib_atomic_bw -F -n 200")
+	duos := stockDuos("ibv_rc_pingpong -c -s 1048576 -n 20", "ibv_uc_pingpong -c -n 50", "ibv_ud_pingpong -c -n 50", "ib_read_bw -F -s 1048576 -n 50", "ib_atomic_bw -F -n 200")
 	bothWays(t, func(t *testing.T, m mixed) {
 		h := oneHost(t)
 		for _, d := range append(duos, checkedRping) {
@@ -151,7 +151,7 @@ func TestReleasedXRCAndTraces(t *testing.T) {
 	bothWays(t, func(t *testing.T, m mixed) {
 		if !m.server.isFirst() && !m.client.isFirst() {
 			name := filepath.Join(t.TempDir(), "job")
-			m.runAll(t, []string{"TCPVERBS_TRACE=" + name}, stock("ib_send_bw -F -c XRC -n 200")...)
+			m.runAll(t, []string{"TCPVERBS_TRACE=" + name}, stockDuos("ib_send_bw -F -c XRC -n 200")...)
 			text := command(t, testenv.Loopback(t), "tcpverbs", "trace", name).Finish()
 			assert.Equal(t, []int{200, 200}, []int{strings.Count(text, "post SEND"), strings.Count(text, "completed RECV")})
 		}
@@ -160,7 +160,7 @@ func TestReleasedXRCAndTraces(t *testing.T) {
 
 // Each build also opens a key file of the other's making.
 func TestReleasedPeerWithAKey(t *testing.T) {
-	duos := stock("ib_atomic_lat -F -n 200", "ib_write_bw -F -n 200", "ibv_uc_pingpong -c -n 200", "ibv_ud_pingpong -c -n 200")
+	duos := stockDuos("ib_atomic_lat -F -n 200", "ib_write_bw -F -n 200", "ibv_uc_pingpong -c -n 200", "ibv_ud_pingpong -c -n 200")
 	bothWays(t, func(t *testing.T, m mixed) { m.runAll(t, m.key(t), append(duos, checkedRping)...) })
 }
 
