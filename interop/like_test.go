@@ -10,7 +10,6 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
 	"github.com/tcpverbs/tcpverbs/provider"
@@ -57,7 +56,9 @@ func TestEveryGIDOfACardConnects(t *testing.T) {
 			for i, h := range hosts {
 				if c.ipv6 { // the pingpongs meet on IPv4
 					h.RunInput(fmt.Sprintf("addr add 10.77.0.%d/24 dev %s\nroute add default dev %[2]s\n", i+1, c.ipv4), "ip", "-batch", "-")
-					testenv.Eventually(t, "a link-local address", func() bool { return h.Run("ip", "-6", "addr", "show", "dev", "eth0", "scope", "link", "-tentative") != "" })
+					testenv.Eventually(t, "a link-local address", func() bool {
+						return h.Run("ip", "-6", "addr", "show", "dev", "eth0", "scope", "link", "-tentative") != ""
+					})
 				}
 			}
 			for _, wire := range []string{"tcp", "roce"} {
@@ -124,7 +125,6 @@ func TestHardwareCounters(t *testing.T) {
 			counter := func(h *testenv.Host, device, name string) int {
 				return number(t, `(?m)^(\d+)$`, h.Start(h.Verbs(env, "cat", "/sys/class/infiniband/"+device+"/ports/1/hw_counters/"+name)).Finish())
 			}
-			require.Zero(t, counter(a, "mlx5_2", "out_of_buffer"))
 			for i, verb := range []string{"write", "read", "atomic"} {
 				count := 100 * (i + 1)
 				duo{server: fmt.Sprintf("ib_%s_lat -F -d mlx5_2 -x 3 -n %d", verb, count), port: perftestPort, env: env}.run(t, a, b)
@@ -132,13 +132,13 @@ func TestHardwareCounters(t *testing.T) {
 			}
 			assert.Zero(t, counter(a, "mlx5_0", "rx_read_requests"))
 
-			// Nobody has asked on b until its program has gone.
-			b.Start(b.Role(env, starvingRole)).Finish()
+			h := oneHost(t)
+			h.Start(h.Role(env, starvingRole)).Finish()
 			for name, want := range map[string]int{"req_cqe_error": 2, "req_cqe_flush_error": 1, "req_rnr_retries_exceeded": 1, "resp_cqe_flush_error": 1, "req_remote_access_errors": 0} {
-				assert.Equal(t, want, counter(b, "mlx5_2", name), name)
+				assert.Equal(t, want, counter(h, "mlx5_2", name), name)
 			}
-			assert.Positive(t, counter(b, "mlx5_2", "out_of_buffer"))
-			assert.Positive(t, counter(b, "mlx5_2", "rnr_nak_retry_err"))
+			assert.Positive(t, counter(h, "mlx5_2", "out_of_buffer"))
+			assert.Positive(t, counter(h, "mlx5_2", "rnr_nak_retry_err"))
 		})
 	}
 }

@@ -172,7 +172,7 @@ func (d *Device) summarize() {
 	if done || t.qps == 0 {
 		return
 	}
-	stat.Retire(stat.Label(d.host.Name, d.host.Addr.String()), t.traffic())
+	stat.Retire(stat.Label(d.host.Name, d.host.Addr.String()), t.traffic(), d.host.Card != nil)
 	d.log.Infof("summary: pid=%d qps=%d sent_messages=%d sent_bytes=%d received_messages=%d received_bytes=%d reconnects=%d zerocopy_sends=%d io=%s tcp_links=%d shm_links=%d",
 		os.Getpid(), t.qps, t.SentMessages, t.SentBytes, t.ReceivedMessages, t.ReceivedBytes, t.Reconnects, t.ZeroCopySends, d.IO(),
 		d.tcpLinks.Load(), d.localLinks.Load())

@@ -92,11 +92,6 @@ func (c *Counts) ReceiveFailed(status verbs.Status) {
 	}
 }
 
-// Troubled reports whether a message has been refused or has failed. Flushes are how most programs end.
-func (c *Counts) Troubled() bool {
-	return c[OutOfBuffer]+c[RNRNaks]+c[RespLength]+c[RespAccess] > 0 || c[ReqErrors] > c[ReqFlushes] || c[RespErrors] > c[RespFlushes]
-}
-
 // ByName returns the values by the names of their files.
 func (c Counts) ByName() map[string]uint64 {
 	values := make(map[string]uint64, len(c))

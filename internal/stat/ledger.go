@@ -59,11 +59,11 @@ func Label(name, addr string) string {
 	return addr + " " + name
 }
 
-// Retire adds the traffic of a device that is closing to the ledger of its label. There is one
-// only once somebody has asked for Retired, or has cause to.
-func Retire(label string, t Traffic) {
+// Retire adds the traffic of a device that is closing to the ledger of its label. Unless
+// it is to start one, there is one only once somebody has asked for Retired.
+func Retire(label string, t Traffic, start bool) {
 	create := 0
-	if t.HW.Troubled() {
+	if start {
 		create = os.O_CREATE
 	}
 	ledger(label, create, t)
