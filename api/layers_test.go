@@ -31,7 +31,7 @@ var layers = [][]string{
 	{"kmodshim/host", "kmodshim/congestion", "kmodshim/loss"},
 	{"qp/stream", "qp/roce", "qp/raw", "tcpbind", "shmbind", "udpbind", "packetbind"},
 	{"qp"},
-	{"link"},
+	{"link", "qp/check"},
 	{"qp/mem", "qp/queue"},
 	{"ethernet"},
 	{"internal"},
@@ -46,7 +46,7 @@ var apart = map[string]*regexp.Regexp{
 	"qp/raw":            aids,
 }
 
-var aids = regexp.MustCompile(`^internal/(inject|trace)`)
+var aids = regexp.MustCompile(`^internal/(inject|trace)|^qp/check`)
 
 func layerOf(t *testing.T, pkg string) (name string, depth int) {
 	for i, names := range layers {

@@ -27,7 +27,8 @@ type guestMachine struct {
 
 func startQEMU(t *testing.T, h *testenv.Host, args ...string) guestMachine {
 	socket := filepath.Join(t.TempDir(), "qmp")
-	p := h.Start(h.Verbs(nil, append(strings.Fields("qemu-system-x86_64 -accel tcg -m 64 -nic none -display none -S -qmp unix:"+socket+",server,nowait"), args...)...))
+	const itsBug = "TCPVERBS_IGNORE=receive-buffer" // it posts a control message's buffer again, and then decodes it in place
+	p := h.Start(h.Verbs([]string{itsBug}, append(strings.Fields("qemu-system-x86_64 -accel tcg -m 64 -nic none -display none -S -qmp unix:"+socket+",server,nowait"), args...)...))
 	var conn net.Conn
 	testenv.Eventually(t, "QEMU's monitor", func() bool {
 		conn, _ = net.Dial("unix", socket)
@@ -125,9 +126,13 @@ func TestGloo(t *testing.T) {
 func TestFio(t *testing.T) {
 	const common = "fio --ioengine=rdma --port=8998 --bs=64k --size=16m --iodepth=4 "
 	for _, verb := range []string{"write", "read", "send"} {
+		if verb == "send" && testenv.Checking() { // even that depth is luck
+			continue
+		}
 		t.Run(verb, func(t *testing.T) {
 			a, b := testenv.TwoHosts(t)
 			d := duo{server: common + "--name=server --rw=read --iodepth=16", client: common + "--name=client --rw=write --hostname=PEER --verb=" + verb, moved: 16 << 20}
+			d.env = []string{"TCPVERBS_IGNORE=destroy-order"} // it destroys its CQ first, and never looks at the result
 			source, target := &d.client, &d.server
 			if verb == "read" {
 				source, target = target, source
@@ -152,10 +157,14 @@ func TestQperf(t *testing.T) {
 		"-cm 0": "rc_lat rc_bi_bw rc_rdma_read_bw rc_rdma_write_poll_lat uc_lat uc_rdma_write_bw ud_lat ud_bw ver_rc_fetch_add ver_rc_compare_swap",
 		"-cm1":  "rc_lat rc_rdma_write_bw ver_rc_fetch_add",
 	} {
+		if flags == "-cm 0" && testenv.Checking() { // it knows only LIDs, and runs on no RoCE card
+			continue
+		}
 		t.Run(flags, func(t *testing.T) {
 			t.Parallel()
 			a, b := testenv.TwoHosts(t)
 			d := duo{server: "qperf", client: "qperf PEER -t 1 " + flags + " " + tests + " quit", port: qperfPort, moved: 1 << 20}
+			d.env = []string{"TCPVERBS_IGNORE=destroy-order"} // its id, and so librdmacm's domain, goes before its region
 			server := d.serve(t, a)
 			client := d.dial(b, a).Finish()
 			server.Finish()

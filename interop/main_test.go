@@ -3,6 +3,7 @@ package interop
 import (
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -28,6 +29,9 @@ type duo struct {
 }
 
 func words(line string, peer *testenv.Host) []string {
+	if testenv.Checking() { // as on any RoCE card, they must be told to use a GID
+		line = regexp.MustCompile(`ibv_\w+_pingpong`).ReplaceAllString(line, "$0 -g 0")
+	}
 	return strings.Fields(strings.ReplaceAll(line, "PEER", peer.Addr.String()))
 }
 

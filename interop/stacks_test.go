@@ -27,6 +27,10 @@ func ucxPerftest(t *testing.T, program string, env ...string) {
 		{"ucp_fadd", 8, 200}, {"ucp_cswap", 8, 200}, {"ucp_swap", 8, 200}, {"ucp_add", 8, 200},
 	} {
 		onLinks(t, c.test, func(t *testing.T, a, b *testenv.Host) string {
+			env := env
+			if c.test == "ucp_put_bw" { // it marks the last message in a buffer that earlier ones are still to be sent from
+				env = append(slices.Clip(env), "TCPVERBS_IGNORE=send-buffer")
+			}
 			server, client := duo{
 				server: program, client: fmt.Sprintf("%s PEER -t %s -s %d -n %d -w 5", program, c.test, c.size, c.count),
 				port: ucxPort, env: env, moved: uint64(c.size * c.count),
@@ -115,7 +119,7 @@ func mpiLine(t *testing.T, hosts []*testenv.Host) (launcher []string, program st
 func mpirunOn(t *testing.T, hosts []*testenv.Host, flags string, args ...string) *testenv.Process {
 	launcher, program := mpiLine(t, hosts)
 	p := hosts[0].Start(hosts[0].Command(slices.Concat(
-		launcher, strings.Fields(flags), []string{testenv.Built(t, "bin/tcpverbs"), "run", "--log", "info", "--", program}, args)...))
+		launcher, strings.Fields(flags), []string{testenv.Built(t, "bin/tcpverbs"), "run", "--log", "info", fmt.Sprint("--check=", testenv.Checking()), "--", program}, args)...))
 	p.Patience = 2 * testenv.Patience
 	return p
 }

@@ -80,6 +80,9 @@ func TestConnectionManagerPrograms(t *testing.T) {
 	}
 }
 
+// mckeysBug is that its sender destroys the address handle and the QP, and never waits for a completion.
+const mckeysBug = "TCPVERBS_IGNORE=destroy-order"
+
 func TestMulticast(t *testing.T) {
 	testenv.Need(t, "mckey")
 	hosts := testenv.NewNetwork(t, 3, testenv.Options{}).Hosts
@@ -89,7 +92,7 @@ func TestMulticast(t *testing.T) {
 		if h == hosts[2] {
 			args = append(args, "-s") // it waits three seconds for the others
 		}
-		members = append(members, h.Start(h.Verbs(nil, args...)))
+		members = append(members, h.Start(h.Verbs([]string{mckeysBug}, args...)))
 	}
 	for _, p := range members[:2] {
 		assert.EqualValues(t, 20, testenv.Total(p.Finish()).ReceivedMessages)

@@ -83,7 +83,7 @@ func Open(h *host.Host) (*Device, error) {
 		index: rand.Uint32N(indexes), // a later process will have the same slot
 	}
 	config := progress.Config{
-		Log: h.Log, CheckEvery: session.CheckInterval(h.Settings.Timeout),
+		Log: h.Log, Checker: h.Checker, CheckEvery: session.CheckInterval(h.Settings.Timeout),
 		Overran: func(cq any) { d.Raise(Event{verbs.EventCQErr, cq}) },
 	}
 	if h.Settings.IO != settings.IOEpoll {

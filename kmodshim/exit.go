@@ -61,6 +61,7 @@ func (d *Device) await(done func() bool) {
 // QPs go on working, since exit handlers may still use them.
 func Exit() {
 	for _, d := range opened.list() {
+		d.hurry("the process exits")
 		d.StopHolding()
 		d.await(d.flushed)
 		d.summarize()
@@ -85,6 +86,7 @@ func (d *Device) AtExit(f func()) {
 // Flush is Exit for a process that may go on after all, as when it calls exec.
 func Flush() {
 	for _, d := range opened.list() {
+		d.hurry("")
 		d.await(d.flushed)
 		d.tallyTraffic()
 	}

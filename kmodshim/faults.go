@@ -24,7 +24,7 @@ func (d *Device) probed() bool {
 func (q *QP) probe() {
 	h := q.dev.host
 	q.Machine.Probe(qp.Probes{
-		Strict: h.Settings.Strict, ActiveMTU: h.ActiveMTU, Trace: h.Trace, Faults: h.Faults, Device: h.Name, Ordinal: q.ordinal,
+		Strict: h.Settings.Strict, Checker: h.Checker, Wake: q.wake, ActiveMTU: h.ActiveMTU, Trace: h.Trace, Faults: h.Faults, Device: h.Name, Ordinal: q.ordinal,
 		Strike: func(r *inject.Active) { go q.dev.strike(r, []*QP{q}) },
 	})
 }

@@ -265,6 +265,7 @@ func (q *QP) Close(owner any) {
 		q.owners = slices.DeleteFunc(q.owners, func(o any) bool { return o == owner })
 		return
 	}
+	q.hurry(g, "the QP is destroyed")
 	g.Flush(link.Frames)
 	q.end(g)
 	d.totals.add(q)

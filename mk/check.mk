@@ -14,7 +14,7 @@ GOLANGCI_LINT ?= $(BUILD)/tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-
 
 sources = $(shell find . -path ./.git -prune -o -path ./$(BUILD) -prune -o -type f $(1) -print)
 
-.PHONY: demo test test-setup test-conda test-released modules soak fuzz tools lint lint-go lint-python lint-shell
+.PHONY: demo test test-checked test-setup test-conda test-released modules soak fuzz tools lint lint-go lint-python lint-shell
 
 demo: ## set up, build, and run stock perftest over tcpverbs on loopback
 	@scripts/install-packages build demo
@@ -54,6 +54,13 @@ $(BUILD)/conda/bin/mpiexec $(BUILD)/conda-openmpi/bin/mpiexec:
 # For cuda.h alone.
 $(BUILD)/conda-cuda/targets:
 	micromamba create -qy -p '$(abspath $(@D))' --override-channels -c conda-forge --no-deps cuda-cudart-dev_linux-64
+
+# The programs of interop that are not ours. Ours misuse the device on purpose.
+STOCK_TESTS := ReliablePrograms|OtherTransports|ConnectionManagerPrograms|Multicast|AddressFamilies|UCX|Libfabric|OpenMPI|MPICH
+STOCK_TESTS := $(STOCK_TESTS)|QEMU|ISER|Gloo|Fio|Qperf|Rsocket|Librpma|(Copy|Value|cached)Example|PerftestOnRaw
+
+test-checked: test-setup ## run the stock programs under the check, which must report no error
+	TESTENV_CHECK=1 TESTENV_BUILT=1 $(GO) test -count=1 -timeout 60m -run '($(STOCK_TESTS))' $(TESTFLAGS) ./interop
 
 test-torch: ## run PyTorch RPC on its ibv transport (a large install)
 	@scripts/install-packages build demo test test-torch

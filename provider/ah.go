@@ -30,8 +30,9 @@ func (pd *PD) CreateAH(attr verbs.AHAttr) (*AH, error) {
 		_, ah.dest.GID, err = qp.Sources(pd.dev.shim.SourceGID).Resolve(&attr)
 		if err == nil {
 			pd.dev.shim.Host().Invite(ah.dest.GID.Addr())
+			pd.dev.check.Handle(ah.dest.GID, 1)
 		}
-		return nothing, err
+		return always(func() { pd.dev.check.Handle(ah.dest.GID, -1) }), err
 	}))
 }
 

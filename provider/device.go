@@ -23,6 +23,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/kmodshim/cm"
 	"github.com/tcpverbs/tcpverbs/kmodshim/host"
 	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/check"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -47,7 +48,8 @@ type Device struct {
 	shim       *kmodshim.Device
 	keys       mem.Table
 	manager    *cm.Manager
-	trace      *trace.Writer // or nil
+	trace      *trace.Writer  // or nil
+	check      *check.Checker // or nil
 	unregister func()
 	limits     [kindCount]int
 
@@ -93,7 +95,7 @@ func Open(opts ...Option) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	return open(host.Main(hosts))
+	return open(host.Main(hosts), opts)
 }
 
 // OpenDevice opens the one of the Devices that has a name, or is on the interface of that name.
@@ -106,10 +108,10 @@ func OpenDevice(name string, opts ...Option) (*Device, error) {
 	if i < 0 {
 		return nil, fault.New(syscall.ENODEV, "there is no device %q among the %d of TCPVERBS_ADDR and TCPVERBS_LIKE", name, len(hosts))
 	}
-	return open(hosts[i])
+	return open(hosts[i], opts)
 }
 
-func open(h *host.Host) (_ *Device, err error) {
+func open(h *host.Host, opts []Option) (_ *Device, err error) {
 	if logger := h.Settings.Logger; logger != nil {
 		h.Log = diag.NewSlog(logger.With("device", h.Name))
 	}
@@ -120,7 +122,8 @@ func open(h *host.Host) (_ *Device, err error) {
 	if err := host.Open(h); err != nil {
 		return nil, err
 	}
-	d := &Device{trace: h.Trace, keys: mem.Table{Strict: h.Settings.Strict}}
+	h.Checker = newChecker(h, opts)
+	d := &Device{trace: h.Trace, check: h.Checker, keys: mem.Table{Strict: h.Settings.Strict}}
 	if d.shim, err = kmodshim.Open(h); err != nil {
 		return nil, err
 	}

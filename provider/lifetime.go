@@ -1,12 +1,14 @@
 package provider
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"sync/atomic"
 	"syscall"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/report"
 )
 
 // kind is a class of object. A device closes what is left in this order.
@@ -56,7 +58,9 @@ func (d *Device) create(o *object, k kind, uses []*object, build func() (release
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	o.dev, o.kind = d, k
-	return d.traceCreation(o, uses, d.admit(o, uses, build))
+	err := d.admit(o, uses, build)
+	d.check.Refused(err)
+	return d.traceCreation(o, uses, err)
 }
 
 func (d *Device) admit(o *object, uses []*object, build func() (release func() error, err error)) error {
@@ -111,6 +115,9 @@ func (o *object) close() error {
 	defer o.dev.mu.Unlock()
 	err := o.closeLocked()
 	if verb := kindVerbs[o.kind][1]; verb != "" {
+		if errors.Is(err, syscall.EBUSY) {
+			o.dev.check.Called(report.DestroyOrder, "ibv_%s: %v", verb, err)
+		}
 		return o.dev.traced(err, "ibv_%s(%v)", verb, o.name())
 	}
 	return err

@@ -84,6 +84,7 @@ func (pd *PD) newMR(span mem.Range, access verbs.Access, register func() (*mem.R
 			mr.describe()
 		}
 		return func() error {
+			pd.dev.check.Deregistering(mr.LKey(), mr.span.Load(), true)
 			err := mr.settled(mr.region.Close())
 			if err == nil && span.Backing != nil {
 				span.Backing.Close()
@@ -164,6 +165,7 @@ func (mr *MR) change(pd *PD, span *mem.Range, access *verbs.Access) error {
 	span, access = cmp.Or(span, &oldSpan), cmp.Or(access, &oldAccess)
 	err := d.checkRegion(span, *access)
 	if err == nil {
+		d.check.Deregistering(mr.LKey(), &oldSpan, false)
 		err = mr.settled(mr.region.Change(domain, *span, *access))
 	}
 	if d.traced(err, "ibv_rereg_mr(%v, addr=%#x length=%d access=%#x)", mr.name(), span.Addr, span.Length, uint32(*access)) != nil {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/inject"
+	"github.com/tcpverbs/tcpverbs/internal/report"
 	"github.com/tcpverbs/tcpverbs/kmodshim/bridge"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -118,7 +119,9 @@ func reportLeftovers(device any, when string, inheritedPDs uint32) {
 			left = append(left, countOf(n, kind(k)))
 		}
 	}
-	if left != nil {
+	if left != nil && d.check.Checks() {
+		d.check.Called(report.Leak, "%s with objects left open: %s", when, strings.Join(left, ", "))
+	} else if left != nil {
 		d.shim.Host().Log.Warnf("strict: %s with objects left open: %s", when, strings.Join(left, ", "))
 	}
 }

@@ -18,7 +18,7 @@ import (
 // changes nothing.
 type Option struct {
 	name  string
-	value any // a string, or a logger
+	value any // a string, a logger or a Test
 }
 
 // WithAddr sets the device's IP address, given as such or as the name of an
@@ -111,7 +111,9 @@ func resolve(opts []Option) (settings.Settings, error) {
 			logger = l
 		}
 		value, ok := o.value.(string)
-		if !ok {
+		if o.name == "check" {
+			value = "true"
+		} else if !ok {
 			continue
 		}
 		var trial settings.Settings

@@ -194,6 +194,7 @@ func (q *QP) Modify(attr verbs.QPAttr, mask verbs.QPAttrMask) error {
 		err = errIsBlocking // they would wait for ever for the completions that it drops
 	} else if err == nil {
 		err = q.shim.Modify(attr, mask)
+		q.dev.check.Refused(err)
 	}
 	if q.dev.trace != nil {
 		_ = q.dev.traced(err, "ibv_modify_qp(QP %#x, %s)", q.Num(), describeAttr(&attr, mask))

@@ -24,9 +24,6 @@ func (r *Requester) Acknowledge(ack framing.MSN) error {
 	if r.msnAt(r.next)-oldest < ack-oldest {
 		return fmt.Errorf("it acknowledges request %d, which has not been sent", ack-1)
 	}
-	if p := r.q.probe; p != nil {
-		p.acknowledging(ack)
-	}
 	for r.sq.Head() != r.next {
 		if w := r.sq.Front(); w.MSN == ack {
 			break
@@ -47,9 +44,6 @@ func (r *Requester) Acknowledge(ack framing.MSN) error {
 
 // CompleteSent completes the requests that have wholly gone, for a transport with no acknowledgements.
 func (r *Requester) CompleteSent() {
-	if p := r.q.probe; p != nil {
-		p.checkBuffers(r.next)
-	}
 	for r.sq.Head() != r.next {
 		r.finish(verbs.Success)
 	}
@@ -66,8 +60,12 @@ func (r *Requester) Awaiting() (w *queue.SendWQE, done uint32) {
 
 // Result returns where the rest of that result goes, or nil if the request has failed.
 func (r *Requester) Result() *Sink {
-	if w := r.sq.Front(); r.result.done == 0 && !r.result.begin(&r.q.user, w.List(), uint32(w.Total), verbs.AccessLocalWrite) {
+	if r.result.done > 0 {
+		return &r.result
+	} else if w := r.sq.Front(); !r.result.begin(&r.q.user, w.List(), uint32(w.Total), verbs.AccessLocalWrite) {
 		return nil
+	} else if c := r.q.check; c != nil {
+		r.result.claimFor(c.Fetching(), r.q.config.SendCQ)
 	}
 	return &r.result
 }
@@ -141,7 +139,7 @@ func (r *Requester) Fail(status verbs.Status, why error) {
 		return
 	}
 	q, w := r.q, r.sq.Front()
-	q.cause = q.report(status, fmt.Errorf("%v with wr_id %#x: %w", w.Op, w.ID, why))
+	q.cause = q.report(status, fmt.Errorf("%v with wr_id %#x: %w", w.Op, w.ID, why), true)
 	if status == verbs.RemInvReqErr {
 		r.invalid = framing.CauseOf(why)
 	}

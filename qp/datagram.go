@@ -76,7 +76,9 @@ func (r *Responder) placeWhole(first, second []byte, e *queue.CQE, solicited boo
 		r.misplaced(ErrInjected)
 		return
 	}
-	if !r.sink.begin(&r.rq.user, r.held.list(), e.ByteLen, verbs.AccessLocalWrite) || !r.sink.Put(first) || !r.sink.Put(second) {
+	r.sink.begin(&r.rq.user, r.held.list(), e.ByteLen, verbs.AccessLocalWrite)
+	r.sink.claimFor(r.held.claim, r.q.config.RecvCQ)
+	if !r.sink.Put(first) || !r.sink.Put(second) {
 		return
 	}
 	r.carriedOut(uint32(counted))

@@ -153,6 +153,7 @@ func checkRanges(a *verbs.QPAttr, mask verbs.QPAttrMask) error {
 
 // Apply gives the QP attributes that Check returned.
 func (q *QP) Apply(next verbs.QPAttr) {
+	q.stateChanging(&next)
 	switch next.State {
 	case verbs.StateReset:
 		q.Reset()

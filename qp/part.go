@@ -50,7 +50,7 @@ func (r *Responder) Relaxed(addr uint64, key, n uint32) *Part {
 }
 
 func (p *Part) begin(s *Sink, n uint32) bool {
-	if s.stepwise || uint64(p.offset)+uint64(n)+wordSize > uint64(s.total) {
+	if s.stepwise || s.claim != nil || uint64(p.offset)+uint64(n)+wordSize > uint64(s.total) {
 		return false
 	}
 	start, end := p.offset, s.boundary(p.offset+n)

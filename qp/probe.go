@@ -8,6 +8,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/inject"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
+	"github.com/tcpverbs/tcpverbs/qp/check"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -15,6 +16,8 @@ import (
 // Probes are the aids to testing. A QP with none pays nothing for them on the shortcuts.
 type Probes struct {
 	Strict    bool
+	Checker   *check.Checker // or nil
+	Wake      func()         // calls QP.Wake as one of its callers, and drives its links
 	ActiveMTU func() verbs.MTU
 	Trace     *trace.Writer // or nil
 	Faults    *inject.Set   // or nil
@@ -28,7 +31,7 @@ type Probes struct {
 type probe struct {
 	Probes
 	q *QP
-	strictState
+	checkState
 	traceCursor
 
 	judged  uint64 // the first request that no rule has seen
@@ -43,7 +46,10 @@ var ErrInjected = errors.New("the fault was injected")
 func (q *QP) Probe(p Probes) {
 	if q.probe == nil {
 		posted := q.Requester.sq.Posted()
-		q.probe = &probe{Probes: p, q: q, judged: q.Requester.begun, strictState: strictState{summed: posted}, traceCursor: traceCursor{posted: posted, sent: posted}}
+		q.probe = &probe{Probes: p, q: q, judged: q.Requester.begun, checkState: checkState{noted: posted}, traceCursor: traceCursor{posted: posted, sent: posted}}
+		if p.Checker != nil {
+			q.beginCheck(&p)
+		}
 	}
 	q.plain = q.plain && !p.Strict && !p.Faults.Armed()
 }

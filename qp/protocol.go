@@ -68,11 +68,21 @@ func (q *QP) SetDeadline(at time.Duration) {
 }
 
 func (q *QP) setTimer() {
-	if a, b := q.deadline, q.Requester.until; a != 0 && b != 0 {
-		q.owner.SetTimer(min(a, b))
-	} else if a+b != 0 {
-		q.owner.SetTimer(a + b)
+	at := sooner(q.deadline, q.Requester.until)
+	if q.probe != nil {
+		at = sooner(at, q.probe.landsAt)
 	}
+	if at != 0 {
+		q.owner.SetTimer(at)
+	}
+}
+
+// sooner takes 0 for never.
+func sooner(a, b time.Duration) time.Duration {
+	if a == 0 || b == 0 {
+		return a + b
+	}
+	return min(a, b)
 }
 
 // Timer follows Owner.SetTimer.
@@ -82,6 +92,7 @@ func (q *QP) Timer() {
 	}
 	q.TracePosts()
 	now, r := q.owner.Now(), &q.Requester
+	q.landOverdue(now)
 	if r.until != 0 && r.until <= now {
 		r.until = 0
 		r.resume()

@@ -15,6 +15,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/hw"
+	"github.com/tcpverbs/tcpverbs/qp/check"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -51,6 +52,7 @@ type QP struct {
 	deadline     time.Duration // the protocol's, or 0
 	plain        bool          // the shortcuts may be taken
 	copies       bool          // see Faulted
+	check        *check.QP     // or nil
 	probe        *probe        // or nil
 
 	// Counts lasts for the QP's life. Its protocol adds what only that sees.
@@ -72,7 +74,7 @@ func New(c Config, owner Owner) (*QP, error) {
 		return nil, err
 	}
 	if recv.rq == nil {
-		recv.rq = &RecvQueue{user: q.user}
+		recv.rq = &RecvQueue{user: q.user, plain: true}
 		if err := recv.rq.ring.Init(limits.MaxRecvWR, limits.MaxRecvSGE); err != nil {
 			send.sq.Close()
 			return nil, err
@@ -92,7 +94,7 @@ func (q *QP) clear() {
 	q.Requester.clear()
 	q.Responder.clear()
 	if old := q.probe; old != nil {
-		q.probe = nil
+		q.probe, q.check = nil, nil
 		q.Probe(old.Probes)
 	}
 	q.protocol.Reset()
@@ -102,6 +104,7 @@ func (q *QP) clear() {
 // taken from a shared queue goes back there.
 func (q *QP) Reset() {
 	q.probe.traceState(verbs.StateReset)
+	q.endCheck(true)
 	if q.config.XRCD == nil { // or else they are its SRQs'
 		q.config.SendCQ.Purge(q.config.Num)
 		q.config.RecvCQ.Purge(q.config.Num)
@@ -201,8 +204,11 @@ func (q *QP) Stats() verbs.QPStats {
 // Dropped counts messages that were lost below the QP.
 func (q *QP) Dropped(n uint64) { q.stats.Dropped += n }
 
-// report records a fault, and returns it as an error that matches its status.
-func (q *QP) report(status verbs.Status, why error) error {
+// report records a fault, which may be of the oldest request, and returns it as an error that matches its status.
+func (q *QP) report(status verbs.Status, why error, ofOldest bool) error {
+	if q.check != nil {
+		q.check.Failed(why, ofOldest)
+	}
 	err := fmt.Errorf("%w: %w", status, why)
 	q.stats.LastError = err.Error()
 	q.owner.Failed(err)
@@ -222,6 +228,7 @@ func (q *QP) enterError() {
 		return
 	}
 	q.probe.traceState(verbs.StateErr)
+	q.endCheck(false)
 	q.attr.State = verbs.StateErr
 	q.openQueues()
 	q.Requester.flush()

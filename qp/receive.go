@@ -1,6 +1,7 @@
 package qp
 
 import (
+	"github.com/tcpverbs/tcpverbs/qp/check"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -10,10 +11,11 @@ import (
 // receive is a copy of a receive that a message has taken. The usual list, of one
 // element, needs no memory of its own.
 type receive struct {
-	id   uint64
-	room uint64
-	one  [1]verbs.SGE
-	many []verbs.SGE
+	id    uint64
+	room  uint64
+	one   [1]verbs.SGE
+	many  []verbs.SGE
+	claim *check.Claim // or nil
 }
 
 func (h *receive) set(w *queue.RecvWQE) {
@@ -46,7 +48,7 @@ func (h *receive) list() []verbs.SGE {
 func (r *Responder) takeReceive() bool {
 	switch rq := r.rq; {
 	case r.holding:
-	case rq.shared || rq.ring.Len() == 0:
+	case !rq.plain || rq.ring.Len() == 0:
 		r.holding = rq.take(r.q, &r.held)
 	default:
 		r.held.set(rq.ring.Front())
@@ -59,6 +61,9 @@ func (r *Responder) takeReceive() bool {
 // complete completes the receive that the responder holds, with the rest of e.
 func (r *Responder) complete(e *queue.CQE, solicited bool) {
 	cq := r.q.config.RecvCQ
+	if r.held.claim != nil {
+		cq.Tag = r.tagReceive(e)
+	}
 	slot := cq.Reserve()
 	*slot = *e
 	slot.ID, slot.QPN, r.holding = r.held.id, r.q.config.Num, false
@@ -81,6 +86,7 @@ func (q *QP) Replenished() {
 	r := &q.Responder
 	if !r.rq.shared {
 		r.rq.ring.Ignore()
+		r.rq.notePosts()
 	}
 	r.impatient = false
 	q.probe.traceDoorbell()

@@ -8,6 +8,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/like"
+	"github.com/tcpverbs/tcpverbs/qp/check"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -17,6 +18,8 @@ import (
 // since its QPs may be under different locks.
 type RecvQueue struct {
 	shared  bool
+	plain   bool // it is neither that nor under check
+	check   *check.Receives
 	user    mem.User
 	onLimit func()
 	// Card, if set, limits resizing.
@@ -26,6 +29,7 @@ type RecvQueue struct {
 	ring     queue.Recv
 	limit    uint32
 	traced   uint64    // the first receive that is not in the trace
+	noted    uint64    // or of which the check has not heard
 	returned []receive // by QPs that did not finish their messages
 
 	// The QPs that have found a shared queue empty. Those whose peers wait to hear of a receive are in line.
@@ -57,8 +61,17 @@ func (r *RecvQueue) Ring() *queue.WorkRing { return r.ring.Shared }
 func (r *RecvQueue) Close() {
 	r.lock()
 	defer r.unlock()
-	r.ring.Clear()
+	r.clear()
 	r.ring.Close()
+}
+
+func (r *RecvQueue) clear() {
+	r.ring.Clear()
+	r.check.Clear()
+	for _, held := range r.returned {
+		held.claim.Drop()
+	}
+	r.noted, r.returned = r.ring.Head(), nil
 }
 
 func (r *RecvQueue) lock() {
@@ -133,6 +146,7 @@ func (r *RecvQueue) Modify(maxWR, limit *uint32) error {
 func (r *RecvQueue) Waiters(again bool) (owners []Owner, later bool) {
 	r.lock()
 	defer r.unlock()
+	r.notePosts()
 	for q := range r.dropping {
 		owners = append(owners, q.owner)
 	}
@@ -195,6 +209,10 @@ func (r *RecvQueue) take(q *QP, held *receive) bool {
 	}
 	if len(r.returned) == 0 {
 		held.set(r.ring.Front())
+		if r.check != nil {
+			r.notePosts()
+			held.claim = r.check.Take()
+		}
 		r.ring.Pop()
 	} else {
 		*held, r.returned = r.returned[0], r.returned[1:]

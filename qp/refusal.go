@@ -50,12 +50,12 @@ func (r *Responder) Enforce() {
 		event = verbs.EventQPAccessErr
 	}
 	if r.takesReceive {
-		q.cause = q.report(f.status, f.Why)
+		q.cause = q.report(f.status, f.Why, false)
 		r.failReceive(f.status)
 	} else if f.late {
-		q.cause = q.report(f.status, f.Why)
+		q.cause = q.report(f.status, f.Why, false)
 	} else {
-		q.cause = q.report(naks[f.Code].status, f.Why)
+		q.cause = q.report(naks[f.Code].status, f.Why, false)
 	}
 	if !r.takesReceive && !f.late || r.op != verbs.OpSend {
 		q.owner.Raise(event)

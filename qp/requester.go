@@ -139,6 +139,8 @@ func (r *Requester) mayStart(w *queue.SendWQE) bool {
 		return true
 	case w.Class == local, p != nil && r.next == r.begun && p.strikesRequest(w):
 		return false
+	case r.q.check != nil && r.lingers():
+		return false
 	}
 	r.status, r.why = r.check(w)
 	return r.why == nil

@@ -77,7 +77,8 @@ func (r *Responder) clear() {
 		r.rq.leave(r.q)
 	} else {
 		r.rq.ring.Shared.Takes.Store(0)
-		r.rq.ring.Clear()
+		r.rq.clear()
+		r.held.claim.Drop()
 	}
 	r.arrivals = arrivals{}
 	r.sink.close()
@@ -114,6 +115,9 @@ func (r *Responder) Begin(req *Request, response *Response) Verdict {
 	r.op, r.established = req.Op, true
 	if err := r.admit(req); err != nil {
 		return r.refuse(framing.NakInvalidRequest, 0, err)
+	}
+	if q.check != nil && req.Op != verbs.OpSend {
+		r.serving(req)
 	}
 	switch req.Op {
 	case verbs.OpSend, verbs.OpWrite, verbs.OpWriteImm:
@@ -159,11 +163,15 @@ func (r *Responder) beginPayload(req *Request) Verdict {
 	case req.Op != verbs.OpSend:
 		r.target[0] = verbs.SGE{Addr: req.Addr, Length: req.Length, LKey: req.Key}
 		r.sink.begin(r.user, r.target[:], req.Length, verbs.AccessRemoteWrite)
+		if c := r.q.check; c != nil && c.Scatters(req.Length) {
+			r.sink.stepwise, r.sink.scatters = true, true
+		}
 	case uint64(req.Length) > r.held.room:
 		return r.refuse(framing.NakInvalidRequest, verbs.LocLenErr,
 			framing.CauseLength.Errorf("a message of %d bytes does not fit the %d of the receive with wr_id %#x", req.Length, r.held.room, r.held.id))
 	default:
 		r.sink.begin(&r.rq.user, r.held.list(), req.Length, verbs.AccessLocalWrite)
+		r.sink.claimFor(r.held.claim, r.q.config.RecvCQ)
 	}
 	if !r.sink.open {
 		return Refused

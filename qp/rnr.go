@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/hw"
+	"github.com/tcpverbs/tcpverbs/internal/report"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -64,7 +65,7 @@ func (r *Requester) RNRWait(timer uint8, doublings int) time.Duration {
 	case retries == forever:
 		wait = max(wait, shortest<<min(r.refusals, doublings))
 	case r.refusals >= retries && q.Strict():
-		r.Fail(verbs.RNRRetryExcErr, fmt.Errorf("strict: the peer had no receive posted in time, and rnr_retry is %d", retries))
+		r.Fail(verbs.RNRRetryExcErr, report.Strictly(fmt.Errorf("the peer had no receive posted in time, and rnr_retry is %d", retries)))
 		return 0
 	case r.refusals == retries:
 		wait = grace

@@ -17,8 +17,8 @@ func (q *QP) Fresh() (n int, length uint64) {
 
 // Defer lets n more requests be posted with no doorbell. The owner then owes a call of TakeSends.
 func (q *QP) Defer(n uint64) {
-	if q.Strict() { // each buffer must be seen as it was posted
-		q.probe.scrutinize()
+	if q.check != nil { // each buffer must be seen as it was posted
+		q.notePosts()
 	} else {
 		q.Requester.sq.Defer(n)
 	}
@@ -52,9 +52,7 @@ func (q *QP) TakeSends() int {
 
 func (q *QP) tookUnusual(locals bool) {
 	q.TracePosts()
-	if q.Strict() {
-		q.probe.scrutinize()
-	}
+	q.notePosts()
 	switch state := q.attr.State; {
 	case state == verbs.StateErr, state == verbs.StateSQE:
 		q.Requester.flush()
@@ -68,6 +66,9 @@ func (q *QP) tookUnusual(locals bool) {
 // clear drops every request.
 func (r *Requester) clear() {
 	r.sq.Reset()
+	if p := r.q.probe; p != nil {
+		p.noted = r.sq.Head()
+	}
 	r.cursor, r.result.done = cursor{next: r.sq.Head(), begun: r.sq.Head()}, 0
 	r.flush()
 }
@@ -86,6 +87,9 @@ func (r *Requester) flush() {
 // finish takes the oldest request off the queue.
 func (r *Requester) finish(status verbs.Status) {
 	q, w := r.q, r.sq.Pop()
+	if q.check != nil {
+		q.tagRequest(w, status)
+	}
 	if status == verbs.Success {
 		switch w.Class {
 		case local:

@@ -1,6 +1,7 @@
 package qp
 
 import (
+	"github.com/tcpverbs/tcpverbs/qp/check"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -26,6 +27,7 @@ type Sink struct {
 	list        []verbs.SGE
 	want        verbs.Access
 	total, done uint32
+	claim       *check.Claim // or nil
 
 	held  uint32 // of the bytes before done, those that are in carry
 	carry [2 * MaxHeld]byte
@@ -34,6 +36,7 @@ type Sink struct {
 
 	// In place of those, a message may go by steps.
 	stepwise bool
+	scatters bool // its body lands in pieces, for the check
 	steps    steps
 	buffer   *mem.Buffer // that is filling, or nil
 	filled   int
@@ -44,7 +47,7 @@ func (s *Sink) begin(user *mem.User, list []verbs.SGE, total uint32, want verbs.
 	s.close()
 	s.messages++
 	s.user, s.list, s.want, s.total, s.done, s.held, s.open = user, list, want, total, 0, 0, true
-	s.stepwise = !s.steps.idle() || offloaded(user, list, total, want)
+	s.stepwise, s.scatters, s.claim = !s.steps.idle() || offloaded(user, list, total, want), false, nil
 	return s.check(checkList(user, list, total, want))
 }
 
@@ -112,7 +115,7 @@ func (s *Sink) put(p []byte) error {
 
 func (s *Sink) store(at uint32, p []byte) error {
 	for sge := range slice(s.list, at, uint32(len(p))) {
-		if span, ok := s.user.Resolve(sge, s.want); !ok || !span.Store(p[:sge.Length]) {
+		if span, ok := s.user.Resolve(sge, s.want); !ok || !s.steps.q.store(s.claim, span, p[:sge.Length]) {
 			return s.user.Explain(sge, s.want)
 		}
 		p = p[sge.Length:]

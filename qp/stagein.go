@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/tcpverbs/tcpverbs/framing"
+	"github.com/tcpverbs/tcpverbs/qp/check"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -42,9 +43,16 @@ func (s *Sink) staged(n int) {
 	s.buffer = nil
 	start := s.done - uint32(s.filled)
 	end := max(start, min(s.done, s.total-min(s.total, wordSize)))
-	bytes := buffer.Bytes
-	for _, part := range [][2]uint32{{start, end - start}, {end, s.done - end}} { // the last word is a later copy
-		for sge := range slice(s.list, part[0], part[1]) {
+	pieces := []check.Piece{{Offset: start, Length: end - start}}
+	if s.scatters {
+		pieces = s.steps.q.check.Scatter(pieces[0], s.list[0].Addr+uint64(start))
+	}
+	for i, piece := range append(pieces, check.Piece{Offset: end, Length: s.done - end}) { // the last word is a later copy
+		if s.scatters && i == len(pieces)-1 {
+			s.steps.add(pause())
+		}
+		bytes := buffer.Bytes[piece.Offset-start:]
+		for sge := range slice(s.list, piece.Offset, piece.Length) {
 			buffer.Retain()
 			s.steps.add(&step{user: s.user, at: sge, want: s.want, copy: mem.Copy{Buffer: buffer, Bytes: bytes[:sge.Length], Store: true}})
 			bytes = bytes[sge.Length:]
@@ -92,6 +100,9 @@ type landing struct {
 func (r *Responder) land(last *step, e *queue.CQE, solicited bool) {
 	l := landing{op: r.op, solicited: solicited}
 	if r.takesReceive {
+		if r.held.claim != nil {
+			r.tagReceive(e)
+		}
 		l.cq, l.e = r.q.config.RecvCQ, *e
 		l.e.ID, l.e.QPN, r.holding, r.takesReceive = r.held.id, r.q.config.Num, false, false
 	}

@@ -111,7 +111,7 @@ func (s *steps) start(next *step, engine any) bool {
 		} else if memory != nil {
 			next.engine = memory.Engine()
 			s.q.startCopy(span, &next.copy)
-		} else if !ok || !next.copy.Store || !span.Store(next.copy.Bytes) {
+		} else if !ok || !next.copy.Store || !s.q.store(nil, span, next.copy.Bytes) {
 			next.err = next.user.Explain(next.at, next.want)
 		}
 		next.returned = memory == nil

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/tcpverbs/tcpverbs/internal/report"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -21,8 +22,6 @@ const (
 	neverSignaled
 	peerStarved
 	starvedHere
-	changedBuffer
-	overtookRead
 )
 
 func (q *QP) warned(w warning) bool { return q.reported&(1<<w) != 0 }
@@ -78,6 +77,10 @@ func (q *QP) NoteFull() {
 		}
 	}
 	q.first(neverSignaled)
-	q.owner.Warn(fmt.Errorf("the send queue is full for good: none of its %d requests is signalled, and only polling a completion frees slots; "+
-		"set IBV_SEND_SIGNALED on at least one request in every %d", taken, q.config.Cap.MaxSendWR))
+	what := fmt.Errorf("the send queue is full for good: none of its %d requests is signalled, and only polling a completion frees slots; "+
+		"set IBV_SEND_SIGNALED on at least one request in every %d", taken, q.config.Cap.MaxSendWR)
+	q.owner.Warn(what)
+	if q.check != nil {
+		q.check.Blame(report.Unsignalled, what)
+	}
 }

@@ -44,7 +44,8 @@ func (d *XRCDomain) Remove(number uint32) {
 			continue
 		}
 		cut := r.takesReceive && r.sink.open
-		r.holding, r.takesReceive = false, false
+		r.held.claim.Drop()
+		r.holding, r.takesReceive, r.held.claim = false, false, nil
 		if cut {
 			r.refuse(framing.NakInvalidRequest, 0, fmt.Errorf("SRQ %#x was destroyed while a message was arriving", number))
 		}

@@ -16,6 +16,7 @@ func newRoot() *cobra.Command {
 		Long: `tcpverbs gives unmodified libibverbs and librdmacm programs an RDMA device that
 runs over ordinary TCP. It needs no RDMA card, kernel module, daemon or root.`,
 		Example: `  tcpverbs run -- ibv_devinfo
+  tcpverbs check -- make test
   tcpverbs doctor`,
-	}, newRun(), newEnv(), newKeygen(), newStat(), newTrace(), newInject(), newDoctor())
+	}, newRun(), newCheck(), newEnv(), newKeygen(), newStat(), newTrace(), newInject(), newDoctor())
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"os/exec"
 	"strconv"
 
@@ -48,7 +49,7 @@ func (r *requirement) command(cmd *cobra.Command, args []string) ([]string, erro
 		}
 	}
 	if len(args) == 0 {
-		return nil, errors.New("name a command to run, as in: tcpverbs run -- ibv_devinfo")
+		return nil, fmt.Errorf("name a command to run, as in: %s -- ibv_devinfo", cmd.CommandPath())
 	}
 	return args, nil
 }

@@ -32,41 +32,14 @@ Each later flag is also a variable: --key-file is TCPVERBS_KEY_FILE. The flag wi
   tcpverbs run --require -- mpirun -n 2 ./program
   tcpverbs run --addr eth1 --cc bbr -- rping -s`,
 	}
-	cmd.Flags().SetInterspersed(false) // flags after COMMAND are its own
-	cmd.Flags().SortFlags = false
 	var w wrapping
-	w.require.bind(cmd)
-	w.bind(cmd)
-	given := flags.Bind(cmd, cmd.Flags())
-	cmd.Args = func(cmd *cobra.Command, args []string) (err error) {
-		if w.command, err = w.require.command(cmd, args); err != nil {
-			return err
-		}
-		return cli.RefuseKey(cmd, w.command)
-	}
+	given := w.bindCommand(cmd)
 	cmd.RunE = cli.Work(func(*cobra.Command, []string) error {
-		if err := w.wrap(given.ApplyForChildren()); err != nil {
-			return err
-		}
-		path, err := launch.LookPath(w.command[0])
+		path, err := w.prepare(given.ApplyForChildren())
 		if err != nil {
 			return err
-		}
-		warning, err := launch.Inspect(path, w.libs)
-		if err != nil {
-			return err
-		}
-		if warning != "" { // it is still run: it may only be the launcher of a program that we reach
-			diag.New(w.log).Warnf("%s", warning)
-		}
-		if _, err := launch.Kernel(); err != nil { // a vendor may have added what it lacks
-			diag.New(w.log).Warnf("%v", err)
-		}
-		if hidden := launch.KernelDevices(); hidden != nil {
-			diag.New(w.log).Warnf("the command will not see this host's own RDMA devices: %s", strings.Join(hidden, ", "))
-		}
-		if w.require.on {
-			return launch.Require(path, w.command, w.vars, w.require.least)
+		} else if w.require.on {
+			return launch.Require(path, w.command, w.vars, w.require.least, os.Stdout)
 		}
 		return launch.Exec(path, w.command, w.vars)
 	})
@@ -88,6 +61,45 @@ func (w *wrapping) bind(cmd *cobra.Command) {
 	cmd.Flags().BoolVar(&w.noStacks, "no-stack-env", false, "set no variables for MPI and UCX")
 }
 
+// bindCommand is bind for a command that runs another, with every setting as a flag.
+func (w *wrapping) bindCommand(cmd *cobra.Command) *flags.Flags {
+	cmd.Flags().SetInterspersed(false) // flags after COMMAND are its own
+	cmd.Flags().SortFlags = false
+	w.require.bind(cmd)
+	w.bind(cmd)
+	cmd.Args = func(cmd *cobra.Command, args []string) (err error) {
+		if w.command, err = w.require.command(cmd, args); err != nil {
+			return err
+		}
+		return cli.RefuseKey(cmd, w.command)
+	}
+	return flags.Bind(cmd, cmd.Flags())
+}
+
+// prepare is wrap that also finds the command, and warns of what it will lack.
+func (w *wrapping) prepare(s settings.Settings, err error) (path string, _ error) {
+	if err := w.wrap(s, err); err != nil {
+		return "", err
+	}
+	if path, err = launch.LookPath(w.command[0]); err != nil {
+		return "", err
+	}
+	warning, err := launch.Inspect(path, w.libs)
+	if err != nil {
+		return "", err
+	}
+	if warning != "" { // it is still run: it may only be the launcher of a program that we reach
+		diag.New(w.log).Warnf("%s", warning)
+	}
+	if _, err := launch.Kernel(); err != nil { // a vendor may have added what it lacks
+		diag.New(w.log).Warnf("%v", err)
+	}
+	if hidden := launch.KernelDevices(); hidden != nil {
+		diag.New(w.log).Warnf("the command will not see this host's own RDMA devices: %s", strings.Join(hidden, ", "))
+	}
+	return path, nil
+}
+
 // wrap takes the settings, and the error from reading them.
 func (w *wrapping) wrap(s settings.Settings, err error) error {
 	w.log = s.Log
@@ -101,7 +113,7 @@ func (w *wrapping) wrap(s settings.Settings, err error) error {
 		w.vars, err = launch.Environment(w.libs, s, os.Getenv)
 	}
 	if !w.noStacks {
-		w.vars = append(w.vars, launch.Stacks(w.vars, w.command, w.require.on, s.GPUDirect, os.LookupEnv)...)
+		w.vars = append(w.vars, launch.Stacks(w.vars, w.command, w.require.on || s.Check, s.GPUDirect, os.LookupEnv)...)
 	}
 	return err
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/inject"
+	"github.com/tcpverbs/tcpverbs/internal/report"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 )
 
@@ -84,6 +85,9 @@ type Settings struct {
 	TCPOption bool
 	Strict    bool
 	Like      string // the file that describes the cards to pose as, or its text; empty for none
+	Check     bool
+	Seed      uint64 // 0 for any
+	Ignore    []report.Rule
 	Faults    inject.Plan
 	Trace     string // what the names of trace files start with; empty for none
 
@@ -170,6 +174,12 @@ var definitions = []Definition{
 		func(s *Settings) *bool { return &s.Strict }, parseSwitch, strconv.FormatBool),
 	define(Definition{Name: "like", Arg: "FILE", Usage: "pose as the cards in this output of ibv_devinfo -v: their names, GID indexes, MTUs and limits"},
 		func(s *Settings) *string { return &s.Like }, parseFileName, asIs),
+	define(Definition{Name: "check", Usage: "be strict, take a card's liberties, and report misuse on standard error"},
+		func(s *Settings) *bool { return &s.Check }, parseSwitch, strconv.FormatBool),
+	define(Definition{Name: "seed", Arg: "N", Usage: "fixes the choices of check; a new one each time if not given"},
+		func(s *Settings) *uint64 { return &s.Seed }, parseSeed, formatSeed),
+	define(Definition{Name: "ignore", Arg: "RULE", List: true, Usage: "rules that check does not report"},
+		func(s *Settings) *[]report.Rule { return &s.Ignore }, parseRules, formatRules),
 	define(Definition{Name: "faults", Arg: "RULES", List: true, Usage: "faults to inject, such as retry_exc:after=100 or drop:1%"},
 		func(s *Settings) *inject.Plan { return &s.Faults }, parseFaults, inject.Plan.String),
 	define(Definition{Name: "trace", Arg: "FILE", Usage: "record verbs, events and requests in FILE.HOST.PID"},

@@ -1,28 +1,20 @@
 // Package tally adds up the traffic of the processes under "tcpverbs run --require".
-//
-// A tally is a segment of System V shared memory, named in the environment. So it needs no writable folder
-// and no inherited descriptor, and is reached from other network, mount, PID and user namespaces.
 package tally
 
 import (
-	"fmt"
-	"math/rand/v2"
 	"os"
 	"strings"
 	"sync"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
+	"github.com/tcpverbs/tcpverbs/internal/segment"
 )
 
 // Variable is no setting. It lists the tallies of all the commands that a process is under.
 const Variable = "_TCPVERBS_REQUIRE"
 
-const entryFormat = "%d:%x"
-
 // Tally is the layout of a segment.
 type Tally struct {
-	token          uint64 // on another host, or after the command has ended, the id may be a stranger's
 	least          uint64
 	used           atomic.Bool
 	sent, received atomic.Uint64
@@ -31,18 +23,13 @@ type Tally struct {
 // New makes a tally that wants at least so many bytes, and returns the value of Variable
 // under which processes add to it too. It lasts as long as any of them.
 func New(least uint64) (t *Tally, value string, err error) {
-	id, err := unix.SysvShmGet(unix.IPC_PRIVATE, size, 0o600)
+	memory, name, err := segment.New(size)
 	if err != nil {
-		return nil, "", os.NewSyscallError("shmget", err)
+		return nil, "", err
 	}
-	segment, err := unix.SysvShmAttach(id, 0, 0)
-	_, _ = unix.SysvShmCtl(id, unix.IPC_RMID, nil) // Linux still lets others attach
-	if err != nil {
-		return nil, "", os.NewSyscallError("shmat", err)
-	}
-	t = overlay(segment)
-	t.token, t.least = rand.Uint64(), least
-	return t, strings.TrimSpace(os.Getenv(Variable) + " " + fmt.Sprintf(entryFormat, id, t.token)), nil
+	t = overlay(memory)
+	t.least = least
+	return t, strings.TrimSpace(os.Getenv(Variable) + " " + name), nil
 }
 
 // Used reports whether any process has called MarkUsed.
@@ -54,17 +41,8 @@ func (t *Tally) Bytes() uint64 { return max(t.sent.Load(), t.received.Load()) }
 // enclosing returns those in Variable that this process can reach.
 var enclosing = sync.OnceValue(func() (all []*Tally) {
 	for entry := range strings.FieldsSeq(os.Getenv(Variable)) {
-		var id int
-		var token uint64
-		if _, err := fmt.Sscanf(entry, entryFormat, &id, &token); err != nil {
-			continue
-		}
-		switch segment, err := unix.SysvShmAttach(id, 0, 0); {
-		case err != nil:
-		case len(segment) == size && overlay(segment).token == token:
-			all = append(all, overlay(segment))
-		default:
-			_ = unix.SysvShmDetach(segment) // it has just been attached
+		if memory := segment.Attach(entry, size); memory != nil {
+			all = append(all, overlay(memory))
 		}
 	}
 	return all

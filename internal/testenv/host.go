@@ -75,8 +75,14 @@ func (h *Host) Role(env []string, role Role, args ...string) *exec.Cmd {
 func (h *Host) logged(env, args []string) *exec.Cmd {
 	cmd := h.Command(args...)
 	cmd.Env = slices.Concat(os.Environ(), []string{"TCPVERBS_LOG=info"}, h.Env, env)
+	if Checking() {
+		cmd.Env = append(cmd.Env, "TCPVERBS_CHECK=1")
+	}
 	return cmd
 }
+
+// Checking reports whether every program that uses the device runs under its check, and fails its test by an error.
+func Checking() bool { return os.Getenv("TESTENV_CHECK") != "" }
 
 // Start starts a command made by Command, Verbs or Role.
 func (h *Host) Start(cmd *exec.Cmd) *Process {

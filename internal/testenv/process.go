@@ -53,6 +53,9 @@ func Start(t testing.TB, cmd *exec.Cmd) *Process {
 	}()
 	t.Cleanup(func() {
 		p.Kill()
+		if Checking() && strings.Contains(p.Output(), "check: error") {
+			t.Errorf("%s has not passed the check", p.name)
+		}
 		if t.Failed() {
 			t.Logf("--- %s (%v)\n%s", p.name, cmd.ProcessState, shorten(p.Output()))
 		}

@@ -15,6 +15,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
+	"github.com/tcpverbs/tcpverbs/qp/check"
 	"github.com/tcpverbs/tcpverbs/tcpbind"
 	"github.com/tcpverbs/tcpverbs/tcpbind/option"
 )
@@ -38,6 +39,8 @@ type Host struct {
 	Trace  *trace.Writer  // or nil
 	Option *option.Writer // or nil
 
+	Checker *check.Checker // or nil; the provider sets it
+
 	view *view
 	gate *gate
 }
@@ -59,6 +62,7 @@ func Main(all []*Host) *Host {
 // All picks the devices' addresses, reads the key, and checks the congestion control and
 // Multipath TCP. It opens nothing that lasts.
 func All(s settings.Settings) ([]*Host, error) {
+	s.Strict = s.Strict || s.Check
 	table, err := netif.Read()
 	if err != nil {
 		return nil, err

@@ -1,11 +1,15 @@
 package progress
 
-import "time"
+import (
+	"fmt"
+	"time"
+)
 
 // armingCheck looks out for a program that waits for the event of a CQ which it has not armed.
 type armingCheck struct {
 	timer           *time.Timer
 	running, warned bool
+	missed          bool   // under check, that has been reported
 	announced       uint64 // the completions up to the last event
 	stuck           uint64 // one more than those that had been polled, if some were waiting at the last look
 	seconds         int    // since then
@@ -20,9 +24,10 @@ func (c *CQ) watchArming() {
 }
 
 func (c *CQ) checkArming() {
-	defer c.LockAsleep().Unlock()
+	g := c.LockAsleep()
+	defer g.Unlock()
 	v, q := &c.arming, c.queue
-	v.running = !c.closed && !q.Armed()
+	v.running = !c.closed && (!q.Armed() || c.checked != nil && q.ArmedForAny() && q.Len() > 0)
 	if !v.running {
 		return
 	}
@@ -35,9 +40,18 @@ func (c *CQ) checkArming() {
 	case !awaited && v.seconds < 10: // it may be busy, and not asleep in a poll of its own
 		v.seconds++
 	default:
-		v.warned = true
-		c.engine.log.Warnf("a CQ has had %d completions unpolled for over %d s, and is not armed, so no event will announce them; "+
-			"call ibv_req_notify_cq again after each event, and then poll until it is empty", q.Len(), v.seconds)
+		state := "is not armed"
+		if q.Armed() {
+			state = "was armed only after they came"
+		}
+		what := fmt.Sprintf("a CQ has had %d completions unpolled for over %d s, and %s, so no event will announce them; "+
+			"call ibv_req_notify_cq again after each event, and then poll until it is empty", q.Len(), v.seconds, state)
+		if c.checked != nil && (q.Armed() || v.announced > 0) { // or else it may only share the channel
+			c.missedEvent(g, what)
+		} else {
+			v.warned = true
+			c.engine.log.Warnf("%s", what)
+		}
 		return
 	}
 	v.timer.Reset(time.Second)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/notify"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
+	"github.com/tcpverbs/tcpverbs/qp/check"
 )
 
 // maxSpinCQs is the most CQs that a waiter will poll in turn rather than sleep.
@@ -74,6 +75,9 @@ func (ch *Channel) FD() (int, error) { return ch.events.FD() }
 // sleep, and reports whether an event came. If none did, they are the worker's again.
 func (ch *Channel) Spin() bool {
 	cqs, spin := ch.concerned()
+	if len(cqs) > 0 && cqs[0].checked != nil {
+		check.Idle()
+	}
 	spun := false
 	until := ch.waits.Begin(Now())
 	got := ch.events.Spin(func() bool {

@@ -7,7 +7,9 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/report"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
+	"github.com/tcpverbs/tcpverbs/qp/check"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -22,6 +24,7 @@ type CQ struct {
 	engine  *Engine
 	channel *Channel // or nil
 	waits   pace.Waits
+	checked *check.CQ // or nil
 
 	// The group's lock guards the rest.
 	queue    *queue.CQ
@@ -40,6 +43,7 @@ func (e *Engine) NewCQ(config queue.CQConfig, channel *Channel, owner any) (*CQ,
 	if c.queue, err = queue.NewCQ(config, (*cqOwner)(c)); err != nil {
 		return nil, err
 	}
+	c.checked = e.config.Checker.NewCQ(c.queue)
 	g := newGroup(e, c)
 	c.group.Store(g)
 	e.mu.Lock()
@@ -55,14 +59,18 @@ func (e *Engine) NewCQ(config queue.CQConfig, channel *Channel, owner any) (*CQ,
 func (c *CQ) Poll(dst []verbs.WC) int {
 	n := c.queue.Poll(dst)
 	if n == 0 {
-		c.Progress()
+		c.Progress(len(dst))
 		n = c.queue.Poll(dst)
 	}
 	return n
 }
 
-// Progress serves the sockets for a poller that has found the CQ empty.
-func (c *CQ) Progress() {
+// Progress serves the sockets for a poller that has found the CQ empty, and has room for so many completions.
+func (c *CQ) Progress(room int) {
+	if c.checked != nil {
+		c.pollChecked(room)
+		return
+	}
 	// A stale "empty" would let the program see a later event, such as a disconnect, first.
 	if idle, at := c.progress(); idle > 0 && offerCore(at, idle) {
 		c.progress()
@@ -149,6 +157,9 @@ func (c *CQ) sleep(ctx context.Context) error {
 
 // Arm asks for one event on the CQ's channel.
 func (c *CQ) Arm(solicitedOnly bool) error {
+	if c.checked != nil && c.channel != nil {
+		c.dawdle()
+	}
 	g := c.Lock()
 	defer g.Unlock()
 	switch {
@@ -160,6 +171,9 @@ func (c *CQ) Arm(solicitedOnly bool) error {
 		g.armed++
 	}
 	c.queue.Arm(solicitedOnly)
+	if c.checked != nil && !solicitedOnly {
+		c.armedLate()
+	}
 	if g.lease.Arm() {
 		g.lease.giveBack()
 	}
@@ -208,6 +222,7 @@ func (c *CQ) failQPs(g *Group) {
 	if why == nil {
 		why = fmt.Errorf("%w at %d entries", ErrOverrun, c.queue.Size())
 		c.engine.log.Errorf("a CQ of %d entries overran, so its QPs enter ERR; poll it sooner or make it larger", c.queue.Size())
+		c.checked.Misused(report.CQOverrun, why)
 	}
 	c.engine.config.Overran(c.Owner)
 	(*cqOwner)(c).Arrived()

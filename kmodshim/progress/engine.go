@@ -14,10 +14,12 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
+	"github.com/tcpverbs/tcpverbs/qp/check"
 )
 
 // Config is what an Engine is made with.
 type Config struct {
+	Checker    *check.Checker // or nil
 	Log        *diag.Logger
 	Uring      bool          // batch system calls on io_uring
 	CheckEvery time.Duration // for Owner.Check

@@ -8,6 +8,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/report"
 )
 
 // notReadyLimit is how long a UC message waits for a QP that has not reached RTR.
@@ -95,7 +96,7 @@ func (s *Session) turnedAway(why error, span time.Duration) {
 		if !s.reliable() {
 			limit = min(limit, notReadyLimit)
 		} else if retry := s.retryTime(); s.config.QP.Strict() && retry != 0 && s.peerID == 0 {
-			limit, why = retry, fmt.Errorf("strict: timeout and retry_cnt allow %v, and %w", retry, why)
+			limit, why = retry, report.Strictly(fmt.Errorf("timeout and retry_cnt allow %v, and %w", retry, why))
 		} else if span > time.Second && s.peerID == 0 && !s.warnedOfWait && s.config.QP.Requester.Outstanding() {
 			s.warnedOfWait = true
 			s.config.Log.Warnf("%v: a request has waited a second: %v", s.owner, why)

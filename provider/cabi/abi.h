@@ -26,6 +26,7 @@ struct tv_context {
 	struct verbs_context verbs;
 	void *go;
 	unsigned generation; /* of the engine that made it; see tv_generation */
+	bool checked;
 };
 
 struct tv_pd {
@@ -168,7 +169,10 @@ struct tv_descriptors {
 };
 
 /* The calls of the data path. Each takes up to two pointers, and gives 0 or an errno. */
-enum tv_hot_call { TV_PROGRESS, TV_RING_SEND, TV_RING_RECV, TV_RING_SRQ, TV_ARM_CQ, TV_ARM_SOLICITED, TV_SPIN_CHANNEL, TV_TAKE_CQ_EVENT, TV_LEAVE };
+enum tv_hot_call { TV_PROGRESS, TV_RING_SEND, TV_RING_RECV, TV_RING_SRQ, TV_ARM_CQ, TV_ARM_SOLICITED, TV_SPIN_CHANNEL, TV_TAKE_CQ_EVENT, TV_NOTE_STACK, TV_LEAVE };
+
+/* A check.Stack has room for so many return addresses. */
+enum { TV_STACK = 16 };
 
 /* A standby.Thread. */
 struct tv_standby {

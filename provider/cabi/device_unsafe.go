@@ -91,6 +91,7 @@ func tv_go_open_device(context *C.struct_tv_context, name *C.char) C.int {
 	d.inheritedPDs = countDomains(context._go)
 	inner.AtExit(func() { bridge.ReportLeftovers(dev, "the process exits", d.inheritedPDs) })
 	hold(d, dev, nil, &context._go)
+	context.checked = C.bool(inner.Host().Checker.Checks())
 	context.verbs.context.async_fd, context.verbs.context.cmd_fd = C.int(events), C.int(node.FD())
 	context.verbs.context.num_comp_vectors = C.int(runtime.NumCPU())
 	if card := inner.Host().Card; card != nil && card.Values[like.Vectors] != 0 { // they have no effect, so any number will do
@@ -110,7 +111,10 @@ func tv_go_close_device(context *C.struct_tv_context) C.int {
 	for _, x := range d.xrcds {
 		x.releaseFile()
 	}
-	d.releaseAll()
+	if !bool(context.checked) || d.newest.previous == nil { // or else the check will hear of those that are destroyed too late
+		d.releaseAll()
+		context._go = nil
+	}
 	return 0
 }
 

@@ -154,6 +154,7 @@ func (d *device) errno(verb string, err error) C.int {
 	if err == nil {
 		return 0
 	}
+	d.checkRefusal(verb, err)
 	return errno(d.log, verb, err)
 }
 

@@ -21,7 +21,7 @@ var (
 )
 
 var hotCalls = [C.TV_LEAVE]func(*standby.Thread){
-	C.TV_PROGRESS:      func(t *standby.Thread) { (*progress.CQ)(t.Argument).Progress() },
+	C.TV_PROGRESS:      func(t *standby.Thread) { (*progress.CQ)(t.Argument).Progress(int(t.Result)) },
 	C.TV_RING_SEND:     func(t *standby.Thread) { (*kmodshim.QP)(t.Argument).RingSend() },
 	C.TV_RING_RECV:     func(t *standby.Thread) { (*kmodshim.QP)(t.Argument).RingRecv() },
 	C.TV_RING_SRQ:      func(t *standby.Thread) { progress.RingShared((*qp.RecvQueue)(t.Argument)) },
@@ -29,6 +29,7 @@ var hotCalls = [C.TV_LEAVE]func(*standby.Thread){
 	C.TV_ARM_SOLICITED: func(t *standby.Thread) { arm(t, true) },
 	C.TV_SPIN_CHANNEL:  spinChannel,
 	C.TV_TAKE_CQ_EVENT: takeCQEvent,
+	C.TV_NOTE_STACK:    noteStack,
 }
 
 //export tv_go_stand_by

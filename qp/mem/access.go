@@ -53,12 +53,20 @@ var rightNames = map[verbs.Access]string{
 // RightName returns the C name of one right.
 func RightName(right verbs.Access) string { return "IBV_ACCESS_" + rightNames[right] }
 
+// UnknownKey is Explain's error for a key that is not registered.
+type UnknownKey struct {
+	error
+	Key uint32
+}
+
+func (e UnknownKey) Unwrap() error { return e.error }
+
 // Explain says why Resolve, or a copy through its Span, failed.
 func (u *User) Explain(sge verbs.SGE, want verbs.Access) error {
 	key := sge.LKey
 	switch g := u.Domain.table.lookup(key); {
 	case g == nil:
-		return framing.CauseKey.Errorf("key %#x is not registered", key)
+		return UnknownKey{framing.CauseKey.Errorf("key %#x is not registered", key), key}
 	case g.domain != u.Domain:
 		return framing.CauseDomain.Errorf("key %#x is of another protection domain", key)
 	case g.window != nil && want&remoteRights == 0:

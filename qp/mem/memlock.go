@@ -8,6 +8,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/caps"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/report"
 )
 
 // pinned counts the bytes that a card would have pinned for the process's strict domains. As in
@@ -30,7 +31,7 @@ func repin(old, g *grant) error {
 	var limit unix.Rlimit
 	if total := pinned.Add(change); change > 0 && unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) == nil && uint64(total) > limit.Cur && !caps.Global(unix.CAP_IPC_LOCK) {
 		pinned.Add(-change)
-		return fault.New(syscall.ENOMEM, "strict: a card would pin %d bytes in all, and the memlock limit is %d; raise ulimit -l", total, limit.Cur)
+		return report.Strictly(fault.New(syscall.ENOMEM, "a card would pin %d bytes in all, and the memlock limit is %d; raise ulimit -l", total, limit.Cur))
 	}
 	return nil
 }

@@ -25,6 +25,27 @@ type Span struct {
 
 func (s Span) addr() uintptr { return s.grant.Addr + uintptr(s.offset) }
 
+// Addr returns where the span is in the process, or 0 if no memory is behind it.
+func (s Span) Addr() uintptr {
+	if s.grant == nil || s.grant.null {
+		return 0
+	}
+	return s.addr()
+}
+
+// Gone reports whether any of its pages is known to have left its address.
+func (s Span) Gone() bool {
+	if s.grant == nil || s.grant.pages == nil || s.grant.pages.whole() {
+		return false
+	}
+	for e := pagesOf(s.addr(), uint64(s.length)); !e.empty(); e.start += pageSize {
+		if s.grant.pages.fateOf(e.start) != kept {
+			return true
+		}
+	}
+	return false
+}
+
 // Misalignment returns how far into an aligned word of eight bytes the span starts.
 func (s Span) Misalignment() uint32 { return uint32(s.addr() % wordSize) }
 

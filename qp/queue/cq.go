@@ -51,6 +51,8 @@ type CQ struct {
 	tail     uint64
 	lost     CQE // stands in for the entry that an overrun has no room for
 
+	gating
+	unusual          bool // it has a Stamp or a gate
 	overrun, watched bool
 	withheld         int // completions
 
@@ -62,7 +64,7 @@ type CQ struct {
 
 // NewCQ returns an empty queue.
 func NewCQ(c CQConfig, owner CQOwner) (*CQ, error) {
-	q := &CQ{Shared: new(CompletionRing), config: c, owner: owner}
+	q := &CQ{Shared: new(CompletionRing), config: c, owner: owner, unusual: c.Stamp != nil}
 	q.grow()
 	return q, q.Resize(c.Size)
 }
@@ -121,9 +123,7 @@ func (q *CQ) Commit(e *CQE, solicited bool) {
 	if q.overrun {
 		return
 	}
-	if q.config.Stamp != nil {
-		q.config.Stamp(e)
-	}
+	hidden := q.unusual && q.prepare(e)
 	q.tail++
 	if q.withheld > 0 || e.Status != uint32(verbs.Success) {
 		q.withheld++
@@ -132,15 +132,28 @@ func (q *CQ) Commit(e *CQE, solicited bool) {
 		}
 		return
 	}
-	publish(&q.Shared.Tail, q.tail)
+	if !hidden {
+		publish(&q.Shared.Tail, q.tail)
+	}
 	if q.watched || q.armed != unarmed {
 		q.announce(solicited)
 	}
 }
 
+// prepare stamps a completion, and reports whether a gate hides it.
+func (q *CQ) prepare(e *CQE) bool {
+	if q.config.Stamp != nil {
+		q.config.Stamp(e)
+	}
+	if q.gate != nil {
+		*q.tags.Push(), q.Tag = q.Tag, nil
+	}
+	return q.gate != nil
+}
+
 // Release shows pollers the completions that were withheld, and gives any event that they are due.
 func (q *CQ) Release() {
-	publish(&q.Shared.Tail, q.tail)
+	publish(&q.Shared.Tail, q.tail-uint64(q.tags.Len()))
 	for ; q.withheld > 0; q.withheld-- {
 		q.announce(true)
 	}
@@ -164,6 +177,7 @@ func (q *CQ) announce(solicited bool) {
 // Purge drops the completions of one QP. The others close up towards the tail, so no
 // entry moves to an earlier position, and no slot of a send queue is freed late.
 func (q *CQ) Purge(qpn uint32) {
+	q.Show(q.tags.Len())
 	head, kept := q.Shared.Head.Or(1)/headStep, q.tail
 	for pos := q.tail; pos != head; pos-- {
 		if e := q.at(pos - 1); e.QPN != qpn {

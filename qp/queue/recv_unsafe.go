@@ -25,6 +25,8 @@ func (w *RecvWQE) First() *verbs.SGE {
 type Recv struct {
 	ring
 	head uint64
+	// Attentive makes Listen last.
+	Attentive bool
 }
 
 // Init makes a queue that takes no posts yet. A list has room for at least one element.
@@ -35,7 +37,11 @@ func (r *Recv) Init(depth, maxSGE uint32) error {
 }
 
 // Ignore undoes Listen.
-func (r *Recv) Ignore() { publish(&r.Shared.Quiet, math.MaxUint64) }
+func (r *Recv) Ignore() {
+	if !r.Attentive {
+		publish(&r.Shared.Quiet, math.MaxUint64)
+	}
+}
 
 // Len returns the number of receives.
 func (r *Recv) Len() int { return int(r.Posted() - r.head) }

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -8,14 +9,19 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/inject"
+	"github.com/tcpverbs/tcpverbs/internal/report"
 	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/check"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // strictWorld returns a strict node and one that is not, which serves so many reads.
 func strictWorld(t *testing.T, serves uint8) (a, b *node) {
 	a, b = newWorld(t, 0, func(attr *verbs.QPAttr) { attr.MaxDestRdAtomic = serves })
-	a.qp.Probe(qp.Probes{Strict: true, Faults: new(inject.Set)})
+	checker := check.New(check.Config{Say: func(r *report.Report) { a.warnings = append(a.warnings, errors.New(r.Message)) }})
+	a.qp.Probe(qp.Probes{Strict: true, Checker: checker, Faults: new(inject.Set)})
+	a.qp.Reset() // the check follows a QP from there
+	a.climb(verbs.RC, nil)
 	a.stream.Agree(&framing.Greeting{PathMTU: uint8(verbs.MTU1024), Serves: serves})
 	return a, b
 }
@@ -30,7 +36,7 @@ func TestAFenceLetsResultsLandInASendBuffer(t *testing.T) {
 		"a read":                   {verbs.OpRead, []verbs.SendFlags{verbs.SendFence}, false, 0},
 		"an atomic":                {verbs.OpFetchAdd, []verbs.SendFlags{verbs.SendFence}, false, 0},
 		"requests after the fence": {verbs.OpRead, []verbs.SendFlags{verbs.SendFence, 0, 0}, false, 0},
-		"no fence":                 {verbs.OpRead, []verbs.SendFlags{0}, false, 2},
+		"no fence":                 {verbs.OpRead, []verbs.SendFlags{0}, false, 1},
 		"a change by the program":  {verbs.OpRead, []verbs.SendFlags{verbs.SendFence, 0}, true, 1},
 	} {
 		a, b := strictWorld(t, 16)

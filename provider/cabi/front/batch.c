@@ -226,4 +226,5 @@ void tv_set_batch_ops(struct ibv_qp_ex *qp)
 	/* It follows wr_atomic_write, where an older header has no field but struct tv_qp has room. */
 	memcpy((char *)qp + offsetof(struct ibv_qp_ex, wr_atomic_write) + sizeof(void *), &(void *){ wr_flush }, sizeof(void *));
 	SET(wr_set_xrc_srqn), SET(wr_set_ud_addr), SET(wr_set_sge), SET(wr_set_sge_list), SET(wr_set_inline_data), SET(wr_set_inline_data_list);
+	tv_check_batches(qp);
 }

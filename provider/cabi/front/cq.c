@@ -44,6 +44,7 @@ static inline __attribute__((always_inline)) int poll_into(struct tv_cq *cq, voi
 		if (count == BUSY || is_empty(cq->ring) || !room) {
 			if (TV_UNLIKELY(count = tv_enter(tv_generation)))
 				return -tv_result(count);
+			tv_standby.result = room;
 			tv_ring(TV_PROGRESS, cq->driver);
 			tv_leave();
 		}
@@ -165,6 +166,7 @@ static int modify_cq(struct ibv_cq *cq, struct ibv_modify_cq_attr *attr)
 
 static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
 {
+	TV_NOTE_CALLER(cq->context);
 	return tv_hot_call(cq->context, solicited_only ? TV_ARM_SOLICITED : TV_ARM_CQ, cq, NULL);
 }
 

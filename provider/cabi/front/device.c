@@ -99,6 +99,8 @@ TV_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *dev)
 		return NULL;
 	tv_init_context(context, dev, tv_generation);
 	int rc = tv_load() ?: tv_check_room() ?: TV_CALL_AT(tv_generation, open_device, context, dev->name);
+	if (!rc && context->checked)
+		tv_begin_check(&context->verbs);
 	return tv_created(context, rc) ? &context->verbs.context : NULL;
 }
 
@@ -108,7 +110,8 @@ TV_EXPORT int ibv_close_device(struct ibv_context *context)
 		return tv_close_inherited(context) ? -1 : 0;
 	if (TV_CALL(context, close_device, tv_context(context)))
 		return -1;
-	free(tv_context(context));
+	if (!tv_context(context)->go)
+		free(tv_context(context));
 	return 0;
 }
 

@@ -8,6 +8,7 @@
  */
 #include <fcntl.h>
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "context.h"
@@ -56,9 +57,15 @@ void tv_await_acks(struct ibv_context *context, pthread_mutex_t *mutex, pthread_
 	uint32_t due = *handed_out;
 	pthread_mutex_unlock(&context->mutex);
 
+	struct timespec patience;
+	clock_gettime(CLOCK_REALTIME, &patience);
+	patience.tv_sec += 2;
 	pthread_mutex_lock(mutex);
-	while ((int32_t)(due - *acknowledged) > 0)
-		pthread_cond_wait(cond, mutex);
+	for (bool told = false; (int32_t)(due - *acknowledged) > 0;)
+		if (told)
+			pthread_cond_wait(cond, mutex);
+		else if ((told = pthread_cond_timedwait(cond, mutex, &patience)))
+			tv_refuse(context, "a destroy", EDEADLK, "it waits until the object's events have been acknowledged; call ibv_ack_cq_events or ibv_ack_async_event first");
 	pthread_mutex_unlock(mutex);
 }
 

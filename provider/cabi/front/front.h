@@ -143,8 +143,15 @@ static inline int tv_hot_call(struct ibv_context *context, enum tv_hot_call call
 		tv_result(rc_); \
 	})
 
+/* check.c. Under check, the engine hears where the program has called each verb. */
+extern bool tv_checking;
+void tv_begin_check(struct verbs_context *verbs);
+void tv_check_batches(struct ibv_qp_ex *qp);
+void tv_note_caller(struct ibv_context *context);
+#define TV_NOTE_CALLER(context) (TV_UNLIKELY(tv_checking) ? tv_note_caller(context) : (void)0)
+
 /* Calls the engine about an object of a struct ibv_context. Gives 0 or an errno. */
-#define TV_CALL(context, name, ...) TV_CALL_AT(tv_context(context)->generation, name, __VA_ARGS__)
+#define TV_CALL(context, name, ...) (TV_NOTE_CALLER(context), TV_CALL_AT(tv_context(context)->generation, name, __VA_ARGS__))
 
 /* Calls the engine about no object, and loads it first if need be. */
 #define TV_CALL_LOADING(name, ...) (tv_result(tv_load()) ?: TV_CALL_AT(tv_generation, name, __VA_ARGS__))

@@ -181,6 +181,7 @@ static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bin
 
 	if (tv_inherited(mw->context) || (bind->bind_info.mr && tv_inherited(bind->bind_info.mr->context)))
 		return tv_result(EIO);
+	TV_NOTE_CALLER(qp->context);
 	int rc = send_chain((struct tv_qp *)qp, &chain, "ibv_bind_mw", IBV_MW_TYPE_1);
 	if (!rc)
 		mw->rkey = wr.bind_mw.rkey;
@@ -244,6 +245,7 @@ static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv
 
 int tv_post_wq_recv(struct ibv_wq *wq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
 {
+	TV_NOTE_CALLER(wq->context);
 	return receive_chain(wq->context, &((struct tv_wq *)wq)->receives, wr, bad, false);
 }
 

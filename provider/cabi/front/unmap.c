@@ -8,6 +8,7 @@
 #include <malloc.h>
 #include <stdarg.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <unistd.h>
@@ -221,6 +222,8 @@ static __attribute__((noinline)) void free_watching(uint64_t regions, void *bloc
 
 	if (end)
 		unmapped(regions, page_of((uintptr_t)block), end);
+	else if (tv_checking && block && glibc_allocates && touches((uintptr_t)block, malloc_usable_size(block)))
+		memset(block, 0xDD, malloc_usable_size(block)); /* so that a request which still uses it is seen to */
 	REAL(free)(block);
 	trimmed(regions, old_break);
 }

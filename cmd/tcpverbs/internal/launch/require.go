@@ -3,13 +3,7 @@ package launch
 import (
 	"fmt"
 	"os"
-	"os/signal"
-	"runtime"
-	"syscall"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/tcpverbs/tcpverbs/cmd/internal/cli"
 	"github.com/tcpverbs/tcpverbs/internal/tally"
 )
 
@@ -35,45 +29,15 @@ func (UnusedError) Advice() []string {
 	}
 }
 
-// Require is Exec that waits for the program, and passes signals on to it. It fails unless the
-// program succeeds, and it or a process under it moves data on the device: least bytes or more, in all.
-func Require(path string, args []string, vars []Variable, least uint64) error {
+// Require is Run that also fails unless the program, or a process under it,
+// moves data on the device: least bytes or more, in all.
+func Require(path string, args []string, vars []Variable, least uint64, stdout *os.File) error {
 	traffic, value, err := tally.New(least)
 	if err != nil {
-		return fmt.Errorf("--require needs System V shared memory: %w", err)
+		return fmt.Errorf("cannot watch the command with no System V shared memory: %w", err)
 	}
-	signals := make(chan os.Signal, 16)
-	for _, sig := range []os.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2, unix.SIGALRM} {
-		if !signal.Ignored(sig) { // as under nohup, which the program must inherit
-			signal.Notify(signals, sig)
-		}
-	}
-	runtime.LockOSThread() // the child is killed when this thread ends
-	var child *os.Process
-	err = start(path, args, append(vars, Variable{tally.Variable, value}), func(path string, args, env []string) (err error) {
-		child, err = os.StartProcess(path, args, &os.ProcAttr{
-			Env: env, Files: []*os.File{os.Stdin, os.Stdout, os.Stderr}, Sys: &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL},
-		})
+	if err := Run(path, args, append(vars, Variable{tally.Variable, value}), stdout); err != nil {
 		return err
-	})
-	if err != nil {
-		return err
-	}
-	go func() {
-		for sig := range signals {
-			if sig != unix.SIGINT && sig != unix.SIGQUIT || !inForeground() { // the terminal sends those to both
-				_ = child.Signal(sig) // it may have ended
-			}
-		}
-	}()
-	state, err := child.Wait()
-	if err != nil {
-		return err
-	}
-	if status, _ := state.Sys().(syscall.WaitStatus); status.Signaled() {
-		return cli.Status(128 + status.Signal())
-	} else if !state.Success() {
-		return cli.Status(state.ExitCode())
 	}
 	if !traffic.Used() {
 		return UnusedError{}
@@ -82,14 +46,4 @@ func Require(path string, args []string, vars []Variable, least uint64) error {
 		return UnusedError{moved, least}
 	}
 	return nil
-}
-
-func inForeground() bool {
-	tty, err := os.Open("/dev/tty")
-	if err != nil {
-		return false
-	}
-	defer tty.Close()
-	group, err := unix.IoctlGetInt(int(tty.Fd()), unix.TIOCGPGRP)
-	return err == nil && group == unix.Getpgrp()
 }

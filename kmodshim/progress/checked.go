@@ -1,0 +1,61 @@
+package progress
+
+import (
+	"errors"
+
+	"github.com/tcpverbs/tcpverbs/internal/report"
+	"github.com/tcpverbs/tcpverbs/qp/check"
+)
+
+// This file has a CQ's polls and events under check.
+
+func (c *CQ) pollChecked(room int) {
+	g := c.Lock()
+	if c.queue.Len() == 0 {
+		g.Unlock()
+		check.Idle()
+		if idle, at := c.progress(); idle > 0 {
+			offerCore(at, idle)
+		}
+		g = c.Lock()
+	}
+	if c.queue.Len() == 0 || g.lease.Overdue(g.Clock()) {
+		g.lease.polled(c)
+	}
+	c.checked.Poll(room)
+	g.Unlock()
+}
+
+// dawdle lets a completion slip in before the CQ is armed, as one may on any device.
+func (c *CQ) dawdle() {
+	committed := func() uint64 {
+		defer c.Lock().Unlock()
+		return c.queue.Polled() + uint64(c.queue.Len())
+	}
+	before, until := committed(), Now()+c.checked.Arming()
+	check.Idle()
+	for Now() < until && committed() == before {
+		c.progress()
+		yield()
+	}
+}
+
+// armedLate looks out for a program that will not poll for the completions which no event is due for.
+func (c *CQ) armedLate() {
+	if c.arming.missed {
+		c.queue.Remind()
+	} else if c.queue.Len() > 0 {
+		c.watchArming()
+	}
+}
+
+// missedEvent reports such a program, and gives it the event, so that it need not hang.
+func (c *CQ) missedEvent(g *Group, what string) {
+	c.checked.Misused(report.MissedEvent, errors.New(what))
+	if !c.queue.Armed() {
+		g.armed++
+	}
+	c.arming.missed, c.arming.running = true, false
+	c.queue.Arm(false)
+	c.queue.Remind()
+}
