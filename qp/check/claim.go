@@ -146,7 +146,7 @@ type sums struct{ body, tail uint32 }
 // checksum covers all of the element, if that is plain memory. A message may need little of a very long
 // receive, so of most of those it covers only the start and the tail.
 func (u *use) checksum() (s sums, ok bool) {
-	const long, tail, start, longest, firstFew = 2 << 10, 256, 16 << 10, 16 << 20, 16
+	const long, tail, start, longest, firstFew = 1 << 10, 256, 16 << 10, 16 << 20, 16
 	span, _ := u.claim.user.Resolve(u.sge, 0)
 	bytes := span.Direct()
 	if bytes == nil {
