@@ -46,7 +46,7 @@ type device struct {
 }
 
 // namePattern fits struct ibv_device, and is safe as a part of a path.
-var namePattern = pattern(`^\w[\w.:@+-]{0,62}$`)
+var namePattern = pattern(`^\w[\w.@+-]{0,62}$`)
 
 // split gives each name's fullest description. Fields before the first name count only if there is none.
 func split(fields []field) (devices []*device, err error) {
