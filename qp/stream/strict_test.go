@@ -19,7 +19,7 @@ import (
 func strictWorld(t *testing.T, serves uint8) (a, b *node) {
 	a, b = newWorld(t, 0, func(attr *verbs.QPAttr) { attr.MaxDestRdAtomic = serves })
 	checker := check.New(check.Config{Say: func(r *report.Report) { a.warnings = append(a.warnings, errors.New(r.Message)) }})
-	a.qp.Probe(qp.Probes{Strict: true, Checker: checker, Faults: new(inject.Set)})
+	a.qp.Probe(qp.Probes{Strict: true, Checker: checker, ActiveMTU: func() verbs.MTU { return verbs.MTU4096 }, Faults: new(inject.Set)})
 	a.qp.Reset() // the check follows a QP from there
 	a.climb(verbs.RC, nil)
 	a.stream.Agree(&framing.Greeting{PathMTU: uint8(verbs.MTU1024), Serves: serves})
