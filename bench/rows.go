@@ -235,6 +235,7 @@ func aidRows() []row {
 	return []row{
 		{"trace", "`ib_send_bw`, 64 B, with `--trace`", "without", messages, with("ib_send_bw", "--trace", "/run/trace"), with("ib_send_bw"), 0.8, 0},
 		{"strict", "`ib_write_bw`, 64 B, with `--strict`", "without", messages, with("ib_write_bw", "--strict"), with("ib_write_bw"), 0, 0},
+		{"check", "`ib_write_bw`, 64 B, with `--check`", "without", messages, with("ib_write_bw", "--check"), with("ib_write_bw"), 0, 0},
 	}
 }
 

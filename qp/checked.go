@@ -64,11 +64,19 @@ func (q *QP) notePosts() {
 
 // lingers reports whether the request at next must wait before it is sent.
 func (r *Requester) lingers() bool {
-	wait := r.q.check.Start(int(r.next - r.sq.Head()))
+	wait := r.q.check.Wait(int(r.next - r.sq.Head()))
 	if r.q.probe.lingering = wait > 0; wait > 0 {
 		r.pause(delayed, wait)
 	}
 	return wait > 0
+}
+
+// lingerEarly is lingers before the protocol is told that there is something to send. It would
+// send its acknowledgements at once, in place of with the request.
+func (r *Requester) lingerEarly() {
+	if r.q.check != nil && r.hold == free && r.next == r.begun && r.sendable() != nil {
+		r.lingers()
+	}
 }
 
 // Wake follows Probes.Wake.

@@ -141,6 +141,8 @@ func (r *Requester) mayStart(w *queue.SendWQE) bool {
 		return false
 	case r.q.check != nil && r.lingers():
 		return false
+	case r.q.check != nil:
+		r.q.check.Start(int(r.next - r.sq.Head()))
 	}
 	r.status, r.why = r.check(w)
 	return r.why == nil

@@ -61,6 +61,7 @@ func (q *QP) tookUnusual(locals bool) {
 	case locals:
 		q.Requester.settle()
 	}
+	q.Requester.lingerEarly()
 }
 
 // clear drops every request.

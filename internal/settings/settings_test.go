@@ -44,6 +44,9 @@ var typed = map[string]map[string][]string{
 	"gpu-staging": {"16M": {"16m", "16 MiB", "16777216"}},
 	"tcp-option":  {"true": {"Yes"}, "false": {"0", ""}},
 	"strict":      {"true": {"1", "On"}, "false": {"off", ""}},
+	"check":       {"true": {"1", "On"}, "false": {"off", ""}},
+	"seed":        {"4711": {" 4711\r", `"04711"`}, "": {""}},
+	"ignore":      {"send-buffer,leak": {"Send_Buffer, LEAK", `["send-buffer", "leak"]`}, "": {""}},
 	"like":        {"/home/u/my card": {"~/my card", `"/home/u/my card"`}, "": {""}},
 	"trace":       {"/home/u/my job": {"~/my job", `"/home/u/my job"`}, "": {""}},
 	"faults": {

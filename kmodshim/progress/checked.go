@@ -14,12 +14,9 @@ func (c *CQ) pollChecked(room int) {
 	if c.queue.Len() == 0 {
 		g.Unlock()
 		check.Idle()
-		if idle, at := c.progress(); idle > 0 {
-			offerCore(at, idle)
-		}
+		c.serve()
 		g = c.Lock()
-	}
-	if c.queue.Len() == 0 || g.lease.Overdue(g.Clock()) {
+	} else if g.lease.Overdue(g.Clock()) {
 		g.lease.polled(c)
 	}
 	c.checked.Poll(room)
@@ -35,8 +32,7 @@ func (c *CQ) dawdle() {
 	before, until := committed(), Now()+c.checked.Arming()
 	check.Idle()
 	for Now() < until && committed() == before {
-		c.progress()
-		yield()
+		c.serve()
 	}
 }
 

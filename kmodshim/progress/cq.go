@@ -69,8 +69,12 @@ func (c *CQ) Poll(dst []verbs.WC) int {
 func (c *CQ) Progress(room int) {
 	if c.checked != nil {
 		c.pollChecked(room)
-		return
+	} else {
+		c.serve()
 	}
+}
+
+func (c *CQ) serve() {
 	// A stale "empty" would let the program see a later event, such as a disconnect, first.
 	if idle, at := c.progress(); idle > 0 && offerCore(at, idle) {
 		c.progress()

@@ -15,11 +15,12 @@ type Group struct {
 	engine *Engine
 	mu     sync.Mutex
 
-	cqs    map[*CQ]struct{}
-	qps    map[*QP]struct{}
-	conns  map[int]*Conn  // by descriptor
-	poller *sockio.Poller // of those, while there is a QP
-	armed  int            // CQs, and goroutines asleep in CQ.Wait
+	cqs     map[*CQ]struct{}
+	qps     map[*QP]struct{}
+	conns   map[int]*Conn  // by descriptor
+	poller  *sockio.Poller // of those, while there is a QP
+	checked bool           // its requests may be held back, and then an acknowledgement should go on waiting for them
+	armed   int            // CQs, and goroutines asleep in CQ.Wait
 
 	now           pace.Instant // as of the latest reading under the lock
 	untimed       int          // the I/O since then: its bytes, and callCost for each call
@@ -44,7 +45,7 @@ type Group struct {
 }
 
 func newGroup(e *Engine, c *CQ) *Group {
-	g := &Group{engine: e, cqs: map[*CQ]struct{}{c: {}}, qps: map[*QP]struct{}{}, conns: map[int]*Conn{}}
+	g := &Group{engine: e, checked: c.checked != nil, cqs: map[*CQ]struct{}{c: {}}, qps: map[*QP]struct{}{}, conns: map[int]*Conn{}}
 	g.lease.g, g.out.g, g.in.g, g.spin.g, g.watchdog.g, g.memory.g = g, g, g, g, g, g
 	g.timers = timers{g: g, next: never, backstopAt: never}
 	return g

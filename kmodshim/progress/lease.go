@@ -38,7 +38,7 @@ func (s *lease) posted(q *QP) {
 		q.deferred, g.out.deferred = true, append(g.out.deferred, q)
 		return
 	}
-	if l := q.Conn; l != nil && l.tied == nil && q.watched && len(g.out.deferred) == 0 && !g.out.has(link.Frames) {
+	if l := q.Conn; l != nil && l.tied == nil && q.watched && !g.checked && len(g.out.deferred) == 0 && !g.out.has(link.Frames) {
 		s.Took(q.Machine.TakeSends())
 		g.out.sendAlone(l)
 	} else {

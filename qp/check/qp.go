@@ -20,7 +20,7 @@ type QPConfig struct {
 	Attr         *verbs.QPAttr
 	SendCQ       *CQ       // or nil
 	Receives     *Receives // or nil
-	// Wake ends a wait that Start asked for. It is called with no lock.
+	// Wake ends a wait that Wait asked for. It is called with no lock.
 	Wake func()
 }
 

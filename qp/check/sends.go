@@ -43,7 +43,12 @@ func (q *QP) Posted(w *queue.SendWQE, carries, fetches, signaled bool) {
 		return
 	}
 	c.since, c.polls = q.Now(), process.polls
-	c.due, c.limit = c.since+q.delay(c.number, w), c.since+process.patience(c.since)
+	c.due = c.since + q.delay(c.number, w)
+	if q.SendCQ == nil || !q.SendCQ.queue.Armed() {
+		c.limit = c.since + process.patience(c.since)
+	} else if c.due > c.since { // whoever is to poll may be asleep already
+		c.limit = c.since + time.Millisecond/2
+	}
 	if fetches && q.dice(watching, c.number).sampled(c.number) {
 		c.watchStart(c.thread, 0)
 	}
@@ -66,26 +71,32 @@ func (q *QP) judgeReceiver(c *Claim, w *queue.SendWQE) {
 	}
 }
 
-// Start comes before the request that has so many unfinished ones ahead of it is sent from its first byte. It
-// returns how long that must wait instead, or 0.
-func (q *QP) Start(ahead int) time.Duration {
+// Wait returns how long the request that has so many unfinished ones ahead of it must still wait, or 0.
+func (q *QP) Wait(ahead int) time.Duration {
 	process.Lock()
 	defer process.Unlock()
 	c := *q.sends.At(q.sends.Head() + uint32(ahead))
-	if !c.started && !q.hurried && c.due != 0 {
-		now, until, unpolled := q.Now(), c.due, c.polls == process.polls && c.limit > c.since
-		if unpolled {
-			until = max(until, c.limit)
-		}
-		if now < until {
-			if unpolled && !q.waiting {
-				q.waiting, process.waiting = true, append(process.waiting, q)
-			}
-			return until - now
-		} else if unpolled {
-			process.spend(c.since, now)
-		}
+	unpolled := c.polls == process.polls && c.limit > c.since
+	if c.started || q.hurried || c.due == c.since && !unpolled {
+		return 0
 	}
+	now, until := q.Now(), c.due
+	if unpolled {
+		until = max(until, c.limit)
+	}
+	if unpolled && now >= until {
+		process.spend(c.since, now)
+	} else if unpolled && !q.waiting {
+		q.waiting, process.waiting = true, append(process.waiting, q)
+	}
+	return max(0, until-now)
+}
+
+// Start comes after that, each time that the request is sent from its first byte.
+func (q *QP) Start(ahead int) {
+	process.Lock()
+	defer process.Unlock()
+	c := *q.sends.At(q.sends.Head() + uint32(ahead))
 	if c.role == source {
 		for i := range c.uses {
 			if a := c.uses[i].area; a != nil {
@@ -100,7 +111,6 @@ func (q *QP) Start(ahead int) time.Duration {
 	}
 	c.started = true
 	c.heard, c.peerShown = q.foreign()
-	return 0
 }
 
 // foreign counts what the process has heard, less what this QP has sent to it. If the peer is in

@@ -7,19 +7,39 @@ bool tv_checking;
 static struct ibv_context_ops plain;
 static int (*plain_complete)(struct ibv_qp_ex *);
 
+/* Each frame takes time to find. The first may be that of a function in verbs.h. */
+enum { POST_DEPTH = 4, CALL_DEPTH = 8 };
+
+/*
+ * Unwinding takes longer than a post. So once a place has posted often, its stacks end with it, or with its caller if it is
+ * a function of verbs.h that was not inlined. That has a small frame, and a pointer to it. Threads race here to no harm.
+ */
+static struct place {
+	void *address;
+	unsigned posts, framed;
+} places[251];
+enum { OFTEN = 1024, SMALL_FRAME = 128 };
+
 static inline __attribute__((always_inline)) void note(struct ibv_context *context, int depth)
 {
-	void *stack[1 + TV_STACK] = { 0 };
+	void *stack[1 + TV_STACK] = { 0 }, *address = __builtin_return_address(0), **frame = __builtin_frame_address(0), **outer = *frame;
+	void *caller = (uintptr_t)outer - (uintptr_t)frame <= SMALL_FRAME ? outer[1] : NULL;
+	struct place *place = &places[(uintptr_t)address % (sizeof places / sizeof *places)];
 	int saved = errno;
 
-	if (backtrace(stack, 1 + depth) < 2) /* there is no libgcc_s */
-		stack[1] = __builtin_return_address(0);
+	if (place->address != address)
+		*place = (struct place){ .address = address };
+	if (depth == POST_DEPTH && place->posts >= OFTEN) {
+		stack[2] = place->framed >= OFTEN / 2 ? caller : NULL;
+	} else {
+		backtrace(stack, 1 + depth); /* which finds nothing without libgcc_s */
+		place->framed += caller && caller == stack[2];
+		place->posts++;
+	}
+	stack[1] = address;
 	tv_hot_call(context, TV_NOTE_STACK, stack + 1, NULL);
 	errno = saved;
 }
-
-/* Each frame takes time to find. The first may be that of a function in verbs.h. */
-enum { POST_DEPTH = 4, CALL_DEPTH = 8 };
 
 void tv_note_caller(struct ibv_context *context)
 {
