@@ -152,7 +152,7 @@ func CheckMultipath() error {
 // SetKeepalive makes the kernel probe a quiet connection at the given interval,
 // rounded up to seconds; 0 stops it. The answers show in [Info.SinceHeard], and
 // the caller does the judging: the kernel gives up only after 127 probes, the
-// most that it allows.
+// most that it allows. TCP_USER_TIMEOUT would not do: it kills a live peer that is not reading.
 func SetKeepalive(fd int, every time.Duration) error {
 	if every <= 0 {
 		return setInt(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 0)

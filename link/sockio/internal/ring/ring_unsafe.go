@@ -1,6 +1,9 @@
 // Package ring is as much of io_uring as the engine needs: requests that finish
 // inside the call that submits them. So a ring belongs to no thread, though only
 // one may use it at a time.
+//
+// Registering the ring and the sockets gains under 1%, and is not done. The package is our own because
+// hodgesds/iouring-go has had no commit since 2020, hides errors, and confuses one request's completion with another's.
 package ring
 
 import (
