@@ -77,8 +77,22 @@ func TestTheDocsHaveNoTargets(t *testing.T) {
 	ours := scripted("ours", &ran, 1)
 	all, _ := measure(t, 1, ours)
 	one := table{"t", []row{{work: "w", unit: delay, ours: p50(ours), must: 2}}}
-	assert.Contains(t, one.markdown(all, true), "≤ 2.00 µs: met")
-	assert.Equal(t, "| Work | tcpverbs |\n| ---- | -------- |\n| w    | 1.00 µs  |\n", one.markdown(all, false))
+	assert.Contains(t, one.report(all), "≤ 2.00 µs: met")
+	assert.Equal(t, "| Work | tcpverbs |\n| ---- | -------- |\n| w    | 1.00 µs  |\n", one.summary(all))
+}
+
+func TestTheDocsPutTheMiddleHalfBesideItsScore(t *testing.T) {
+	var ran []string
+	ours, other := scripted("ours", &ran, 2, 30, 4), scripted("other", &ran, 1, 10, 8)
+	all, _ := measure(t, 3, ours, other)
+	text := table{"raw", []row{
+		{name: "a", work: "compared", against: "it", unit: delay, ours: p50(ours), other: p50(other)},
+		{name: "b", work: "alone", unit: delay, ours: p50(ours)},
+		{name: "ring", work: "undocumented", unit: delay, ours: p50(ours)},
+	}}.summary(all)
+	assert.Regexp(t, `compared \| 2.00 µs +\| it +\| 2.00 \(1.25–2.50\) \|`, text)
+	assert.Regexp(t, `alone +\| 4.00 µs \(3.00–17.0\) \|`, text)
+	assert.NotContains(t, text, "undocumented")
 }
 
 func TestABuildIsComparedWithAnother(t *testing.T) {

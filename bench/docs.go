@@ -14,6 +14,31 @@ import (
 	"github.com/tcpverbs/tcpverbs/bench/internal/lab"
 )
 
+// undocumented matches the rows that say little to a reader of the docs who has seen their neighbours.
+var undocumented = regexp.MustCompile(`^(stream/(read|send)-64k|habits/(compute|spin)-worst|epoll/send-.*|veth/(.*-epoll|.*-ucx)|raw/ring|go/(write-lat|read-lat|write-64))$`)
+
+// summary is a table as the docs have it. A middle half follows its score, in brackets.
+func (t table) summary(all results) string {
+	grid := [][]string{{"Work", "tcpverbs", "Against", "Ratio"}}
+	for _, r := range t.rows {
+		if undocumented.MatchString(t.name + "/" + r.name) {
+			continue
+		}
+		cells := r.cells(all)
+		ours, ratio, spread := cells[0], cells[3], cells[4]
+		if spread != "" {
+			spread = " (" + strings.Replace(strings.ReplaceAll(spread, r.unit.symbol, ""), " to ", "–", 1) + ")"
+		}
+		if r.standsAlone() {
+			ours += spread
+		} else {
+			ratio += spread
+		}
+		grid = append(grid, []string{r.work, ours, r.against, ratio})
+	}
+	return markdown(grid)
+}
+
 // rewritePage replaces the marked sections of performance.md, or changes nothing.
 func rewritePage(docs string, sections map[string]string) error {
 	path := filepath.Join(docs, "performance.md")

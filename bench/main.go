@@ -156,9 +156,9 @@ func report(ctx context.Context, r *runner, chosen []table) error {
 	sections := map[string]string{"machine": describeMachine(*rounds)}
 	fmt.Print(sections["machine"])
 	for _, t := range chosen {
-		fmt.Print("\n", t.markdown(all, true))
+		fmt.Print("\n", t.report(all))
 		if slices.ContainsFunc(tables(), func(whole table) bool { return whole.name == t.name && len(whole.rows) == len(t.rows) }) {
-			sections[t.name] = t.markdown(all, false)
+			sections[t.name] = t.summary(all)
 		}
 	}
 	if ctx.Err() != nil {

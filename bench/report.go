@@ -119,17 +119,17 @@ func (r row) verdict(score float64, show func(float64) string) string {
 	}
 }
 
-// markdown lays a table out to be read both in a terminal and in the docs. The names that select
-// its rows, and their targets, are shown only if full is set.
-func (t table) markdown(all results, full bool) string {
+// report has all that is known of a table's rows, with the names that select them and their targets.
+func (t table) report(all results) string {
 	grid := [][]string{{"Row", "Work", "tcpverbs", "Against", "Its figure", "Ratio", "Middle half", "Target"}}
 	for _, r := range t.rows {
-		cells := append([]string{t.name + "/" + r.name, r.work}, r.cells(all)...)
-		if !full {
-			cells[0], cells[len(cells)-1] = "", ""
-		}
-		grid = append(grid, cells)
+		grid = append(grid, append([]string{t.name + "/" + r.name, r.work}, r.cells(all)...))
 	}
+	return markdown(grid)
+}
+
+// markdown lays a grid out to be read both in a terminal and in the docs. It leaves out empty columns.
+func markdown(grid [][]string) string {
 	lines := make([]string, len(grid))
 	rule := ""
 	for column := range grid[0] {
