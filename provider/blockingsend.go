@@ -28,8 +28,8 @@ type sends struct {
 
 	posting   sync.Mutex
 	pending   []verbs.SendWR
-	gathering bool // somebody is about to post those
-	ready     bool // the QP has taken a post
+	gathering bool   // somebody is about to post those
+	taken     uint32 // a bit for each opcode that the QP has taken
 
 	mu     sync.Mutex
 	slots  []*slot // by ID; each is set before its first post
@@ -143,13 +143,16 @@ func (q *sends) postCopy(s *slot, wr verbs.SendWR, payload []byte, result int) e
 // post posts a request, after any that are pending. With gather, and other calls under way, it lets those run
 // first, and one posts for all. Otherwise a caller that never blocks comes to have the only request in flight.
 //
-// A gathered request must be valid. Then only a QP whose CQ has closed or failed refuses it, which await reports.
+// Nobody would hear of a gathered request's refusal. So it must be valid, and of an opcode that the QP has taken
+// before. Then only a QP whose CQ has closed or failed refuses it, which await reports.
 func (q *sends) post(s *slot, wr verbs.SendWR, gather bool) error {
 	wr.ID, wr.Flags = s.id, wr.Flags|verbs.SendSignaled
 	q.posting.Lock()
 	defer q.posting.Unlock()
 	q.pending = append(q.pending, wr)
-	if gather = gather && q.ready && len(q.room) > 1; gather {
+	opcode := uint32(1) << wr.Opcode
+	gather = gather && q.taken&opcode != 0 && len(q.room) > 1
+	if gather {
 		if q.gathering {
 			return nil
 		}
@@ -160,11 +163,12 @@ func (q *sends) post(s *slot, wr verbs.SendWR, gather bool) error {
 		q.gathering = false
 	}
 	_, err := q.qp.shim.PostSend(q.pending)
-	q.pending, q.ready = q.pending[:0], q.ready || err == nil
-	if gather {
-		return nil
+	q.pending = q.pending[:0]
+	if err != nil && !gather {
+		return err
 	}
-	return err
+	q.taken |= opcode
+	return nil
 }
 
 // await returns the slot's completion. After any error but that of ctx, none will come.

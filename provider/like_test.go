@@ -162,3 +162,14 @@ func TestRequestsBeyondACardFail(t *testing.T) {
 	a.Post(a.Request(verbs.OpSend, b, 1025))
 	a.Sent(verbs.LocLenErr)
 }
+
+func TestABlockingCallThatTheCardLacksFailsAlone(t *testing.T) {
+	ctx := pair.Context(t)
+	a, b := callers(t, like(t, pair.Config{}, "hca_id: plain_0\natomic_cap: ATOMIC_NONE\n"), provider.ConnAttr{})
+	sent := inBackground(1, func() error { return a.Send(ctx, []byte("waits")) })
+	awaitQueued(t, a.QP, 1)
+	_, err := a.FetchAdd(ctx, a.there, 1)
+	assert.ErrorIs(t, err, provider.ErrInvalid)
+	assert.Equal(t, 5, must(b.Recv(ctx, make([]byte, 5))))
+	assert.NoError(t, sent()[0])
+}
