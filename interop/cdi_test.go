@@ -49,6 +49,12 @@ func TestCDISpecHasTheSettingsAndNothingElseOfTheHost(t *testing.T) {
 	assert.Equal(t, filepath.Join(home, key+"file"), mounts["/etc/tcpverbs/cdi.key"])
 	assert.Len(t, mounts, 4)
 
+	card := write(t, "card", "hca_id: mlx5_7\nmax_qp: 77\n")
+	env, _ = spec("--no-stack-env", "--like", card)
+	require.NoError(t, os.Remove(card))
+	inside := testenv.Loopback(t)
+	assert.Regexp(t, `(?s)mlx5_7.*max_qp:\s+77\n`, inside.Start(inside.Verbs(env, "ibv_devinfo", "-v")).Finish())
+
 	for flag, want := range map[string]string{"--key-file=" + home: "plain file", "--key-file=/\xff": "UTF-8", "--rate=fast": "--rate", "--format=yaml": "cdi"} {
 		p := command(t, h, "tcpverbs", "env", "--format=cdi", flag)
 		assert.NotZero(t, p.Wait(), flag)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs/internal/launch"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
+	"github.com/tcpverbs/tcpverbs/internal/like"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 )
 
@@ -69,6 +70,13 @@ func Spec(s settings.Settings, stacks bool) (string, error) {
 			return "", fmt.Errorf("the key %s is mounted in each container, so it must be a plain file", key)
 		}
 		mounts, s.KeyFile = append(mounts, readOnly(key, settings.ContainerKey)), settings.ContainerKey
+	}
+	if s.Like != "" { // the container does not have the file
+		cards, err := like.Load(s.Like)
+		if err != nil {
+			return "", fmt.Errorf("TCPVERBS_LIKE: %w", err)
+		}
+		s.Like = like.Condense(cards)
 	}
 	if launch.HasAddress(s.Addr) {
 		diag.New(s.Log).Warnf("the spec leaves out the address %s, since each container has its own", s.Addr)
