@@ -49,12 +49,12 @@ func (w *window) shrink(oldest, end seq) {
 	}
 }
 
-// marked follows a packet that a router has marked.
-func (c *Connected) marked(op ibpacket.Opcode) {
+// marked follows a train of packets that a router has marked, and takes the first one's opcode.
+func (c *Connected) marked(op ibpacket.Opcode, packets int) {
 	if op == ibpacket.CNP || op == ibpacket.Ack {
 		return
 	}
-	c.q.Counts[hw.Marked]++
+	c.q.Counts[hw.Marked] += uint64(packets)
 	if op.IsResponse() { // it is our window that lets those come
 		c.window.shrink(c.oldest, c.unsent)
 	}
@@ -86,7 +86,8 @@ type pacer struct {
 // begin starts a batch. A sleeper's timers are coarse, so a QP may catch up on a little time.
 func (p *pacer) begin(q *qp.QP, rate uint64) {
 	const credit = 4 * time.Millisecond
-	if p.rate = rate; rate != 0 {
+	p.rate = rate
+	if rate != 0 {
 		now := q.Now()
 		p.due = max(p.due, now-credit)
 		p.budget = int(min((now-p.due).Seconds()*float64(rate)/8, 1<<30))

@@ -207,7 +207,7 @@ func (c *Connected) receiveRecord(record ibpacket.Record) bool {
 		c.port.Carried()
 	}
 	if record.TrafficClass()&ibpacket.ECNMask == ibpacket.CE && c.taken == 0 {
-		c.marked(ibpacket.Opcode(packets[0]))
+		c.marked(ibpacket.Opcode(packets[0]), (len(packets)+segment-1)/segment)
 	}
 	if at := ridingAck(packets, segment); at > 0 {
 		if c.taken == 0 && !c.receivePacket(packets[at:]) {

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/tcpverbs/tcpverbs/ibpacket"
+	"github.com/tcpverbs/tcpverbs/internal/hw"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -101,19 +102,48 @@ func TestOnlyThePeersAddressIsHeard(t *testing.T) {
 	assert.EqualValues(t, 1, w.b.roce.Stats.BadPackets)
 }
 
+// loseOnce drops the first packet with a PSN that a node sends.
+func (n *node) loseOnce(psn ibpacket.PSN) {
+	lost := false
+	n.watch = func(from *node, h *ibpacket.Header) bool {
+		first := !lost && from == n && h.PSN == psn
+		lost = lost || first
+		return first
+	}
+}
+
 func TestALossIsRepairedWithNoTimeoutAndHalvesTheWindow(t *testing.T) {
 	for _, op := range []verbs.Opcode{verbs.OpWrite, verbs.OpRead} {
-		w, lost := newWorld(t, verbs.RC, nil), false
-		w.watch = func(_ *node, h *ibpacket.Header) bool {
-			first := !lost && h.PSN == 78
-			lost = lost || first
-			return first
-		}
+		w := newWorld(t, verbs.RC, nil)
+		map[verbs.Opcode]*node{verbs.OpWrite: w.a, verbs.OpRead: w.b}[op].loseOnce(78)
 		w.a.post(op, w.a.buffer(5000, false), w.b.buffer(5000, false))
 		w.run()
 		assert.Equal(t, []verbs.Status{verbs.Success}, statuses(w.a.sends))
 		assert.Zero(t, w.a.roce.Stats.Timeouts)
 		assert.InDelta(t, firstWindow/2, int(w.a.roce.window.size), 1)
+	}
+}
+
+func TestHardwareCounters(t *testing.T) {
+	for name, c := range map[string]struct {
+		op                   verbs.Opcode
+		size                 int
+		harm                 func(w *world)
+		requester, responder hw.Counts
+	}{
+		"no harm":         {verbs.OpWrite, 1000, func(*world) {}, hw.Counts{}, hw.Counts{hw.RxWrites: 1}},
+		"a lost request":  {verbs.OpWrite, 1000, func(w *world) { w.a.loseOnce(78) }, hw.Counts{hw.SequenceNaks: 1}, hw.Counts{hw.RxWrites: 1, hw.OutOfSequence: 1}},
+		"a lost ACK":      {verbs.OpWrite, 8, func(w *world) { w.b.loseOnce(77) }, hw.Counts{}, hw.Counts{hw.RxWrites: 1, hw.Duplicates: 1}},
+		"a lost response": {verbs.OpRead, 768, func(w *world) { w.b.loseOnce(78) }, hw.Counts{hw.ImpliedNaks: 1}, hw.Counts{hw.RxReads: 1, hw.Duplicates: 1}},
+		"marks":           {verbs.OpWrite, 1000, func(w *world) { w.marks = 1 }, hw.Counts{}, hw.Counts{hw.RxWrites: 1, hw.Marked: 4}},
+	} {
+		w := newWorld(t, verbs.RC, nil)
+		c.harm(w)
+		w.a.post(c.op, w.a.buffer(c.size, false), w.b.buffer(c.size, false))
+		w.run()
+		assert.Equal(t, []verbs.Status{verbs.Success}, statuses(w.a.sends), name)
+		assert.Equal(t, c.requester.ByName(), w.a.qp.Counts.ByName(), name)
+		assert.Equal(t, c.responder.ByName(), w.b.qp.Counts.ByName(), name)
 	}
 }
 
