@@ -181,7 +181,7 @@ var churnRole = testenv.NewRole("churn", func(args []string) (err error) {
 var ringlessRole = testenv.NewRole("ringless", func(args []string) error {
 	b := openBundle()
 	before := b.dev.IO()
-	err := refuse(unix.EPERM, map[string]uint32{"setup": unix.SYS_IO_URING_SETUP, "enter": unix.SYS_IO_URING_ENTER}[args[0]])
+	err := testenv.Refuse(unix.EPERM, map[string]uint32{"setup": unix.SYS_IO_URING_SETUP, "enter": unix.SYS_IO_URING_ENTER}[args[0]])
 	if err == nil {
 		err = b.broadcast()
 	}
@@ -193,7 +193,7 @@ var ringlessRole = testenv.NewRole("ringless", func(args []string) error {
 // as MPTCP does before Linux 6.10.
 var noKeepaliveRole = testenv.NewRole("no-keepalive", func(args []string) (err error) {
 	for _, option := range []uint32{unix.TCP_KEEPIDLE, unix.TCP_KEEPINTVL, unix.TCP_KEEPCNT} {
-		err = errors.Join(err, refuse(unix.EOPNOTSUPP, unix.SYS_SETSOCKOPT, [2]uint32{1, unix.IPPROTO_TCP}, [2]uint32{2, option}))
+		err = errors.Join(err, testenv.Refuse(unix.EOPNOTSUPP, unix.SYS_SETSOCKOPT, [2]uint32{1, unix.IPPROTO_TCP}, [2]uint32{2, option}))
 	}
 	if err != nil {
 		return err

@@ -86,17 +86,17 @@ func TestKernelThatIsTooOldIsNamed(t *testing.T) {
 var oldKernelRole = testenv.NewRole("linux-4.18", func(args []string) (err error) {
 	const firstNewCall, lastNewCall, procmapQuery, rtoMaxMS = 424, 480, 0xC0686611, 44
 	for call := uint32(firstNewCall); call <= lastNewCall; call++ {
-		err = errors.Join(err, refuse(unix.ENOSYS, call))
+		err = errors.Join(err, testenv.Refuse(unix.ENOSYS, call))
 	}
 	for _, option := range [][2]uint32{{unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_ALL}, {unix.IPPROTO_UDP, unix.UDP_GRO}, {unix.IPPROTO_TCP, rtoMaxMS}} {
-		err = errors.Join(err, refuse(unix.ENOPROTOOPT, unix.SYS_SETSOCKOPT, [2]uint32{1, option[0]}, [2]uint32{2, option[1]}))
+		err = errors.Join(err, testenv.Refuse(unix.ENOPROTOOPT, unix.SYS_SETSOCKOPT, [2]uint32{1, option[0]}, [2]uint32{2, option[1]}))
 	}
 	err = errors.Join(err,
-		refuse(unix.EINVAL, unix.SYS_MADVISE, [2]uint32{2, unix.MADV_POPULATE_READ}),
-		refuse(unix.EINVAL, unix.SYS_MADVISE, [2]uint32{2, unix.MADV_POPULATE_WRITE}),
-		refuse(unix.EINVAL, unix.SYS_SOCKET, [2]uint32{2, unix.IPPROTO_MPTCP}),
-		refuse(unix.ENOTTY, unix.SYS_IOCTL, [2]uint32{1, procmapQuery}),
-		refuse(unix.EOPNOTSUPP, unix.SYS_PREADV2, [2]uint32{5, unix.RWF_NOWAIT}))
+		testenv.Refuse(unix.EINVAL, unix.SYS_MADVISE, [2]uint32{2, unix.MADV_POPULATE_READ}),
+		testenv.Refuse(unix.EINVAL, unix.SYS_MADVISE, [2]uint32{2, unix.MADV_POPULATE_WRITE}),
+		testenv.Refuse(unix.EINVAL, unix.SYS_SOCKET, [2]uint32{2, unix.IPPROTO_MPTCP}),
+		testenv.Refuse(unix.ENOTTY, unix.SYS_IOCTL, [2]uint32{1, procmapQuery}),
+		testenv.Refuse(unix.EOPNOTSUPP, unix.SYS_PREADV2, [2]uint32{5, unix.RWF_NOWAIT}))
 	if err != nil {
 		return err
 	}

@@ -61,7 +61,7 @@ func cutLinks(t *testing.T, p *testenv.Process) {
 // withoutRole is "CALL COMMAND...". It runs the command with a system call forbidden.
 var withoutRole = testenv.NewRole("without", func(args []string) error {
 	call, _ := strconv.Atoi(args[0])
-	if err := refuse(unix.EPERM, uint32(call)); err != nil {
+	if err := testenv.Refuse(unix.EPERM, uint32(call)); err != nil {
 		return err
 	}
 	return syscall.Exec("/usr/bin/env", append([]string{"env"}, args[1:]...), os.Environ())

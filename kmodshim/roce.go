@@ -161,7 +161,8 @@ func (p *packets) Route(to *verbs.Dest) verbs.GID {
 	if to.SGIDIndex != p.index {
 		p.source, p.index = p.q.dev.SourceGID(to.SGIDIndex), to.SGIDIndex
 	}
-	if to.GID = like.Plain(to.GID); to.GID.Addr().Is4() != p.source.Addr().Is4() {
+	to.GID = like.Plain(to.GID)
+	if to.GID.Addr().Is4() != p.source.Addr().Is4() {
 		return verbs.GID{}
 	} else if to.QPN != p.q.num || to.GID != p.source { // see noteLink
 		noteUse()

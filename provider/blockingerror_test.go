@@ -9,7 +9,6 @@ import (
 	"io"
 	"log/slog"
 	"regexp"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -142,21 +141,8 @@ func TestAHandConnectedPeerIsLost(t *testing.T) {
 	}
 }
 
-type lockedBuffer struct {
-	mu  sync.Mutex
-	buf bytes.Buffer
-}
-
-func (b *lockedBuffer) Write(p []byte) (int, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.buf.Write(p)
-}
-
-func (b *lockedBuffer) records(t *testing.T) (all []map[string]any) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for line := range bytes.Lines(b.buf.Bytes()) {
+func jsonRecords(t *testing.T, log *testenv.Buffer) (all []map[string]any) {
+	for line := range bytes.Lines([]byte(log.String())) {
 		var record map[string]any
 		require.NoError(t, json.Unmarshal(line, &record))
 		delete(record, "time")
@@ -166,7 +152,7 @@ func (b *lockedBuffer) records(t *testing.T) (all []map[string]any) {
 }
 
 func TestWithLogger(t *testing.T) {
-	var out lockedBuffer
+	var out testenv.Buffer
 	var level slog.LevelVar
 	level.Set(slog.LevelError)
 	logger := slog.New(slog.NewJSONHandler(&out, &slog.HandlerOptions{Level: &level}))
@@ -181,11 +167,11 @@ func TestWithLogger(t *testing.T) {
 		"level": "ERROR", "msg": fmt.Sprintf("RC QP %#x to 127.0.0.1 QP %#x: %v", a.QP.Num(), b.QP.Num(), a.QP.Err()),
 		"device": "tcpverbs0", "qpn": float64(a.QP.Num()), "peer": "127.0.0.1", "peer_qpn": float64(b.QP.Num()),
 		"err": a.QP.Err().Error(), "status": "REM_ACCESS_ERR",
-	}}, out.records(t))
+	}}, jsonRecords(t, &out))
 
 	level.Set(slog.LevelInfo)
 	require.NoError(t, a.Device.Close())
-	records := out.records(t)
+	records := jsonRecords(t, &out)
 	assert.Equal(t, "INFO", records[len(records)-1]["level"])
 	assert.Contains(t, records[len(records)-1]["msg"], "summary:")
 }

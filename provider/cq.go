@@ -42,7 +42,8 @@ func (d *Device) CreateCQEx(attr CQInitAttr) (*CQ, error) {
 	if record := config.Stamp; attr.Timestamps {
 		config.Stamp = func(e *queue.CQE) {
 			now, arrived := time.Now(), e.Timestamp
-			if e.Timestamp = clockAt(now); arrived != 0 { // a frame's, by the system's time
+			e.Timestamp = clockAt(now)
+			if arrived != 0 { // a frame's, by the system's time
 				e.Timestamp -= time.Duration(now.UnixNano()) - arrived
 			}
 			if record != nil {

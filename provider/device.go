@@ -9,13 +9,12 @@ import (
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/tcpverbs/tcpverbs/ethernet"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/inject"
 	"github.com/tcpverbs/tcpverbs/internal/like"
+	"github.com/tcpverbs/tcpverbs/internal/process"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/internal/stat"
 	"github.com/tcpverbs/tcpverbs/internal/trace"
@@ -115,8 +114,7 @@ func open(h *host.Host, opts []Option) (_ *Device, err error) {
 	if logger := h.Settings.Logger; logger != nil {
 		h.Log = diag.NewSlog(logger.With("device", h.Name))
 	}
-	// A seccomp filter may answer io_uring's calls by killing the process, and cannot be asked.
-	if h.Settings.IO == settings.IOAuto && underSeccomp() {
+	if h.Settings.IO == settings.IOAuto && process.UnderSeccomp() {
 		h.Settings.IO = settings.IOEpoll
 	}
 	if err := host.Open(h); err != nil {
@@ -138,11 +136,6 @@ func open(h *host.Host, opts []Option) (_ *Device, err error) {
 		return nil, errors.Join(fault.Invalid("TCPVERBS_FAULTS: %v", err), d.Close())
 	}
 	return d, nil
-}
-
-func underSeccomp() bool {
-	mode, _ := unix.PrctlRetInt(unix.PR_GET_SECCOMP, 0, 0, 0, 0)
-	return mode > 0
 }
 
 // Inject adds rules for faults, as [WithFaults] takes them. Their counts and times start now.

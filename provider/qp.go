@@ -107,7 +107,8 @@ func (q *QP) build(config qp.Config, sendCQ, recvCQ *CQ, spread *raw.Spread) (er
 	if q.shim, err = q.dev.shim.NewQP(config, sendCQ.shim, recvCQ.shim, q); err != nil {
 		return err
 	}
-	if q.qpn = q.shim.Num(); config.Type == verbs.RawPacket {
+	q.qpn = q.shim.Num()
+	if config.Type == verbs.RawPacket {
 		if err = q.shim.OpenPort(spread); err != nil {
 			q.shim.Close(q)
 		}

@@ -36,8 +36,6 @@ func (s *SRQ) init(pd *PD, attr verbs.SRQAttr) (err error) {
 	s.queue, err = qp.NewShared(pd.domain, attr, func() { s.dev.shim.Raise(kmodshim.Event{Type: verbs.EventSRQLimit, Owner: s}) })
 	if err == nil {
 		s.queue.SetCheck(s.dev.check)
-	}
-	if err == nil {
 		s.queue.Card = card
 	}
 	return err

@@ -42,8 +42,8 @@ func (c *Config) fitCard(typ verbs.QPType) error {
 
 // checkCard refuses attributes that are beyond the card. Those that are not set yet are 0.
 func checkCard(card *like.Card, a *verbs.QPAttr) error {
-	err := cmp.Or(
+	return cmp.Or(
 		card.Check(like.MaxIssued, "max_rd_atomic", uint64(a.MaxRdAtomic)), card.Check(like.MaxServed, "max_dest_rd_atomic", uint64(a.MaxDestRdAtomic)),
+		card.Check(like.ActiveMTU, "path_mtu", mtuBytes(a.PathMTU)),
 	)
-	return cmp.Or(err, card.Check(like.ActiveMTU, "path_mtu", mtuBytes(a.PathMTU)))
 }

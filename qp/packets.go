@@ -16,7 +16,8 @@ func (r *Requester) Take() (w *queue.SendWQE, place uint64) {
 	for w = r.sendable(); w != nil && !r.mayStart(w); w = r.sendable() {
 		r.settle()
 	}
-	if place = r.next; w != nil {
+	place = r.next
+	if w != nil {
 		r.pass(w)
 	}
 	return w, place

@@ -97,7 +97,7 @@ func (m *Multicast) Receive(p []byte) (n int, from netip.AddrPort, err error) {
 			return 0, from, err
 		}
 		if n <= len(p) {
-			return n, addrPort(sa), nil
+			return n, fds.AddrPort(sa), nil
 		}
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"io"
 	"math"
 	"net/netip"
+	"runtime"
 	"testing"
 	"time"
 
@@ -112,4 +113,18 @@ func TestMultipathFallsBack(t *testing.T) {
 		}
 		return l.Close()
 	}))
+}
+
+// Linux 4.18 takes any rate, and keeps its low 32 bits. Here too a rate is taken and does not read back.
+func TestAHighRateThatIsNotKeptBecomesNoLimit(t *testing.T) {
+	dialled, _ := connectedPair(t, loopback4, Options{})
+	fd := rawFD(t, dialled)
+	runtime.LockOSThread() // for good, so that the filter ends with the test
+	require.NoError(t, testenv.RefuseOnThread(0, unix.SYS_GETSOCKOPT, [2]uint32{1, unix.SOL_SOCKET}, [2]uint32{2, unix.SO_MAX_PACING_RATE}))
+	for bits, want := range map[uint64]uint64{8 << 31: 1 << 31, 8<<32 + 8: math.MaxUint64} {
+		require.NoError(t, Tune(fd, Options{Rate: bits}))
+		info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+		require.NoError(t, err)
+		assert.Equal(t, want, info.Max_pacing_rate)
+	}
 }

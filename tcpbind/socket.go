@@ -94,7 +94,7 @@ func connected(fd int) error {
 		return unix.EAGAIN
 	}
 	// Dialling a closed local port in the ephemeral range can pick that very port.
-	if addrPort(peer) == LocalAddr(fd) {
+	if fds.AddrPort(peer) == LocalAddr(fd) {
 		return unix.ECONNREFUSED
 	}
 	return nil
@@ -164,13 +164,13 @@ func Accept(listener *fds.Socket) (*fds.Socket, netip.AddrPort, error) {
 		return nil, netip.AddrPort{}, err
 	}
 	noDelay(fd)
-	return fds.NewSocket(fd), addrPort(peer), nil
+	return fds.NewSocket(fd), fds.AddrPort(peer), nil
 }
 
 // LocalAddr returns the address that fd is bound to, or the zero value.
 func LocalAddr(fd int) netip.AddrPort {
 	sa, _ := unix.Getsockname(fd)
-	return addrPort(sa)
+	return fds.AddrPort(sa)
 }
 
 // openStream returns a tuned socket. It is a plain TCP one where MPTCP is not to be had.
@@ -225,19 +225,8 @@ func sockaddr(ap netip.AddrPort) unix.Sockaddr {
 	return &unix.SockaddrInet6{Addr: addr.As16(), Port: int(ap.Port()), ZoneId: uint32(zone)}
 }
 
-// addrPort gives an address in the form that GIDs are compared in: unmapped, with no zone.
-func addrPort(sa unix.Sockaddr) netip.AddrPort {
-	switch sa := sa.(type) {
-	case *unix.SockaddrInet4:
-		return netip.AddrPortFrom(netip.AddrFrom4(sa.Addr), uint16(sa.Port))
-	case *unix.SockaddrInet6:
-		return netip.AddrPortFrom(netip.AddrFrom16(sa.Addr).Unmap(), uint16(sa.Port))
-	}
-	return netip.AddrPort{}
-}
-
 // PeerAddr returns the address that a socket is connected to, or the zero value.
 func PeerAddr(fd int) netip.AddrPort {
 	sa, _ := unix.Getpeername(fd)
-	return addrPort(sa)
+	return fds.AddrPort(sa)
 }

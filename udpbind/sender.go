@@ -64,7 +64,8 @@ func (s *Socket) senderFor(o origin) (*sender, error) {
 		_ = fds.Close(fd)
 		return nil, err
 	}
-	if from.fd = fd; from.is4 {
+	from.fd = fd
+	if from.is4 {
 		from.port = uint16(at.(*unix.SockaddrInet4).Port)
 	} else {
 		from.port = uint16(at.(*unix.SockaddrInet6).Port)

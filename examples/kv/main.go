@@ -79,7 +79,8 @@ func measure(ctx context.Context, pd *provider.PD, address string) error {
 		for i := range times {
 			key, start := fmt.Sprint("key ", i), time.Now()
 			value, err := way.get(ctx, key)
-			if times[i] = time.Since(start); err != nil || value != fmt.Sprint("value ", i) {
+			times[i] = time.Since(start)
+			if err != nil || value != fmt.Sprint("value ", i) {
 				return errors.Join(fmt.Errorf("%s gave %q", key, value), err)
 			}
 		}

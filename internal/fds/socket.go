@@ -3,6 +3,7 @@ package fds
 import (
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"sync/atomic"
 	"syscall"
@@ -130,4 +131,15 @@ func (s *Socket) Detach() (int, error) {
 	})
 	_ = s.Close()
 	return dup, err
+}
+
+// AddrPort gives an address in the form that GIDs are compared in: unmapped, with no zone.
+func AddrPort(sa unix.Sockaddr) netip.AddrPort {
+	switch sa := sa.(type) {
+	case *unix.SockaddrInet4:
+		return netip.AddrPortFrom(netip.AddrFrom4(sa.Addr), uint16(sa.Port))
+	case *unix.SockaddrInet6:
+		return netip.AddrPortFrom(netip.AddrFrom16(sa.Addr).Unmap(), uint16(sa.Port))
+	}
+	return netip.AddrPort{}
 }

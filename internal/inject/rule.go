@@ -197,7 +197,8 @@ func (r *Rule) add(arg string) (err error) {
 	case name == "for":
 		r.For, err = duration(value)
 	case name == "op":
-		if r.opcodes |= opcodes[value]; opcodes[value] == 0 {
+		r.opcodes |= opcodes[value]
+		if opcodes[value] == 0 {
 			err = errors.New("want one of " + strings.Join(slices.Sorted(maps.Keys(opcodes)), ", "))
 		}
 	case name == "qp":

@@ -10,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/internal/testenv"
 )
@@ -22,7 +23,7 @@ func withoutNetlink(t *testing.T, h *testenv.Host, f func()) {
 	go func() {
 		runtime.LockOSThread() // for good, so that the filter ends with the goroutine
 		done <- h.Do(func() error {
-			err := refuseNetlink()
+			err := testenv.RefuseOnThread(unix.EAFNOSUPPORT, unix.SYS_SOCKET, [2]uint32{0, unix.AF_NETLINK})
 			if err == nil {
 				f()
 			}

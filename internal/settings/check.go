@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"unicode"
 
 	"github.com/tcpverbs/tcpverbs/internal/report"
 )
@@ -36,7 +35,7 @@ func formatSeed(seed uint64) string {
 }
 
 func parseRules(s string) (rules []report.Rule, _ error) {
-	for word := range strings.FieldsFuncSeq(s, func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(`,;[]"'`, r) }) {
+	for _, word := range splitList(s, "[]") {
 		i := slices.IndexFunc(report.Rules, func(r report.Rule) bool { return letters(string(r)) == letters(word) })
 		if i < 0 {
 			return nil, fmt.Errorf("item %d is no rule; they are %s", len(rules)+1, formatRules(report.Rules))

@@ -53,12 +53,17 @@ func isKernelName(s string) bool {
 	})
 }
 
+// splitList returns the items of a list as people type one, less any quotes and brackets.
+func splitList(s, brackets string) []string {
+	return strings.FieldsFunc(s, func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(`,;"'`+brackets, r) })
+}
+
 // MaxDevices bounds the list in TCPVERBS_ADDR.
 const MaxDevices = 64
 
 // parseAddrs reads "all", or a list of what parseAddr does.
 func parseAddrs(s string) (string, error) {
-	items := strings.FieldsFunc(s, func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(`,;"'`, r) })
+	items := splitList(s, "") // brackets may be an IPv6 address's
 	switch {
 	case len(items) == 1 && strings.EqualFold(items[0], "all"):
 		return "all", nil
@@ -217,7 +222,7 @@ func parseFileName(s string) (string, error) {
 func parseNetworks(s string) ([]netip.Prefix, error) {
 	const want = "want networks with commas between, such as 10.0.0.0/8,2001:db8::/32,192.0.2.7"
 	var networks []netip.Prefix
-	for item := range strings.FieldsFuncSeq(s, func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(`,;[]"'`, r) }) {
+	for _, item := range splitList(s, "[]") {
 		network, err := netip.ParsePrefix(item)
 		if addr, aerr := netip.ParseAddr(item); aerr == nil && !addr.IsUnspecified() {
 			network, err = netip.PrefixFrom(addr, addr.BitLen()), nil

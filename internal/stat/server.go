@@ -8,7 +8,6 @@ import (
 	"io"
 	"os"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -16,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/internal/process"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -89,12 +89,6 @@ func mayRead(fd int) bool {
 	return err == nil && peer.Uid == 0 || fds.SameUser(fd)
 }
 
-// readLine returns the text of a small file of /proc, or "" if it has none.
-func readLine(path string) string {
-	text, _ := fds.ReadFile(path)
-	return strings.TrimSuffix(string(text), "\n")
-}
-
 func answer(fd int) {
 	conn := fds.NewSocket(fd)
 	defer conn.Close()
@@ -105,7 +99,7 @@ func answer(fd int) {
 	sources := slices.Clone(registry.sources)
 	registry.Unlock() // a device may hold its own lock while it unregisters
 
-	p := Process{PID: os.Getpid(), Command: readLine("/proc/self/comm"), Devices: []Device{}}
+	p := Process{PID: os.Getpid(), Command: process.Command(), Devices: []Device{}}
 	for _, s := range sources {
 		p.Devices = append(p.Devices, newDevice((*s).Snapshot()))
 	}

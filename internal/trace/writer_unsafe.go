@@ -16,6 +16,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/internal/process"
 )
 
 type file struct {
@@ -47,7 +48,8 @@ func Open(name string) (w *Writer, err error) {
 	writers.Lock()
 	defer writers.Unlock()
 	if writers.of[name] == nil {
-		fds.Briefly(func() { w, err = create(name) })
+		command := process.Command()
+		fds.Briefly(func() { w, err = create(name, command) })
 		if err != nil {
 			return nil, err
 		}
@@ -56,7 +58,7 @@ func Open(name string) (w *Writer, err error) {
 	return writers.of[name], nil
 }
 
-func create(name string) (*Writer, error) {
+func create(name, command string) (*Writer, error) {
 	host, _ := os.Hostname()
 	first := fmt.Sprintf("%s.%s.%d", name, strings.ReplaceAll(host, "/", "_"), os.Getpid())
 	if err := fds.CheckFileSize(FileSize); err != nil {
@@ -89,11 +91,10 @@ func create(name string) (*Writer, error) {
 	_ = unix.Madvise(mapped, unix.MADV_POPULATE_WRITE) // or else each page faults once
 	f := (*file)(unsafe.Pointer(&mapped[0]))
 	w := &Writer{file: f, path: path}
-	command, _ := os.ReadFile("/proc/self/comm")
 	w.Guard(func() {
 		f.PID = uint64(os.Getpid())
 		copy(f.Host[:], host)
-		copy(f.Command[:], strings.TrimSpace(string(command)))
+		copy(f.Command[:], command)
 		copy(f.Magic[:], Magic)
 	})
 	return w, nil

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/internal/process"
 )
 
 // PerThread is how many a thread can have at once.
@@ -45,8 +46,7 @@ func open(attr unix.PerfEventAttr, thread int) (int, error) {
 // Available reports whether Set may work. The first call takes some milliseconds, as every first event of a
 // machine does. It keeps one open, so that no later one is the first.
 var Available = sync.OnceValue(func() bool {
-	// A seccomp filter may answer by killing the process.
-	if mode, _ := unix.PrctlRetInt(unix.PR_GET_SECCOMP, 0, 0, 0, 0); mode > 0 || runtime.GOARCH != "amd64" {
+	if process.UnderSeccomp() || runtime.GOARCH != "amd64" {
 		return false
 	}
 	_, err := open(unix.PerfEventAttr{Type: unix.PERF_TYPE_SOFTWARE, Config: unix.PERF_COUNT_SW_DUMMY, Bits: unix.PerfBitDisabled}, os.Getpid())

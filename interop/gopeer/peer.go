@@ -61,7 +61,8 @@ func (p *peer) step() error {
 	if err != nil {
 		return err
 	}
-	switch p.acked = h.Ack; {
+	p.acked = h.Ack
+	switch {
 	case h.Opcode == framing.OpGoodbye:
 		return io.EOF
 	case h.Opcode == framing.OpNak:
@@ -71,7 +72,8 @@ func (p *peer) step() error {
 	case h.Opcode == framing.OpAtomicAck:
 		p.response, p.acked = binary.BigEndian.AppendUint64(nil, h.Value), h.MSN+1
 	case h.Opcode >= framing.OpReadRespFirst && h.Opcode <= framing.OpReadRespOnly:
-		if p.response = append(p.response, payload...); h.Opcode.Ends() {
+		p.response = append(p.response, payload...)
+		if h.Opcode.Ends() {
 			p.acked = h.MSN + 1
 		}
 	}
@@ -81,7 +83,8 @@ func (p *peer) step() error {
 func (p *peer) serve(h *framing.Header, payload []byte) (err error) {
 	isSend := h.Opcode < framing.OpWriteFirst
 	if h.Opcode.Begins() {
-		if p.start = h.Addr; !isSend && h.Key != ownKey || h.Addr > uint64(len(p.memory))-8 || uint64(h.Total) > uint64(len(p.memory))-h.Addr {
+		p.start = h.Addr
+		if !isSend && h.Key != ownKey || h.Addr > uint64(len(p.memory))-8 || uint64(h.Total) > uint64(len(p.memory))-h.Addr {
 			return errors.Join(errors.New("the QP went beyond its rights"), p.send(framing.Header{Opcode: framing.OpNak, MSN: h.MSN, Nak: framing.NakAccess}, nil))
 		}
 	}
@@ -102,7 +105,8 @@ func (p *peer) serve(h *framing.Header, payload []byte) (err error) {
 	if err != nil || !h.Opcode.Ends() {
 		return err
 	}
-	if p.served++; isSend {
+	p.served++
+	if isSend {
 		p.messages++
 	}
 	return p.send(framing.Header{Opcode: framing.OpAck}, nil)

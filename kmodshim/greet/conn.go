@@ -11,8 +11,6 @@ import (
 	"net/netip"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
@@ -117,11 +115,6 @@ func (c *Conn) text() io.ReadWriter {
 		panic("greet: I/O before the handshake would be in clear")
 	}
 	return c.stream
-}
-
-// CloseWrite half-closes: the peer reads what was sent, and then the end.
-func (c *Conn) CloseWrite() error {
-	return c.socket.Control(func(fd int) error { return unix.Shutdown(fd, unix.SHUT_WR) })
 }
 
 // Close implements [net.Conn]. After Detach it does nothing.

@@ -1,13 +1,11 @@
 package greet
 
 import (
-	"bytes"
 	"context"
 	"io"
 	"net"
 	"net/netip"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -27,24 +25,11 @@ import (
 func TestMain(m *testing.M) { testenv.Main(m) }
 
 // logBuffer collects a Host's messages.
-type logBuffer struct {
-	mu  sync.Mutex
-	buf bytes.Buffer
-}
-
-func (b *logBuffer) Write(p []byte) (int, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.buf.Write(p)
-}
+type logBuffer struct{ testenv.Buffer }
 
 func (b *logBuffer) await(t *testing.T, text string) {
 	t.Helper()
-	testenv.Eventually(t, "the log to say "+text, func() bool {
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		return strings.Contains(b.buf.String(), text)
-	})
+	testenv.Eventually(t, "the log to say "+text, func() bool { return strings.Contains(b.String(), text) })
 }
 
 func newHost(t *testing.T, addr string, key *secure.Key) (*host.Host, *logBuffer) {

@@ -137,7 +137,8 @@ func (s *spinner) listen(l *Conn) {
 // scan serves the recent links, and reports whether any had work.
 func (s *spinner) scan(c *CQ) (worked bool) {
 	// The first polls after input may be of other CQs, on the way to its completion.
-	if s.scans++; c != nil && len(s.recent) == 1 && s.scans > 2 && s.scans <= dwellScans {
+	s.scans++
+	if c != nil && len(s.recent) == 1 && s.scans > 2 && s.scans <= dwellScans {
 		for i, p := 0, s.recent[0].peeker; i < dwellLooks && !p.Pending(); i++ {
 		}
 	}

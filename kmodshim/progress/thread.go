@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tcpverbs/tcpverbs/internal/process"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
 )
 
@@ -28,10 +29,9 @@ func realTime() bool {
 	return policy == unix.SCHED_FIFO || policy == unix.SCHED_RR
 }
 
-// shortenSlice lets this thread in at once on a core where the program spins (from Linux 6.12). It does
-// nothing under a seccomp filter: systemd's may kill for that call, and cannot be asked.
+// shortenSlice lets this thread in at once on a core where the program spins (from Linux 6.12).
 func shortenSlice() {
-	if filtered, _ := unix.PrctlRetInt(unix.PR_GET_SECCOMP, 0, 0, 0, 0); filtered > 0 {
+	if process.UnderSeccomp() { // systemd's may kill for that call
 		return
 	}
 	if attr, err := unix.SchedGetAttr(0, 0); err == nil && attr.Policy == unix.SCHED_NORMAL {

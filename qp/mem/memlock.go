@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tcpverbs/tcpverbs/internal/caps"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/internal/process"
 	"github.com/tcpverbs/tcpverbs/internal/report"
 )
 
@@ -29,7 +29,7 @@ func repin(old, g *grant) error {
 		return nil
 	}
 	var limit unix.Rlimit
-	if total := pinned.Add(change); change > 0 && unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) == nil && uint64(total) > limit.Cur && !caps.Global(unix.CAP_IPC_LOCK) {
+	if total := pinned.Add(change); change > 0 && unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) == nil && uint64(total) > limit.Cur && !process.Capable(unix.CAP_IPC_LOCK) {
 		pinned.Add(-change)
 		return report.Strictly(fault.New(syscall.ENOMEM, "a card would pin %d bytes in all, and the memlock limit is %d; raise ulimit -l", total, limit.Cur))
 	}

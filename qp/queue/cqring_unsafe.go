@@ -45,7 +45,8 @@ func (e *CQE) read(wc *verbs.WC) {
 	wc.SLID, wc.ByteLen, wc.QPN, wc.SrcQPN, wc.Timestamp = e.SLID, e.ByteLen, e.QPN, e.SrcQPN, e.Timestamp
 	wc.FlowTag, wc.VLAN = e.FlowTag, e.VLAN
 	imm := e.Imm
-	if wc.Imm, wc.InvalidatedRKey = binary.BigEndian.Uint32(imm[:]), 0; wc.Flags&verbs.WCWithInv != 0 {
+	wc.Imm, wc.InvalidatedRKey = binary.BigEndian.Uint32(imm[:]), 0
+	if wc.Flags&verbs.WCWithInv != 0 {
 		wc.Imm, wc.InvalidatedRKey = 0, binary.NativeEndian.Uint32(imm[:])
 	}
 }

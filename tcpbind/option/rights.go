@@ -7,9 +7,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tcpverbs/tcpverbs/internal/caps"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
 	"github.com/tcpverbs/tcpverbs/internal/fds"
+	"github.com/tcpverbs/tcpverbs/internal/process"
 )
 
 // Check says which privileges the process lacks, if any.
@@ -19,7 +19,7 @@ func Check() error {
 		name string
 		bit  int
 	}{{"CAP_BPF", unix.CAP_BPF}, {"CAP_PERFMON", unix.CAP_PERFMON}, {"CAP_NET_ADMIN", unix.CAP_NET_ADMIN}} {
-		if !caps.Global(c.bit) && !caps.Global(unix.CAP_SYS_ADMIN) {
+		if !process.Capable(c.bit) && !process.Capable(unix.CAP_SYS_ADMIN) {
 			lacking = append(lacking, c.name)
 		}
 	}

@@ -61,21 +61,11 @@ func newSender(h *host.Host) (*sender, error) {
 		_ = s.Close()
 		return nil, os.NewSyscallError("bind", err)
 	}
-	s.port = addrOf(at).Port()
+	s.port = fds.AddrPort(at).Port()
 	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, queueSize) // the kernel cuts it to its limit
 	_ = unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_RECVERR, 1)        // without these, silence tells the same later
 	_ = unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_RECVERR, 1)
 	return s, nil
-}
-
-func addrOf(sa unix.Sockaddr) netip.AddrPort {
-	switch sa := sa.(type) {
-	case *unix.SockaddrInet4:
-		return netip.AddrPortFrom(netip.AddrFrom4(sa.Addr), uint16(sa.Port))
-	case *unix.SockaddrInet6:
-		return netip.AddrPortFrom(netip.AddrFrom16(sa.Addr).Unmap(), uint16(sa.Port))
-	}
-	return netip.AddrPort{}
 }
 
 // send never waits. What cannot leave counts as lost.
@@ -140,7 +130,7 @@ func datagrams(s *fds.Socket, flags int) func(func(datagram) bool) {
 			err := s.WhenReadable(func(fd int) error {
 				n, size, _, from, err := unix.Recvmsg(fd, data, control, flags)
 				if err == nil {
-					d.peer, d.data = addrOf(from), data[:n]
+					d.peer, d.data = fds.AddrPort(from), data[:n]
 					d.control, _ = unix.ParseSocketControlMessage(control[:size])
 				}
 				return err

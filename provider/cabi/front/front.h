@@ -200,7 +200,6 @@ void tv_after_mapping(struct tv_loss *loss, long value, uint64_t blocked);
 
 /* rdma_cm.c: the event channels of librdmacm. */
 int tv_open_cm(int flags);
-void tv_forget_cm(void);
 
 /* events.c: waits until the program has acknowledged every event handed out for an object. */
 void tv_await_acks(struct ibv_context *context, pthread_mutex_t *mutex, pthread_cond_t *cond,

@@ -12,6 +12,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/cmd/tcpverbs/internal/launch"
 	"github.com/tcpverbs/tcpverbs/internal/diag"
 	"github.com/tcpverbs/tcpverbs/internal/netif"
+	"github.com/tcpverbs/tcpverbs/internal/process"
 	"github.com/tcpverbs/tcpverbs/internal/secure"
 	"github.com/tcpverbs/tcpverbs/internal/settings"
 	"github.com/tcpverbs/tcpverbs/kmodshim/host"
@@ -94,7 +95,7 @@ func checkIO(asked settings.IO) Finding {
 	switch {
 	case asked == settings.IOEpoll:
 		return ok(subject, "epoll, as TCPVERBS_IO asks")
-	case asked == settings.IOAuto && underSeccomp(): // which may kill whoever tries
+	case asked == settings.IOAuto && process.UnderSeccomp(): // which may kill whoever tries
 		return warn(subject, "epoll, since a seccomp filter is in force", "Everything works on epoll. If the filter allows the io_uring_* calls, set TCPVERBS_IO=uring.")
 	}
 	uring := sockio.CheckUring()
@@ -105,7 +106,7 @@ func checkIO(asked settings.IO) Finding {
 	switch disabled := sysctl("kernel/io_uring_disabled"); {
 	case errors.Is(uring, unix.EPERM) && disabled != "" && disabled != "0":
 		why, cure = "the sysctl kernel.io_uring_disabled is "+disabled, "To allow io_uring: sysctl kernel.io_uring_disabled=0"
-	case (errors.Is(uring, unix.EPERM) || errors.Is(uring, unix.ENOSYS)) && underSeccomp():
+	case (errors.Is(uring, unix.EPERM) || errors.Is(uring, unix.ENOSYS)) && process.UnderSeccomp():
 		why, cure = "a seccomp filter forbids io_uring, as in a container", "To have io_uring, allow the io_uring_* calls in the seccomp profile."
 	case errors.Is(uring, unix.ENOMEM):
 		cure = `To have io_uring, raise "ulimit -l".`
@@ -120,11 +121,6 @@ func checkIO(asked settings.IO) Finding {
 func sysctl(name string) string {
 	text, _ := os.ReadFile("/proc/sys/" + name)
 	return strings.TrimSpace(string(text))
-}
-
-func underSeccomp() bool {
-	mode, err := unix.PrctlRetInt(unix.PR_GET_SECCOMP, 0, 0, 0, 0)
-	return err == nil && mode == unix.SECCOMP_MODE_FILTER
 }
 
 func checkAddress(name string) Finding {

@@ -1,4 +1,4 @@
-package interop
+package testenv
 
 import (
 	"os"
@@ -8,9 +8,18 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// refuse makes a system call fail with errno in this process and what it executes.
-// Each of args gives the position of an argument, and the value that it must have for that.
-func refuse(errno unix.Errno, call uint32, args ...[2]uint32) error {
+// Refuse makes a system call fail for good, in the whole process and in the programs that it starts.
+// With args it does so only if each matches: they are pairs of an argument's index and its low 32 bits.
+func Refuse(errno unix.Errno, call uint32, args ...[2]uint32) error {
+	return refuse(unix.SECCOMP_FILTER_FLAG_TSYNC, errno, call, args)
+}
+
+// RefuseOnThread is Refuse for one thread, to which the goroutine must stay locked until it ends.
+func RefuseOnThread(errno unix.Errno, call uint32, args ...[2]uint32) error {
+	return refuse(0, errno, call, args)
+}
+
+func refuse(flags uintptr, errno unix.Errno, call uint32, args [][2]uint32) error {
 	const firstArg = 16 // in struct seccomp_data, after the call's number at 0
 	var filter []unix.SockFilter
 	match := func(offset, value uint32, left int) {
@@ -31,7 +40,7 @@ func refuse(errno unix.Errno, call uint32, args ...[2]uint32) error {
 		return os.NewSyscallError("prctl", err)
 	}
 	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-	_, _, failure := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(&program)))
+	_, _, failure := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program)))
 	if failure != 0 {
 		return os.NewSyscallError("seccomp", failure)
 	}
