@@ -40,6 +40,13 @@ func (d *Device) stayOnTCP(why error) {
 	say("a connection within this host stays on TCP: %v", why)
 }
 
+// stayOnTCP is silent once the dial has been called off, which may be why it failed.
+func (d *dial) stayOnTCP(why error) {
+	if d.ctx.Err() == nil {
+		d.dev.stayOnTCP(why)
+	}
+}
+
 // offerMemory adds a ticket to a greeting. Settle follows, with the answer if that was
 // accepted, and returns the link if the answer takes the offer up.
 func (d *dial) offerMemory(ours *framing.Greeting) (settle func(answer *framing.Greeting) *connection) {
@@ -49,7 +56,7 @@ func (d *dial) offerMemory(ours *framing.Greeting) (settle func(answer *framing.
 	}
 	offer, err := d.dev.desk.Offer()
 	if err != nil {
-		d.dev.stayOnTCP(err)
+		d.stayOnTCP(err)
 		return none
 	}
 	ours.Features, ours.Ticket = ours.Features|framing.FeatureRings, offer.Ticket
@@ -60,7 +67,7 @@ func (d *dial) offerMemory(ours *framing.Greeting) (settle func(answer *framing.
 		case local != nil && answer.Features&framing.FeatureRings != 0:
 			return newLocalConnection(local)
 		default:
-			d.dev.stayOnTCP(cmp.Or(err, errDeclined))
+			d.stayOnTCP(cmp.Or(err, errDeclined))
 		}
 		if local != nil {
 			local.Abort()
@@ -86,11 +93,13 @@ func (q *QP) claimMemory(a *arrival) {
 	g := q.LockAsleep()
 	wanted := q.dev.prefersMemory(a.Peer().Addr(), q.currentOptions())
 	g.Unlock()
-	if wanted {
-		var err error
-		if a.local, err = shmbind.Claim(&a.greeting.Ticket, q.dev.host.Settings.Timeout); err != nil {
-			q.dev.stayOnTCP(err)
-		}
+	if !wanted {
+		return
+	}
+	var err error
+	a.local, err = shmbind.Claim(&a.greeting.Ticket, q.dev.host.Settings.Timeout)
+	if err != nil && !errors.Is(err, shmbind.ErrNotGiven) { // a dialler that is still there says why
+		q.dev.stayOnTCP(err)
 	}
 }
 

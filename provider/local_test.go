@@ -1,10 +1,13 @@
 package provider_test
 
 import (
+	"log/slog"
 	"os"
 	"regexp"
+	"runtime"
 	"strconv"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -36,6 +39,28 @@ func TestARateMovesAQPToTCP(t *testing.T) {
 	require.NoError(t, b.QP.SetRate(1e9))
 	exchange(t, a, b, 2)
 	assert.Equal(t, verbs.LinkTCP, a.QP.Stats().Link)
+}
+
+func TestOnlyAConnectionThatLivesIsSaidToStayOnTCP(t *testing.T) {
+	var out testenv.Buffer
+	c := pair.Config{Ports: testenv.Ports(t), Options: append(withLocal("shm"), provider.WithLogger(slog.New(slog.NewJSONHandler(&out, nil))))}
+	b := pair.Open(t, c)
+	for i := range 400 {
+		a := pair.Open(t, c)
+		peer := b.Sibling(provider.QPInitAttr{SendCQ: b.SendCQ, RecvCQ: b.RecvCQ})
+		pair.Connect(a, peer)
+		a.Post(a.Request(verbs.OpWrite, peer, 8))
+		for start := time.Now(); time.Since(start) < time.Duration(i)*time.Microsecond; { // each stage of the dial in turn
+			runtime.Gosched()
+		}
+		require.NoError(t, a.Device.Close())
+	}
+	require.NotContains(t, out.String(), "stays on TCP")
+
+	a, plain := pair.Open(t, c), pair.Open(t, pair.Config{Ports: c.Ports, Options: withLocal("tcp")})
+	pair.Connect(a, plain)
+	exchange(t, a, plain, 1)
+	assert.Contains(t, out.String(), "stays on TCP")
 }
 
 // sharedKiB returns the pages of the process's memfds that it has touched.

@@ -20,8 +20,12 @@ import (
 // This file gets the memory from the end that dials to the end that answers. The dialler's
 // greeting has a ticket, and whoever shows that at the dialler's Unix socket is given the memory.
 
-// ErrElsewhere means that the peer is in another network namespace, or belongs to another user.
-var ErrElsewhere = errors.New("the peer is in another network namespace, or belongs to another user")
+var (
+	// ErrNotGiven means that the dialler has given up, is short of memory, or is in another network namespace.
+	ErrNotGiven = errors.New("the peer gave no memory")
+
+	errOtherUser = errors.New("the peer belongs to another user")
+)
 
 type secret = [16]byte
 
@@ -38,7 +42,7 @@ func openSocket(kind int) (int, error) {
 // checkPeer requires the other end of a socket to be of our user.
 func checkPeer(fd int) error {
 	if !fds.SameUser(fd) {
-		return ErrElsewhere
+		return errOtherUser
 	}
 	return nil
 }
@@ -92,7 +96,8 @@ func (o *Offer) Take() (*Link, error) {
 func (d *Desk) Close() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.closed = true; d.listener != nil {
+	d.closed = true
+	if d.listener != nil {
 		_ = d.listener.Close()
 	}
 }
@@ -115,7 +120,8 @@ func (d *Desk) serve(fd int) {
 	s := fds.NewSocket(fd)
 	defer s.Close()
 	var claim secret
-	if _ = s.SetDeadline(time.Now().Add(claimTime)); err == nil {
+	if err == nil {
+		_ = s.SetDeadline(time.Now().Add(claimTime))
 		_, err = io.ReadFull(s, claim[:])
 	}
 	d.mu.Lock()
@@ -152,7 +158,7 @@ func Claim(ticket *framing.Ticket, limit time.Duration) (*Link, error) {
 		return nil, err
 	}
 	if err = unix.Connect(fd, address(ticket.Name)); errors.Is(err, unix.ECONNREFUSED) {
-		err = ErrElsewhere
+		err = ErrNotGiven
 	} else if err == nil {
 		err = checkPeer(fd)
 	}
@@ -170,7 +176,9 @@ func Claim(ticket *framing.Ticket, limit time.Duration) (*Link, error) {
 			return err
 		})
 	}
-	if err != nil {
+	if errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET) {
+		return nil, ErrNotGiven
+	} else if err != nil {
 		return nil, fmt.Errorf("fetching shared memory: %w", err)
 	}
 	if fd, err = s.Detach(); err != nil {
@@ -179,8 +187,6 @@ func Claim(ticket *framing.Ticket, limit time.Duration) (*Link, error) {
 	}
 	return newLink(memory, 1, 0, fd), nil
 }
-
-var errNoMemory = errors.New("the peer gave none")
 
 func receiveMemory(socket int, proof secret) ([]byte, error) {
 	var shown secret
@@ -195,14 +201,14 @@ func receiveMemory(socket int, proof secret) ([]byte, error) {
 				return files[0], nil
 			}
 		}
-		return -1, errNoMemory
+		return -1, ErrNotGiven
 	})
 	if err != nil {
 		return nil, err
 	}
 	defer fds.Close(file)
 	if subtle.ConstantTimeCompare(shown[:], proof[:]) == 0 {
-		return nil, errNoMemory
+		return nil, ErrNotGiven
 	}
 	return mapMemory(file)
 }

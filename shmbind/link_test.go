@@ -166,7 +166,7 @@ func TestOnlyTheTicketFetchesTheMemory(t *testing.T) {
 		shown := *offer
 		spoil(&shown)
 		_, err = Claim(&shown.Ticket, testenv.Patience)
-		assert.Error(t, err, name)
+		assert.ErrorIs(t, err, ErrNotGiven, name)
 		l, _ := offer.Take()
 		assert.Nil(t, l, name)
 	}
@@ -175,7 +175,7 @@ func TestOnlyTheTicketFetchesTheMemory(t *testing.T) {
 	ticket := offer.Ticket
 	ticket.Proof[0]++
 	_, err = Claim(&ticket, testenv.Patience)
-	assert.ErrorIs(t, err, errNoMemory)
+	assert.ErrorIs(t, err, ErrNotGiven)
 	l, _ := offer.Take()
 	l.Abort()
 }

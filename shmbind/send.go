@@ -108,7 +108,8 @@ func (l *Link) Room() bool {
 // sent since the last call. It reports whether it did, after which Grew may be called again.
 func (l *Link) Trim() bool {
 	idle := l.tail == l.looked && l.theirs.head.Load() == l.tail
-	if l.looked = l.tail; !idle {
+	l.looked = l.tail
+	if !idle {
 		return false
 	}
 	start := uint64(mem.RangeOf(bytesAt(l.out, 0, 1)).Addr - mem.RangeOf(l.memory).Addr)
