@@ -58,7 +58,7 @@ type Blocking struct {
 }
 
 // BlockingAttr describes the receives that a [Blocking] keeps posted, which take MaxMessage
-// bytes each. The zero value will do.
+// bytes each, and at most 4 GiB in all. The zero value will do.
 type BlockingAttr struct {
 	// MaxMessage is the longest message that the peer may send: 64 KiB if zero. A longer one ends
 	// both QPs. Reads and writes have no such limit.
@@ -119,6 +119,8 @@ func (b *Blocking) takeOver(attr BlockingAttr) error {
 		return fault.Invalid("MaxMessage is 1 to %d, not %d", framing.MaxMessage, size)
 	case count < 0 || count > int(q.granted.MaxRecvWR):
 		return fault.Invalid("the QP has room for %d receives, not %d", q.granted.MaxRecvWR, count)
+	case count*size > 4<<30: // Go ends a process that asks for more memory than it can have
+		return fault.Invalid("%d receives of %d bytes would take more than 4 GiB; lower Receives or MaxMessage", count, size)
 	}
 	inbox, err := newStaging(q.domain, count*size)
 	if err != nil {

@@ -343,6 +343,7 @@ func TestBlockingCallsAndPostsDoNotMix(t *testing.T) {
 		second(provider.NewBlocking(must(pd.CreateQP(provider.QPInitAttr{})), provider.BlockingAttr{})),
 		adopt(provider.QPInitAttr{Type: verbs.UC}, provider.BlockingAttr{}), adopt(provider.QPInitAttr{RecvCQ: a.end.RecvCQ}, provider.BlockingAttr{}),
 		adopt(provider.QPInitAttr{}, provider.BlockingAttr{MaxMessage: -1}), adopt(provider.QPInitAttr{}, provider.BlockingAttr{Receives: 129}),
+		adopt(provider.QPInitAttr{}, provider.BlockingAttr{MaxMessage: 1 << 31, Receives: 128}),
 	} {
 		assert.ErrorIs(t, err, provider.ErrInvalid, i)
 	}
