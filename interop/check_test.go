@@ -139,7 +139,7 @@ func TestCheckGathersItsProcesses(t *testing.T) {
 func TestStockProgramsPassTheCheck(t *testing.T) {
 	for _, d := range []duo{
 		{server: "rping -s -C 50 -V", client: "rping -c -C 50 -V -a PEER"}, {server: "ucmatose", client: "ucmatose -s PEER"},
-		{server: "ibv_rc_pingpong -g 0 -c", port: perftestPort}, {server: "ibv_rc_pingpong -g 0 -e -r 1 -n 100", port: perftestPort},
+		{server: "ibv_rc_pingpong -g 0 -c", port: perftestPort}, {server: "ibv_rc_pingpong -g 0 -e -r 1 -s 64 -n 100", port: perftestPort},
 		{server: "ibv_uc_pingpong -g 0", port: perftestPort}, {server: "ibv_ud_pingpong -g 0 -c -s 512", port: perftestPort},
 		{server: "ibv_srq_pingpong -g 0 -c", port: perftestPort}, {server: "ib_write_lat -n 200", port: perftestPort},
 		{server: "ib_send_bw -b -s 64", port: perftestPort}, {server: "ib_read_bw -q 2 -n 200", port: perftestPort},

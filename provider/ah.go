@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/tcpverbs/tcpverbs/qp"
+	"github.com/tcpverbs/tcpverbs/qp/check"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
@@ -30,9 +31,9 @@ func (pd *PD) CreateAH(attr verbs.AHAttr) (*AH, error) {
 		_, ah.dest.GID, err = qp.Sources(pd.dev.shim.SourceGID).Resolve(&attr)
 		if err == nil {
 			pd.dev.shim.Host().Invite(ah.dest.GID.Addr())
-			pd.dev.check.Handle(ah.dest.GID, 1)
+			pd.dev.check.CountHandle(check.Handle{To: ah.dest.GID}, 1)
 		}
-		return always(func() { pd.dev.check.Handle(ah.dest.GID, -1) }), err
+		return always(func() { pd.dev.check.CountHandle(check.Handle{To: ah.dest.GID}, -1) }), err
 	}))
 }
 

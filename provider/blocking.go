@@ -12,6 +12,7 @@ import (
 
 	"github.com/tcpverbs/tcpverbs/framing"
 	"github.com/tcpverbs/tcpverbs/internal/fault"
+	"github.com/tcpverbs/tcpverbs/qp"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
@@ -133,6 +134,7 @@ func (b *Blocking) takeOver(attr BlockingAttr) error {
 		}
 		return errIsPosting
 	}
+	q.shim.With((*qp.QP).Race)
 	q.sendCQ.taken.Store(true)
 	q.recvCQ.taken.Store(true)
 	q.afterClose = func() {

@@ -67,6 +67,31 @@ func TestASeedFixesTheChoices(t *testing.T) {
 	assert.NotEqual(t, polls(1), polls(2))
 }
 
+func TestGoroutinesMayRaceForThePeersMemory(t *testing.T) {
+	a, _ := callers(t, underCheck(t), provider.ConnAttr{})
+	c, d := pair.New(t, underCheck(t))
+	ctx, other := pair.Context(t), c.Sibling(provider.QPInitAttr{})
+	pair.Connect(other, d.Sibling(provider.QPInitAttr{}))
+	var all sync.WaitGroup
+	for i, op := range []verbs.Opcode{verbs.OpRead, verbs.OpWrite} {
+		all.Go(func() {
+			end, wr := []*pair.End{c, other}[i], c.Request(op, d, 64)
+			wr.SGList = c.Range(i*64, 64)
+			for range 200 {
+				assert.NoError(t, end.QP.PostSend(wr))
+				assert.NoError(t, second(end.SendCQ.Next(ctx)))
+			}
+		})
+		all.Go(func() {
+			for range 200 {
+				assert.NoError(t, a.Read(ctx, make([]byte, 8), a.there))
+				assert.NoError(t, second(a.FetchAdd(ctx, a.there, 1)))
+			}
+		})
+	}
+	all.Wait()
+}
+
 // Whatever liberties the device takes, a program that keeps the rules gets the right bytes and no report.
 func TestRightTrafficPassesTheCheck(t *testing.T) {
 	const slots, slotSize = 16, 256 << 10

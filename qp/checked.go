@@ -79,6 +79,13 @@ func (r *Requester) lingerEarly() {
 	}
 }
 
+// Race says that the QP's requests come from callers which know nothing of each other, until RESET.
+func (q *QP) Race() {
+	if q.check != nil {
+		q.check.Racing = true
+	}
+}
+
 // Wake follows Probes.Wake.
 func (q *QP) Wake() {
 	if r := &q.Requester; q.check != nil && q.probe.lingering && r.hold == delayed {

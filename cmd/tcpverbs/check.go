@@ -127,7 +127,7 @@ func (c *checking) conclude(outcome error, seed uint64, errs int) error {
 		say("tcpverbs: check: errors: %d; "+again, errs, seed)
 		return cli.Status(misuseStatus)
 	} else if failed {
-		say("tcpverbs: check: the command failed with no report, perhaps by a liberty that cards take; "+again, seed)
+		say("tcpverbs: check: the command failed with no report; "+again, seed)
 	}
 	return outcome
 }

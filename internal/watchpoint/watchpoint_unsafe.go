@@ -31,7 +31,7 @@ type Hit struct {
 	PC    uint64    // of the next instruction
 	Time  uint64    // by a clock that all points share
 	_     uint64    // the registers' ABI
-	Args  [2]uint64 // the registers that carry a function's first two arguments
+	Args  [2]uint64 // the registers that carry a function's second and first arguments, or a copy's source and target
 	_     uint64    // the size of the next field
 	Stack uint64    // the word on top: the return address, in a function that calls no other
 	_     uint64    // how much of that was there

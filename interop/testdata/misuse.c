@@ -136,6 +136,16 @@ static void changed_after_a_sleep(void)
 	done(a), done(b);
 }
 
+static void deregistered_after_a_sleep(void)
+{
+	struct ibv_mr *mr = registered(slot(0), SLOT);
+
+	POST_IN(mr, a, IBV_WR_RDMA_WRITE, SIGNALED, slot(0), SLOT, slot(1));
+	usleep(300000);
+	ibv_dereg_mr(mr); /* deregistered deregistered_after_a_sleep */
+	done(a);
+}
+
 static void changed_in_a_batch(void)
 {
 	struct ibv_qp_init_attr_ex init = {
@@ -338,6 +348,7 @@ static void handle_before_completion(void)
 {
 	struct ibv_send_wr *bad, wr = datagram();
 
+	MUST(ibv_create_ah(p.pd, &(struct ibv_ah_attr){ .is_global = 1, .port_num = 1, .grh.dgid = address_of(&p, 0).gid }));
 	RECV(b, slot(1), SLOT);
 	MUST(!ibv_post_send(a.qp, &wr, &bad));
 	ibv_destroy_ah(wr.wr.ud.ah); /* destroy-order handle_before_completion */
@@ -579,6 +590,47 @@ static void right_spinning_on_last_bytes(void)
 	}
 }
 
+static void right_spinning_on_a_footer(void)
+{
+	for (int length = 60; length <= 64; length += 4) {
+		char *into = slot(length);
+
+		memset(slot(0), 7, SLOT);
+		RECV(b, into, SLOT);
+		SEND(a, SIGNALED, slot(0), length);
+		while (memcmp(into + length - 8, slot(0), 4 + sink))
+			__asm__("" ::: "memory");
+		sink = into[0] - 7;
+		done(a), done(b);
+	}
+}
+
+static void *reply_late(void *unused)
+{
+	sleep(3);
+	SEND(b, SIGNALED, slot(2), 8);
+	done(b);
+	return unused;
+}
+
+static void right_waiting_long_for_a_later_event(void)
+{
+	pthread_t thread;
+	struct ibv_wc wc;
+
+	RECV(a, slot(3), SLOT);
+	WRITE(a, SIGNALED, slot(0), 8, slot(1));
+	usleep(100000);
+	MUST(!ibv_req_notify_cq(a.cq, 0) && !pthread_create(&thread, NULL, reply_late, NULL));
+	for (int left = 2; left;) {
+		await_event();
+		MUST(!ibv_req_notify_cq(a.cq, 0));
+		while (ibv_poll_cq(a.cq, 1, &wc))
+			left--;
+	}
+	MUST(!pthread_join(thread, NULL));
+}
+
 static void right_writes_land_in_order(void)
 {
 	for (int i = 1; i < 40; i++) {
@@ -683,7 +735,9 @@ static void right_waiting_with_no_poll(void)
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = {
-		CASE(changed_send), CASE(changed_late_in_a_long_run), CASE(changed_after_a_sleep), CASE(changed_in_a_batch), CASE(freed_send),
+		CASE(changed_send), CASE(changed_late_in_a_long_run), CASE(changed_after_a_sleep), CASE(changed_in_a_batch),
+		CASE(deregistered_after_a_sleep), CASE(right_spinning_on_a_footer), CASE(right_waiting_long_for_a_later_event),
+		CASE(freed_send),
 		CASE(changed_receive), CASE(changed_shared_receive), CASE(watched_cleared_receive), CASE(watched_reposted_before_use),
 		CASE(watched_send_taken_for_receive), CASE(watched_early_result), CASE(watched_result_after_a_sleep), CASE(watched_early_atomic),
 		CASE(changed_result), CASE(overlapping_receives), CASE(overlapping_writes), CASE(sent_from_another_qps_read),

@@ -9,7 +9,7 @@ import (
 type armingCheck struct {
 	timer           *time.Timer
 	running, warned bool
-	missed          bool   // under check, that has been reported
+	missed          bool   // under check, the program has been given one
 	announced       uint64 // the completions up to the last event
 	stuck           uint64 // one more than those that had been polled, if some were waiting at the last look
 	seconds         int    // since then

@@ -1,9 +1,6 @@
 package progress
 
 import (
-	"errors"
-
-	"github.com/tcpverbs/tcpverbs/internal/report"
 	"github.com/tcpverbs/tcpverbs/qp/check"
 )
 
@@ -45,9 +42,9 @@ func (c *CQ) armedLate() {
 	}
 }
 
-// missedEvent reports such a program, and gives it the event, so that it need not hang.
+// missedEvent gives such a program the event, so that it need not hang.
 func (c *CQ) missedEvent(g *Group, what string) {
-	c.checked.Misused(report.MissedEvent, errors.New(what))
+	c.checked.Rousing(what)
 	if !c.queue.Armed() {
 		g.armed++
 	}

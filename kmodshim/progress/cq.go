@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/tcpverbs/tcpverbs/internal/fault"
-	"github.com/tcpverbs/tcpverbs/internal/report"
 	"github.com/tcpverbs/tcpverbs/kmodshim/progress/pace"
 	"github.com/tcpverbs/tcpverbs/qp/check"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
@@ -226,7 +225,7 @@ func (c *CQ) failQPs(g *Group) {
 	if why == nil {
 		why = fmt.Errorf("%w at %d entries", ErrOverrun, c.queue.Size())
 		c.engine.log.Errorf("a CQ of %d entries overran, so its QPs enter ERR; poll it sooner or make it larger", c.queue.Size())
-		c.checked.Misused(report.CQOverrun, why)
+		c.checked.Overran(why)
 	}
 	c.engine.config.Overran(c.Owner)
 	(*cqOwner)(c).Arrived()

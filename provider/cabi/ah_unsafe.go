@@ -52,9 +52,14 @@ func tv_go_create_ah(cpd *C.struct_tv_pd, c *C.struct_tv_ah, attr *C.struct_ibv_
 	if err == nil {
 		c.ibv.handle = hold(pd.dev, ah, &c.ibv.context, &c._go)
 		*cast[verbs.Dest](&c.destination) = ah.Dest(0, 0)
+		c.destination.handle = C.uint8_t(c.ibv.handle%255 + 1)
+		countHandle(c, 1)
 	}
 	return pd.dev.errno(verb, err)
 }
 
 //export tv_go_destroy_ah
-func tv_go_destroy_ah(c *C.struct_tv_ah) C.int { return ahOf(c).destroy("ibv_destroy_ah") }
+func tv_go_destroy_ah(c *C.struct_tv_ah) C.int {
+	countHandle(c, -1)
+	return ahOf(c).destroy("ibv_destroy_ah")
+}

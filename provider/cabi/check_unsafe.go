@@ -15,6 +15,7 @@ import (
 	"github.com/tcpverbs/tcpverbs/provider"
 	"github.com/tcpverbs/tcpverbs/provider/cabi/internal/standby"
 	"github.com/tcpverbs/tcpverbs/qp/check"
+	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // This file serves front/check.c.
@@ -29,6 +30,7 @@ var stacks struct {
 
 func init() {
 	stacks.byThread = map[int]*check.Stack{}
+	check.Poster = unix.Gettid
 	check.Here = func() *check.Stack {
 		thread := unix.Gettid()
 		stacks.Lock()
@@ -42,6 +44,12 @@ func noteStack(t *standby.Thread) {
 	stacks.Lock()
 	defer stacks.Unlock()
 	stacks.byThread[thread] = stack
+}
+
+// countHandle tells the check which handle it is. The provider knows only where it leads.
+func countHandle(c *C.struct_tv_ah, change int) {
+	handle := check.Handle{To: cast[verbs.Dest](&c.destination).GID, Tag: uint8(c.destination.handle)}
+	bridge.Device(ahOf(c).dev.Device).Host().Checker.CountHandle(handle, change)
 }
 
 // checkRefusal reports the failures of verbs that only C can meet.

@@ -15,7 +15,7 @@ struct tv_work_ring {
 struct tv_destination {
 	uint8_t gid[16];
 	uint32_t qpn, qkey;
-	uint8_t traffic_class, sl, sgid_index;
+	uint8_t traffic_class, sl, sgid_index, handle;
 };
 
 struct tv_binding {

@@ -32,8 +32,8 @@ type arrival struct {
 
 // Fetching returns the claim of the oldest request.
 func (q *QP) Fetching() *Claim {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	return *q.sends.Front()
 }
 
@@ -43,11 +43,11 @@ func (q *QP) Arriving(c *Claim, length uint32, mayHide bool) {
 	if !q.Full {
 		return
 	}
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	c.qp, c.length = q, length
 	plain := !slices.ContainsFunc(c.uses, func(u use) bool { return u.area == nil || u.area.scratch })
-	c.shadowed = mayHide && plain && length <= longestShadow && (c.receives != nil || c.signaled) && process.patience(q.Now()) > 0
+	c.shadowed = mayHide && plain && length <= longestShadow && (c.receives != nil || c.signaled) && all.patience(q.Now()) > 0
 	if c.shadow != nil {
 		*c.shadow = (*c.shadow)[:0]
 	}
@@ -58,8 +58,8 @@ func (q *QP) Arriving(c *Claim, length uint32, mayHide bool) {
 
 // Store takes the next bytes of what is arriving, for a span. With no claim they are a WRITE's. It reports what Span.Store does.
 func (q *QP) Store(c *Claim, span mem.Span, p []byte) bool {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	e := extentOf(span, uint32(len(p)))
 	if c == nil && len(p) > wordSize || c != nil && c.receives != nil { // a word may be a mere doorbell, rung both ways
 		q.judgeStore(e, c)
@@ -77,8 +77,8 @@ func (q *QP) Store(c *Claim, span mem.Span, p []byte) bool {
 
 // Serving comes before a one-sided request of the peer's is carried out. Its bytes pass through Store, unless it is an atomic.
 func (q *QP) Serving(op verbs.Opcode, span mem.Span, length uint32) {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	q.hear()
 	if span.Gone() {
 		q.errorf(report.Unmapped, place{}, place{}, "the peer's %v on QP %#x uses memory that has been freed or unmapped since it was registered; a card would use the old pages", op, q.Num)
@@ -89,14 +89,14 @@ func (q *QP) Serving(op verbs.Opcode, span mem.Span, length uint32) {
 }
 
 func (q *QP) hear() {
-	process.heard++
+	all.heard++
 	q.arrivals++
 }
 
 // Received hears that a receive is complete, with that many bytes in its buffer. It returns the tag for its completion.
 func (q *QP) Received(c *Claim, length uint32, status verbs.Status) *Claim {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	c.qp, c.status = q, status
 	if status != verbs.Success {
 		c.drop()
@@ -116,7 +116,7 @@ func (q *QP) arrived(c *Claim, length uint32) {
 	scratch := false
 	for i := range c.uses { // whatever else waits for this memory came first
 		scratch = scratch || c.uses[i].area.scratch
-		for _, a := range slices.Clone(process.areas.overlapping(c.uses[i].area.extent)) {
+		for _, a := range slices.Clone(all.areas.overlapping(c.uses[i].area.extent)) {
 			if u := a.incoming(); u != nil {
 				u.claim.land()
 			}
@@ -127,7 +127,7 @@ func (q *QP) arrived(c *Claim, length uint32) {
 		c.land()
 		return
 	}
-	c.landsAt = c.arrived + process.patience(c.arrived)
+	c.landsAt = c.arrived + all.patience(c.arrived)
 	for q.unpolled.Len() > 0 && (*q.unpolled.Front()).done() {
 		*q.unpolled.Pop() = nil
 	}
@@ -152,8 +152,8 @@ func (q *QP) oldestHidden() *Claim {
 
 // Expire lands the bytes that have waited long enough.
 func (q *QP) Expire() {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	now := q.Now()
 	for at := q.unpolled.Head(); at != q.unpolled.Tail(); at++ {
 		c := *q.unpolled.At(at)
@@ -162,8 +162,8 @@ func (q *QP) Expire() {
 		} else if c.landsAt > now {
 			return
 		}
-		process.spend(c.arrived, now)
-		c.landWatched()
+		all.spend(c.arrived, now)
+		c.landWatched(q.unpolled.Len() == 1)
 	}
 }
 

@@ -13,26 +13,26 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
-	"github.com/tcpverbs/tcpverbs/internal/fds"
 	"github.com/tcpverbs/tcpverbs/internal/fifo"
+	"github.com/tcpverbs/tcpverbs/internal/process"
 	"github.com/tcpverbs/tcpverbs/internal/report"
 	"github.com/tcpverbs/tcpverbs/internal/watchpoint"
 	"github.com/tcpverbs/tcpverbs/qp/mem"
 	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
-// process is what all devices share, since they share its memory. Its lock is taken after any other. It
+// all is what the devices of a process share, since they share its memory. Its lock is taken after any other. It
 // guards all of this package's types, and exported methods take it.
-var process struct {
+var all struct {
 	sync.Mutex
 	areas   areas
 	qps     map[address]*QP // those that are connected
 	waiting []*QP           // whose next request waits for a poll
 	watches []*watch
+	roused  []*CQ  // that have been given an event which was not due
 	polls   uint64 // that have found a CQ empty
 	heard   uint64 // messages and results, of any QP, that may have told the program something
 	allowance
@@ -59,9 +59,10 @@ type Checker struct {
 	said map[finding]bool
 
 	datagrams map[*QP]struct{}
-	handles   map[verbs.GID]int // the address handles for each destination
+	handles   map[Handle]int    // how many are open
 	deadKeys  map[uint32]*Stack // where the latest were deregistered
 	deadOrder fifo.Queue[uint32]
+	loop      loop
 	cqs       uint64 // that have been made
 }
 
@@ -78,7 +79,7 @@ func New(c Config) *Checker {
 	if c.Full {
 		go watchpoint.Available()
 	}
-	return &Checker{Config: c, said: map[finding]bool{}, datagrams: map[*QP]struct{}{}, handles: map[verbs.GID]int{}, deadKeys: map[uint32]*Stack{}}
+	return &Checker{Config: c, said: map[finding]bool{}, datagrams: map[*QP]struct{}{}, handles: map[Handle]int{}, deadKeys: map[uint32]*Stack{}}
 }
 
 // Checks reports whether c is Full.
@@ -111,9 +112,7 @@ func (c *Checker) say(f finding, places [2]place, args []any) {
 		return
 	}
 	c.said[f] = true
-	r := report.Report{Rule: f.rule, Warning: f.warning, Message: fmt.Sprintf(f.format, args...), Places: []report.Place{}, PID: os.Getpid()}
-	command, _ := fds.ReadFile("/proc/self/comm")
-	r.Command = strings.TrimSpace(string(command))
+	r := report.Report{Rule: f.rule, Warning: f.warning, Message: fmt.Sprintf(f.format, args...), Places: []report.Place{}, Command: process.Command(), PID: os.Getpid()}
 	for _, p := range places {
 		if frames := p.stack.frames(); frames != nil {
 			r.Places = append(r.Places, report.Place{What: p.what, Frames: frames})
@@ -129,8 +128,8 @@ func (c *Checker) say(f finding, places [2]place, args []any) {
 // Called reports the misuse of the verb that this thread is in.
 func (c *Checker) Called(rule report.Rule, format string, args ...any) {
 	if c.Checks() {
-		process.Lock()
-		defer process.Unlock()
+		all.Lock()
+		defer all.Unlock()
 		c.say(finding{rule: rule, warning: rule == report.Leak, format: format}, [2]place{c.here("called")}, args)
 	}
 }
@@ -148,10 +147,10 @@ func (c *Checker) Deregistering(key uint32, memory *mem.Range, gone bool) {
 	if !c.Checks() {
 		return
 	}
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	call := c.here("deregistered")
-	for _, a := range slices.Clone(process.areas.overlapping(extent{start: uint64(memory.Addr), end: uint64(memory.Addr) + memory.Length})) {
+	for _, a := range slices.Clone(all.areas.overlapping(extent{start: uint64(memory.Addr), end: uint64(memory.Addr) + memory.Length})) {
 		for _, u := range a.all() {
 			claim := u.claim
 			if u.sge.LKey != key || claim.checker != c {
@@ -161,6 +160,8 @@ func (c *Checker) Deregistering(key uint32, memory *mem.Range, gone bool) {
 				c.errorf(report.Deregistered, claim.posted(), call, "a region is deregistered while %v still needs it; "+
 					"poll its completion first, or move the QP to ERR", claim)
 				claim.excused = true
+			} else if gone {
+				claim.judgeUnpolled(report.Deregistered, call, "the region of %v is deregistered", func() bool { return true })
 			}
 			claim.unwatch()
 			claim.land()
@@ -174,14 +175,21 @@ func (c *Checker) Deregistering(key uint32, memory *mem.Range, gone bool) {
 	}
 }
 
-// Handle counts an address handle that has been made or, with -1, destroyed.
-func (c *Checker) Handle(to verbs.GID, change int) {
+// Handle is what a datagram tells of its address handle.
+type Handle struct {
+	To  verbs.GID
+	Tag uint8 // see queue.SendWQE.Handle
+}
+
+// CountHandle counts one that has been made or, with -1, destroyed.
+func (c *Checker) CountHandle(to Handle, change int) {
 	if !c.Checks() {
 		return
 	}
-	process.Lock()
-	defer process.Unlock()
-	if c.handles[to] += change; c.handles[to] > 0 { // a request does not say which of them it has
+	all.Lock()
+	defer all.Unlock()
+	c.handles[to] += change
+	if c.handles[to] > 0 {
 		return
 	}
 	delete(c.handles, to)

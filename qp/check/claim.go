@@ -34,10 +34,13 @@ type Claim struct {
 // request is the part of a Claim that a receive lacks.
 type request struct {
 	remote            use
-	thread            int
-	to                verbs.GID // of a datagram
-	payload           uint32    // a checksum
+	poster, thread    int    // see Poster
+	to                Handle // of a datagram
+	shape             shape
+	payload           uint32 // a checksum
 	signaled, started bool
+	expendable        bool          // it looks like a credit, which nobody needs at the end
+	slept             bool          // its poster has gone to sleep in place of polling
 	afterResult       bool          // a fence makes it wait for a result, which may rightly land in its buffer
 	since, due, limit time.Duration // it waits from the first until the second, and for a poll until the third
 	polls, heard      uint64        // the process's count as it was posted, and what foreign gave as it started
@@ -112,9 +115,9 @@ func extentOf(span mem.Span, length uint32) extent {
 func (c *Claim) release() {
 	c.released = true
 	for i := range c.uses {
-		process.areas.remove(&c.uses[i])
+		all.areas.remove(&c.uses[i])
 	}
-	process.areas.remove(&c.remote)
+	all.areas.remove(&c.remote)
 }
 
 // needsMemory reports whether the device may yet use it, for all that the program can know.
@@ -198,7 +201,7 @@ func (c *Claim) inspectAs(say func(rule report.Rule, a, b place, format string, 
 // the access is not taken for the program's.
 func yield(e extent, writes bool) {
 	var waiting []*Claim
-	for _, a := range process.areas.overlapping(e) {
+	for _, a := range all.areas.overlapping(e) {
 		if u := a.incoming(); u != nil && !a.scratch {
 			u.claim.unwatch()
 			if u.claim.hidden {

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/tcpverbs/tcpverbs/internal/report"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -17,6 +19,11 @@ type CQ struct {
 	expected int // signalled requests whose completions have not been polled
 	arms     uint64
 	armedAt  *Stack
+	armer    int  // the thread that has armed it,
+	shared   bool // and whether another polls it
+
+	passed, stuckAt uint64 // completions that have been shown, and that had come when it was roused
+	stuck           string // why that was
 }
 
 // NewCQ puts an empty queue under check. It returns nil unless c is Full.
@@ -24,8 +31,8 @@ func (c *Checker) NewCQ(q *queue.CQ) *CQ {
 	if !c.Checks() {
 		return nil
 	}
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	c.cqs++
 	checked := &CQ{checker: c, queue: q, ordinal: c.cqs}
 	q.SetGate(checked)
@@ -55,15 +62,15 @@ func (c *CQ) forget(claim *Claim) {
 
 // Idle says that the program has found a CQ empty, or is about to wait. The caller holds no lock.
 func Idle() {
-	process.Lock()
-	process.polls++
+	all.Lock()
+	all.polls++
 	noticeHits()
-	waiting := process.waiting
-	process.waiting = nil
+	waiting := all.waiting
+	all.waiting = nil
 	for _, q := range waiting {
 		q.waiting = false
 	}
-	process.Unlock()
+	all.Unlock()
 	for _, q := range slices.Backward(waiting) { // so that the later overtake the earlier
 		q.Wake()
 	}
@@ -72,6 +79,12 @@ func Idle() {
 // Poll shows a poller that has so much room some of the completions.
 func (c *CQ) Poll(room int) {
 	n := min(room, c.queue.Hidden())
+	if n == 0 {
+		return
+	}
+	all.Lock()
+	c.shared = c.shared || c.arms > 0 && c.armer != unix.Gettid()
+	all.Unlock()
 	d := c.checker.dice(polling, c.ordinal, c.queue.Polled())
 	if n < 2 || d.below(2) == 0 {
 		c.queue.Show(n)
@@ -83,18 +96,22 @@ func (c *CQ) Poll(room int) {
 
 // Pass implements queue.Gate.
 func (c *CQ) Pass(e *queue.CQE, tag any) {
+	all.Lock()
+	defer all.Unlock()
+	c.passed++
 	claim, _ := tag.(*Claim)
 	if claim == nil { // its bytes have come by steps
 		garble(e, true)
 		return
 	}
-	process.Lock()
-	defer process.Unlock()
 	q := claim.qp
 	if claim.receives != nil {
 		q.shown++
-	} else if c.forget(claim); claim.role == source && claim.status == verbs.Success {
-		claim.judgeReuse()
+	}
+	c.forget(claim)
+	if claim.role == source && claim.status == verbs.Success {
+		claim.judgeUnpolled(report.SendBuffer, place{}, "the buffer of %v has changed", claim.changed)
+		q.loop.count(claim)
 		claim.release()
 	}
 	if q.failure == claim {
@@ -110,25 +127,43 @@ func (c *CQ) Pass(e *queue.CQE, tag any) {
 func (c *CQ) Arming() time.Duration {
 	const rarer = 4
 	stack := Here()
-	process.Lock()
-	defer process.Unlock()
-	c.arms, c.armedAt = c.arms+1, stack
+	all.Lock()
+	defer all.Unlock()
+	c.arms, c.armedAt, c.armer = c.arms+1, stack, unix.Gettid()
 	if c.checker.dice(arming, c.ordinal, c.arms).sampled(rarer * (c.arms - 1)) {
 		return 2 * time.Millisecond
 	}
 	return 0
 }
 
-// Misused reports a rule that the queue's owner has found broken.
-func (c *CQ) Misused(rule report.Rule, what error) {
-	if c == nil {
-		return
+// Overran hears that it has.
+func (c *CQ) Overran(why error) {
+	if c != nil {
+		all.Lock()
+		defer all.Unlock()
+		c.checker.errorf(report.CQOverrun, place{}, place{}, "%v", why)
 	}
-	process.Lock()
-	defer process.Unlock()
-	var armed place
-	if rule == report.MissedEvent {
-		armed = place{"last armed", c.armedAt}
+}
+
+// Rousing comes before a program that waits is given an event for completions which none was due for. It may have been
+// waiting for a later one. If it goes on without that, it would have hung.
+func (c *CQ) Rousing(why string) {
+	all.Lock()
+	defer all.Unlock()
+	if !c.shared && !slices.Contains(all.roused, c) {
+		c.stuckAt, c.stuck, all.roused = c.passed+uint64(c.queue.Hidden()), why, append(all.roused, c)
 	}
-	c.checker.errorf(rule, armed, place{}, "%v", what)
+}
+
+// judgeRoused follows a sign that this thread has gone on, or with ending the whole program.
+func judgeRoused(ending bool) {
+	all.roused = slices.DeleteFunc(all.roused, func(c *CQ) bool {
+		if !ending && c.armer != unix.Gettid() {
+			return false
+		}
+		if c.passed == c.stuckAt {
+			c.checker.errorf(report.MissedEvent, place{"last armed", c.armedAt}, place{}, "%s", c.stuck)
+		}
+		return c.passed >= c.stuckAt
+	})
 }

@@ -6,8 +6,6 @@ import (
 	"hash/crc32"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/tcpverbs/tcpverbs/internal/report"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -17,7 +15,7 @@ import (
 
 // join gives an element its area, and judges it against the others there.
 func (u *use) join(e extent) {
-	near := process.areas.overlapping(e)
+	near := all.areas.overlapping(e)
 	scratch := slices.ContainsFunc(near, func(a *area) bool { return a.scratch || u.role != source && a.extent == e && a.incoming() != nil })
 	var waiting []*Claim
 	for _, a := range near {
@@ -38,7 +36,7 @@ func (u *use) join(e extent) {
 	for _, c := range waiting {
 		c.land()
 	}
-	process.areas.add(u, e)
+	all.areas.add(u, e)
 	u.area.scratch = scratch
 }
 
@@ -90,29 +88,29 @@ func (c *Claim) joinRemote(w *queue.SendWQE) {
 		return
 	}
 	e := extent{c.qp.space | uint64(w.Key), w.Addr, w.Addr + length}
-	if e.start >= e.end || length > 1<<32 {
+	if e.start >= e.end || length > 1<<32 || c.qp.Racing {
 		return
 	}
-	u.claim, c.thread = c, unix.Gettid()
-	for _, a := range process.areas.overlapping(e) {
+	u.claim, c.poster = c, Poster()
+	for _, a := range all.areas.overlapping(e) {
 		for _, other := range a.newest[:result] {
 			if other == nil || !other.claim.needsMemory() || u.role == source && other.role == source {
 				continue
 			}
 			switch o := other.claim; {
+			case o.poster != c.poster: // threads race on purpose, over locks and counters
 			case o.qp == c.qp && other.role == source:
 				afterResult := c.afterResult
 				c.judgeFence(o)
 				c.afterResult = afterResult
 			case o.qp == c.qp, u.role == result:
-			case o.thread != c.thread: // threads race on purpose, over locks and counters
 			case u.role == other.role && a.extent == e && o.payload == c.payload: // the order makes no difference
 			default:
 				c.collides(o, "use the same memory at the peer")
 			}
 		}
 	}
-	process.areas.add(u, e)
+	all.areas.add(u, e)
 }
 
 // spaceOf returns the upper half of the spaces of a peer's keys, which is never 0.
@@ -130,7 +128,7 @@ func (c *Claim) sumPayload(w *queue.SendWQE) {
 // judgeStore judges bytes of the peer's that land in an extent, by a receive or else a WRITE.
 func (q *QP) judgeStore(e extent, receive *Claim) {
 	var send *Claim
-	for _, a := range process.areas.overlapping(e) {
+	for _, a := range all.areas.overlapping(e) {
 		u := a.newest[source]
 		if a.scratch {
 			return

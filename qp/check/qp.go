@@ -31,8 +31,10 @@ type QP struct {
 	own, peer address
 	space     uint64
 	live      bool // it takes messages
-	hurried   bool // its requests wait no more
-	waiting   bool // it is in process.waiting
+	// Racing says that its requests come from callers which know nothing of each other.
+	Racing  bool
+	hurried bool // its requests wait no more
+	waiting bool // it is in all.waiting
 
 	sends   fifo.Queue[*Claim] // that have not finished
 	posts   uint64
@@ -40,7 +42,7 @@ type QP struct {
 	failure *Claim // whose failed completion has not been polled
 
 	unpolled fifo.Queue[*Claim] // that have arrived, and may be hidden or watched
-	arrivals uint64             // its part of process.heard
+	arrivals uint64             // its part of all.heard
 	shown    uint64             // receives whose completions have been polled
 	writes   uint64             // of the peer's
 }
@@ -50,13 +52,13 @@ func (c *Checker) NewQP(config QPConfig) *QP { return &QP{Checker: c, QPConfig: 
 
 // Connect follows the move to RTR.
 func (q *QP) Connect(source, peer verbs.GID, qpn uint32) {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	q.own, q.peer, q.space, q.live = address{source, q.Num}, address{peer, qpn}, spaceOf(peer), true
-	if process.qps == nil {
-		process.qps = map[address]*QP{}
+	if all.qps == nil {
+		all.qps = map[address]*QP{}
 	}
-	process.qps[q.own] = q
+	all.qps[q.own] = q
 	if q.Type == verbs.UD {
 		q.datagrams[q] = struct{}{}
 	}
@@ -81,7 +83,7 @@ func (q *QP) unstarted() iter.Seq[*Claim] {
 // unsent returns the first message that the peer cannot have had, and for which the program has not waited, or nil.
 func (q *QP) unsent() *Claim {
 	for c := range q.unstarted() {
-		if c.role == source && c.due != 0 && q.connected() && (c.polls == process.polls || q.Now() < c.due) {
+		if c.role == source && c.due != 0 && !c.expendable && q.connected() && (c.polls == all.polls || q.Now() < c.due) {
 			return c
 		}
 	}
@@ -91,22 +93,47 @@ func (q *QP) unsent() *Claim {
 // Hurry lets the QP's requests start at once, since the program is done with it. Unless how is empty, it says
 // in what way, and a message that has not left is misuse.
 func (q *QP) Hurry(how string) {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	q.hurried = true
-	if c := q.unsent(); c != nil && how != "" {
-		q.errorf(report.Unfinished, c.posted(), place{}, how+" before the completion of %v, which a card may never send", c)
+	if how == "" {
+		return
 	}
-	if how != "" {
-		q.landAll()
-		q.judgeFailure()
+	if c := q.unsent(); c != nil {
+		say := q.errorf
+		if q.loop.shape == c.shape && q.loop.turns > 1 {
+			say = q.warnf
+		}
+		say(report.Unfinished, c.posted(), place{}, how+" before the completion of %v, which a card may never send", c)
 	}
+	q.landAll()
+	q.judgeFailure()
+	judgeRoused(true)
+}
+
+type shape struct {
+	op     verbs.Opcode
+	length uint64
+}
+
+// A loop is the last sends of a device whose completions were polled, while they are alike. A benchmark
+// ends by its count, and leaves some more of those behind.
+type loop struct {
+	shape
+	turns int
+}
+
+func (l *loop) count(c *Claim) {
+	if l.shape != c.shape {
+		*l = loop{shape: c.shape}
+	}
+	l.turns++
 }
 
 // Stopping comes before the program moves the QP to ERR or RESET.
 func (q *QP) Stopping() {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	if c := q.unsent(); c != nil {
 		q.warnf(report.Unfinished, c.posted(), q.here("the QP was stopped"), "%v is flushed before it has been sent; if the peer needs it, wait for its completion", c)
 	}
@@ -114,8 +141,8 @@ func (q *QP) Stopping() {
 
 // End comes before the QP enters ERR, or with reset drops its work.
 func (q *QP) End(reset bool) {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	q.landAll()
 	if r := q.Receives; r != nil && q.live {
 		r.listeners--
@@ -130,11 +157,11 @@ func (q *QP) End(reset bool) {
 		}
 	}
 	if q.live {
-		delete(process.qps, q.own)
+		delete(all.qps, q.own)
 		delete(q.datagrams, q)
 	}
 	q.live, q.hurried = false, true
-	process.waiting = slices.DeleteFunc(process.waiting, func(other *QP) bool { return other == q })
+	all.waiting = slices.DeleteFunc(all.waiting, func(other *QP) bool { return other == q })
 	for reset && q.sends.Len() > 0 {
 		c := *q.sends.Pop()
 		c.drop()
@@ -150,8 +177,8 @@ func (q *QP) judgeFailure() {
 
 // Failed hears why the oldest request, or else something of the peer's, has failed.
 func (q *QP) Failed(err error, ofOldest bool) {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	var c *Claim
 	if ofOldest && q.sends.Len() > 0 {
 		c = *q.sends.Front()
@@ -168,15 +195,15 @@ func (q *QP) Failed(err error, ofOldest bool) {
 
 // Blame reports misuse by the newest request.
 func (q *QP) Blame(rule report.Rule, what error) {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	q.errorf(rule, q.here("called"), place{}, "QP %#x: %v", q.Num, what)
 }
 
 // Due returns when Expire is next to be called, or 0.
 func (q *QP) Due() time.Duration {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	if c := q.oldestHidden(); c != nil {
 		return c.landsAt
 	}

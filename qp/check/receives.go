@@ -42,8 +42,8 @@ func (q *QP) OwnReceives() *Receives {
 // Posted hears of each receive, in order.
 func (r *Receives) Posted(w *queue.RecvWQE) {
 	c := &Claim{checker: r.checker, receives: r, role: target, id: w.ID, user: r.user, stack: Here()}
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	c.number, *r.claims.Push() = r.posts, c
 	r.posts++
 	c.take(w.List())
@@ -67,8 +67,8 @@ func (q *QP) grh() uint32 {
 
 // Take returns the claim of the oldest.
 func (r *Receives) Take() *Claim {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	slot := r.claims.Pop()
 	c := *slot
 	*slot = nil
@@ -85,8 +85,8 @@ func (r *Receives) Clear() {
 // Drop ends a claim, which may be nil, that has had no message.
 func (c *Claim) Drop() {
 	if c != nil {
-		process.Lock()
-		defer process.Unlock()
+		all.Lock()
+		defer all.Unlock()
 		c.drop()
 	}
 }

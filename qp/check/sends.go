@@ -3,6 +3,8 @@ package check
 import (
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/tcpverbs/tcpverbs/internal/report"
 	"github.com/tcpverbs/tcpverbs/qp/queue"
 	"github.com/tcpverbs/tcpverbs/verbs"
@@ -14,8 +16,8 @@ func (q *QP) Posted(w *queue.SendWQE, carries, fetches, signaled bool) {
 	if q.Full {
 		c.stack = Here()
 	}
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	c.number, c.signaled, *q.sends.Push() = q.posts, signaled, c
 	q.posts++
 	if w.Has(verbs.SendFence) {
@@ -25,6 +27,7 @@ func (q *QP) Posted(w *queue.SendWQE, carries, fetches, signaled bool) {
 		c.role = result
 	}
 	q.SendCQ.expect(c)
+	judgeRoused(false)
 	if !q.live {
 		return
 	}
@@ -35,23 +38,27 @@ func (q *QP) Posted(w *queue.SendWQE, carries, fetches, signaled bool) {
 		c.sumPayload(w)
 	}
 	if q.Type == verbs.UD {
-		c.to = w.Dest().GID
+		c.to = Handle{w.Dest().GID, w.Handle()}
 	} else {
 		c.joinRemote(w)
 	}
 	if !q.Full || !carries && !fetches {
 		return
 	}
-	c.since, c.polls = q.Now(), process.polls
+	c.since, c.polls = q.Now(), all.polls
 	c.due = c.since + q.delay(c.number, w)
 	if q.SendCQ == nil || !q.SendCQ.queue.Armed() {
-		c.limit = c.since + process.patience(c.since)
+		c.limit = c.since + all.patience(c.since)
 	} else if c.due > c.since { // whoever is to poll may be asleep already
 		c.limit = c.since + time.Millisecond/2
 	}
-	if fetches && q.dice(watching, c.number).sampled(c.number) {
+	if q.dice(watching, c.number).sampled(c.number) {
+		c.thread = unix.Gettid()
+	}
+	if fetches {
 		c.watchStart(c.thread, 0)
 	}
+	c.shape, c.expendable = shape{w.Op, w.Total}, w.Op == verbs.OpWrite && w.Count == 0 && !signaled
 	if carries && w.Op != verbs.OpWrite {
 		q.judgeReceiver(c, w)
 	}
@@ -63,20 +70,20 @@ func (q *QP) judgeReceiver(c *Claim, w *queue.SendWQE) {
 	if reliable && q.Attr.RNRRetry != 0 {
 		return
 	} else if q.Type == verbs.UD {
-		to = address{c.to, w.Dest().QPN}
+		to = address{c.to.To, w.Dest().QPN}
 	}
 	// An unreliable protocol may let its receiver run out now and then.
-	if peer := process.qps[to]; peer != nil && peer.Receives != nil && (peer.Receives.posts == 0 || reliable && peer.Receives.claims.Len() == 0) {
+	if peer := all.qps[to]; peer != nil && peer.Receives != nil && (peer.Receives.posts == 0 || reliable && peer.Receives.claims.Len() == 0) {
 		q.errorf(report.NoReceive, c.posted(), place{}, "%v is posted before its receive, and would not be sent again", c)
 	}
 }
 
 // Wait returns how long the request that has so many unfinished ones ahead of it must still wait, or 0.
 func (q *QP) Wait(ahead int) time.Duration {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	c := *q.sends.At(q.sends.Head() + uint32(ahead))
-	unpolled := c.polls == process.polls && c.limit > c.since
+	unpolled := c.polls == all.polls && c.limit > c.since
 	if c.started || q.hurried || c.due == c.since && !unpolled {
 		return 0
 	}
@@ -85,17 +92,27 @@ func (q *QP) Wait(ahead int) time.Duration {
 		until = max(until, c.limit)
 	}
 	if unpolled && now >= until {
-		process.spend(c.since, now)
+		all.spend(c.since, now)
+		q.markSleeper(c)
 	} else if unpolled && !q.waiting {
-		q.waiting, process.waiting = true, append(process.waiting, q)
+		q.waiting, all.waiting = true, append(all.waiting, q)
 	}
 	return max(0, until-now)
 }
 
+// markSleeper follows a request's wait for a poll that has not come.
+func (q *QP) markSleeper(c *Claim) {
+	if c.thread != 0 && sleepsLong(c.thread) {
+		for other := range q.unstarted() {
+			other.slept = other.thread == c.thread
+		}
+	}
+}
+
 // Start comes after that, each time that the request is sent from its first byte.
 func (q *QP) Start(ahead int) {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	c := *q.sends.At(q.sends.Head() + uint32(ahead))
 	if c.role == source {
 		for i := range c.uses {
@@ -116,16 +133,16 @@ func (q *QP) Start(ahead int) {
 // foreign counts what the process has heard, less what this QP has sent to it. If the peer is in
 // the process, it also counts the receives that have been polled there.
 func (q *QP) foreign() (heard, peerShown uint64) {
-	if peer := process.qps[q.peer]; peer != nil {
-		return process.heard - peer.arrivals, peer.shown
+	if peer := all.qps[q.peer]; peer != nil {
+		return all.heard - peer.arrivals, peer.shown
 	}
-	return process.heard, 0
+	return all.heard, 0
 }
 
 // Finished hears of the end of each request, in order. It returns the tag for its completion, if it has one.
 func (q *QP) Finished(status verbs.Status) *Claim {
-	process.Lock()
-	defer process.Unlock()
+	all.Lock()
+	defer all.Unlock()
 	c := *q.sends.Pop()
 	c.status = status
 	switch {
@@ -156,17 +173,20 @@ func (c *Claim) keyGone() bool {
 	return false
 }
 
-// judgeReuse looks at a send buffer as its completion is polled. The peer may have answered by other means than
-// RDMA, unless it is in this process and has not polled the message yet.
-func (c *Claim) judgeReuse() {
-	const text = "the buffer of %v changed before its completion was polled, and the peer had not answered"
+// judgeUnpolled judges a send that has left, and whose completion has not been polled, if the program has done a deed. The peer may
+// have answered by other means than RDMA, unless the program has only slept, or the peer is in this process and has not polled the message.
+func (c *Claim) judgeUnpolled(rule report.Rule, where place, deed string, done func() bool) {
 	q := c.qp
-	if heard, peerShown := q.foreign(); c.excused || heard != c.heard || peerShown != c.peerShown || !q.live || !q.connected() || !c.changed() {
+	if c.role != source || !c.signaled || c.excused || !q.live || !q.connected() {
+		return
+	} else if heard, peerShown := q.foreign(); heard != c.heard || peerShown != c.peerShown || !done() {
 		return
 	}
-	if process.qps[q.peer] != nil && c.op != verbs.OpWrite && c.op != verbs.OpWriteImm {
-		q.errorf(report.SendBuffer, c.posted(), place{}, text, c)
+	text := deed + " before its completion has been polled, and the peer has not answered"
+	if c.slept || all.qps[q.peer] != nil && c.op != verbs.OpWrite && c.op != verbs.OpWriteImm {
+		q.errorf(rule, c.posted(), where, text, c)
 	} else {
-		q.warnf(report.SendBuffer, c.posted(), place{}, text+" by RDMA", c)
+		q.warnf(rule, c.posted(), where, text+" by RDMA", c)
 	}
+	c.excused = true
 }

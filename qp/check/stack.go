@@ -50,24 +50,34 @@ func stackOfHit(h *watchpoint.Hit) *Stack {
 	return Intern(&Stack{uintptr(h.PC)})
 }
 
-// stringCode remembers the answers of inStringCode.
-var stringCode = map[uintptr]bool{}
+// isOurCopy reports whether a hit is in a copy that tcpverbs has called.
+func isOurCopy(h *watchpoint.Hit) bool {
+	if f := runtime.FuncForPC(uintptr(h.PC)); f != nil {
+		caller, _ := runtime.CallersFrames([]uintptr{uintptr(h.Stack)}).Next()
+		return f.Name() == "runtime.memmove" && isOurs(caller)
+	}
+	return inStringCode(uintptr(h.PC)) && strings.HasPrefix(moduleAt(uintptr(h.Stack)), "libibverbs.so")
+}
+
+// modules remembers the answers of moduleAt.
+var modules = map[uintptr]string{}
+
+func moduleAt(pc uintptr) string {
+	name, known := modules[pc]
+	if !known {
+		name = filepath.Base(locate([]uintptr{pc})[0].Module)
+		modules[pc] = name
+	}
+	return name
+}
 
 // inStringCode reports whether an instruction may be libc's or the Go runtime's.
 func inStringCode(pc uintptr) bool {
-	is, known := stringCode[pc]
-	if known {
-		return is
-	}
 	if f := runtime.FuncForPC(pc); f != nil {
 		file, _ := f.FileLine(pc)
-		is = filepath.Ext(file) == ".s" && f.Name() != "runtime.memmove"
-	} else {
-		name := filepath.Base(locate([]uintptr{pc})[0].Module)
-		is = strings.HasPrefix(name, "libc.so") || strings.HasPrefix(name, "libc-")
+		return filepath.Ext(file) == ".s" && f.Name() != "runtime.memmove"
 	}
-	stringCode[pc] = is
-	return is
+	return strings.HasPrefix(moduleAt(pc), "libc.so") || strings.HasPrefix(moduleAt(pc), "libc-")
 }
 
 // frames returns the program's own.
@@ -81,9 +91,9 @@ func (s *Stack) frames() (frames []report.Frame) {
 	} else if runtime.FuncForPC(pcs[0]) == nil {
 		return locate(pcs)
 	}
-	for all, more := runtime.CallersFrames(pcs), true; more; {
+	for calls, more := runtime.CallersFrames(pcs), true; more; {
 		var f runtime.Frame
-		f, more = all.Next()
+		f, more = calls.Next()
 		if strings.HasPrefix(f.Function, "testing.") || f.Function == "runtime.main" || f.Function == "runtime.goexit" {
 			break
 		} else if frames != nil || !isOurs(f) {
@@ -104,7 +114,7 @@ func locate(pcs []uintptr) []report.Frame {
 	for i, pc := range pcs {
 		frames[i].Offset = uint64(pc)
 	}
-	maps, _ := fds.ReadFile("/proc/self/maps") // without it the bare addresses stay
+	maps, _ := fds.ReadFile("/proc/thread-self/maps") // without it the bare addresses stay
 	for line := range strings.Lines(string(maps)) {
 		var start, end, offset uintptr
 		var rights string

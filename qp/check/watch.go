@@ -28,15 +28,15 @@ func (c *Claim) watchAt(thread int, offset uint32) *watch {
 	if thread == 0 || span.Direct() == nil || !watchpoint.Available() {
 		return nil
 	}
-	if len(process.watches) == watchpoint.PerThread {
-		process.watches[1].stop()
+	if len(all.watches) == watchpoint.PerThread {
+		all.watches[1].stop()
 	}
 	size := min(1<<bits.TrailingZeros(uint(span.Addr())|wordSize), 1<<(bits.Len32(sge.Length)-1))
 	w := &watch{claim: c, thread: thread, point: watchpoint.Set(thread, span.Addr(), size), addr: span.Addr(), start: offset, end: offset + uint32(size)}
 	if w.point == nil {
 		return nil
 	}
-	process.watches = append(process.watches, w)
+	all.watches = append(all.watches, w)
 	return w
 }
 
@@ -44,7 +44,7 @@ func (c *Claim) watchAt(thread int, offset uint32) *watch {
 func (c *Claim) watchStart(thread int, offset uint32) {
 	for i := range c.uses {
 		a := c.uses[i].area
-		if a == nil || a.scratch || a.newest[source] != nil || len(process.areas.overlapping(a.extent)) > 1 {
+		if a == nil || a.scratch || a.newest[source] != nil || len(all.areas.overlapping(a.extent)) > 1 {
 			return
 		}
 	}
@@ -59,7 +59,7 @@ func (w *watch) stop() {
 	w.hits = slices.Clone(w.point.Hits())
 	w.point.Close()
 	w.point = nil
-	process.watches = slices.DeleteFunc(process.watches, func(other *watch) bool { return other == w })
+	all.watches = slices.DeleteFunc(all.watches, func(other *watch) bool { return other == w })
 }
 
 // unwatch stops watching, since the device is about to use the memory. What the program has done so far still counts.
@@ -69,22 +69,27 @@ func (c *Claim) unwatch() {
 }
 
 func noticeHits() {
-	for _, w := range process.watches {
+	for _, w := range all.watches {
 		if w.hitAt == 0 && len(w.point.Hits()) > 0 {
-			w.hitAt = process.polls + 1
+			w.hitAt = all.polls + 1
 		}
 	}
 }
 
 // meant returns the first hit that is surely meant for the buffer, or nil. Functions on strings
-// read past the end of a neighbour, so theirs count only if an argument is the buffer itself.
+// read past the end of a neighbour, so theirs count only if an argument points at the word.
 func (w *watch) meant() *watchpoint.Hit {
 	for i := range w.hits {
-		if h := &w.hits[i]; !inStringCode(uintptr(h.PC)) || slices.Contains(h.Args[:], uint64(w.addr)) {
+		if h := &w.hits[i]; !inStringCode(uintptr(h.PC)) || slices.ContainsFunc(h.Args[:], func(arg uint64) bool { return arg-uint64(w.addr) < uint64(w.end-w.start) }) {
 			return h
 		}
 	}
 	return nil
+}
+
+// copiedInline reports whether a hit is our own copy of inline data: one buffer serves for the question and its answer.
+func (w *watch) copiedInline(h watchpoint.Hit) bool {
+	return h.Args[0] == uint64(w.addr) && isOurCopy(&h)
 }
 
 // judgeWatch judges the hits before a message has landed.
@@ -94,11 +99,14 @@ func (c *Claim) judgeWatch() {
 	c.unwatch()
 	c.first = nil
 	switch {
-	case w == nil, w.start >= c.length:
+	case w == nil:
+	case slices.ContainsFunc(w.hits, w.copiedInline):
+		c.excused = true
+	case w.start >= c.length:
 	case w.end+wordSize <= c.length:
 		c.touched(w.meant())
 	// It is at the end, on which a program may spin. But then it would have looked again between its polls.
-	case len(w.hits) <= fewHits && w.hitAt != 0 && process.polls >= w.hitAt+manyPolls && c.landsAt > c.checker.Now():
+	case len(w.hits) <= fewHits && w.hitAt != 0 && all.polls >= w.hitAt+manyPolls && c.landsAt > c.checker.Now():
 		c.touched(w.meant())
 	}
 }
@@ -112,21 +120,23 @@ func (c *Claim) touched(h *watchpoint.Hit) {
 
 // landWatched lands bytes whose completion is not being polled, and watches on. A program
 // may use them once it has seen their end arrive, but not because it has slept.
-func (c *Claim) landWatched() {
+func (c *Claim) landWatched(alone bool) {
 	w := c.first
-	if w == nil || w.end+wordSize > c.length {
+	if w == nil || w.end+wordSize > c.length || !alone || (w.addr+uintptr(c.length-w.start))%wordSize != 0 { // one watchpoint must cover the end
 		c.land()
 		return
 	}
 	c.landThen(func() {
-		if c.last = c.watchAt(w.thread, c.length-1); c.last == nil {
+		c.last = c.watchAt(w.thread, c.length-wordSize)
+		if c.last == nil {
 			return
 		}
-		if c.first = c.watchAt(w.thread, w.start); c.first == nil {
+		c.first = c.watchAt(w.thread, w.start)
+		if c.first == nil {
 			c.last.stop()
 			return
 		}
-		c.first.heard = process.heard
+		c.first.heard = all.heard
 	})
 }
 
@@ -135,10 +145,10 @@ func (c *Claim) judgeAfterLanding() {
 	if first == nil || last == nil {
 		return
 	}
-	intact := first.point != nil && last.point != nil && first.heard == process.heard
+	intact := first.point != nil && last.point != nil && first.heard == all.heard
 	c.unwatch()
 	c.first, c.last = nil, nil
-	if h := first.meant(); intact && h != nil && (len(last.hits) == 0 || last.hits[0].Time > h.Time || inStringCode(uintptr(last.hits[0].PC))) {
+	if h, spin := first.meant(), last.meant(); intact && h != nil && (spin == nil || spin.Time > h.Time) {
 		c.touched(h)
 	}
 }

@@ -62,6 +62,11 @@ func (w *SendWQE) SRQN() *uint32 {
 // Dest returns where a datagram goes.
 func (w *SendWQE) Dest() *verbs.Dest { return (*verbs.Dest)(unsafe.Pointer(&w.Addr)) }
 
+// Handle returns the low bits of the number of a datagram's address handle, which C puts after its Dest.
+func (w *SendWQE) Handle() uint8 {
+	return *(*uint8)(unsafe.Add(unsafe.Pointer(&w.Dest().SGIDIndex), 1))
+}
+
 // Send is a send queue. The engine has taken the requests before Tail, and finished those before Head.
 type Send struct {
 	ring

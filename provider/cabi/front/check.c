@@ -30,13 +30,14 @@ static inline __attribute__((always_inline)) void note(struct ibv_context *conte
 	if (place->address != address)
 		*place = (struct place){ .address = address };
 	if (depth == POST_DEPTH && place->posts >= OFTEN) {
+		stack[1] = address;
 		stack[2] = place->framed >= OFTEN / 2 ? caller : NULL;
 	} else {
-		backtrace(stack, 1 + depth); /* which finds nothing without libgcc_s */
+		if (backtrace(stack, 1 + depth) < 2) /* there is no libgcc_s */
+			stack[1] = address;
 		place->framed += caller && caller == stack[2];
 		place->posts++;
 	}
-	stack[1] = address;
 	tv_hot_call(context, TV_NOTE_STACK, stack + 1, NULL);
 	errno = saved;
 }

@@ -38,11 +38,11 @@ func (l *List) Add(r report.Report) *Finding {
 	key := fmt.Sprint(r.Rule, r.Warning)
 	for i := range r.Places {
 		p := &r.Places[i]
-		if p.Frames = programs(l.explain(p.Frames)); len(p.Frames) > 0 {
-			key += "\n" + p.Frames[0].String()
-		}
+		p.Frames = programs(l.explain(p.Frames))
+		key += fmt.Sprintln(p.Frames[:min(len(p.Frames), 2)]) // the first is often in a helper that makes every post
 	}
-	if r.Places = slices.DeleteFunc(r.Places, func(p report.Place) bool { return len(p.Frames) == 0 }); len(r.Places) == 0 {
+	r.Places = slices.DeleteFunc(r.Places, func(p report.Place) bool { return len(p.Frames) == 0 })
+	if len(r.Places) == 0 {
 		key += r.Command + number.ReplaceAllString(r.Message, "")
 	}
 	if f := l.known[key]; f != nil {
@@ -75,7 +75,7 @@ func programs(frames []report.Frame) []report.Frame {
 	in := func(f report.Frame, libraries ...string) bool {
 		return slices.ContainsFunc(libraries, func(name string) bool { return strings.HasPrefix(filepath.Base(f.Module), name) })
 	}
-	for len(frames) > 0 && (in(frames[0], "libibverbs.so") || len(frames) > 1 &&
+	for len(frames) > 0 && (in(frames[0], "libibverbs.so", "libasan") || len(frames) > 1 &&
 		(in(frames[0], "librdmacm") || header.MatchString(frames[0].File) || frames[0].File == "" && inline.MatchString(frames[0].Function))) {
 		frames = frames[1:]
 	}
