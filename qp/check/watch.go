@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/tcpverbs/tcpverbs/internal/watchpoint"
+	"github.com/tcpverbs/tcpverbs/verbs"
 )
 
 // This file finds a program that reads a buffer too soon, or writes what was there already. A watchpoint on its first
@@ -105,6 +106,7 @@ func (c *Claim) judgeWatch() {
 	case w.start >= c.length:
 	case w.end+wordSize <= c.length:
 		c.touched(w.meant())
+	case c.op == verbs.OpRead && c.receives == nil: // programs wait for a short read by looking now and then
 	// It is at the end, on which a program may spin. But then it would have looked again between its polls.
 	case len(w.hits) <= fewHits && w.hitAt != 0 && all.polls >= w.hitAt+manyPolls && c.landsAt > c.checker.Now():
 		c.touched(w.meant())
