@@ -5,3 +5,8 @@ package shmbind
 //
 //go:noescape
 func copyLines(to, from []byte)
+
+// streamLines is copyLines that writes to memory, past the caches.
+//
+//go:noescape
+func streamLines(to, from []byte)

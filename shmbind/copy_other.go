@@ -3,3 +3,5 @@
 package shmbind
 
 func copyLines(to, from []byte) { copy(to, from) }
+
+func streamLines(to, from []byte) { copy(to, from) }

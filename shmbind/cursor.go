@@ -36,7 +36,7 @@ func (c *cursor) gap() uint64 {
 }
 
 // read fills the start of p, which follows the gap. It stops before a long part that needs another.
-func (c *cursor) read(p []byte) (n int) {
+func (c *cursor) read(p []byte, lines *copier) (n int) {
 	for n < len(p) && !c.done() {
 		to, from := p[n:], c.front()
 		from = from[:min(len(from), len(to))]
@@ -48,7 +48,7 @@ func (c *cursor) read(p []byte) (n int) {
 		default:
 			start, end := -intoLine(from)&(cacheLine-1), len(from)-(intoLine(from)+len(from))%cacheLine
 			copy(to, from[:start])
-			copyLines(to[start:end], from[start:end])
+			lines.copy(to[start:end], from[start:end])
 			copy(to[end:], from[end:])
 		}
 		c.skip(len(from))

@@ -21,6 +21,8 @@ type writer struct {
 
 	trimmed, looked uint64 // the tail when Trim last gave memory back, and when it last looked
 	grown           bool
+
+	lines copier
 }
 
 // Send implements link.Sender.
@@ -79,7 +81,7 @@ func (l *Link) gather(c *cursor, sent *int) unix.Errno {
 			return unix.EAGAIN
 		}
 		gap := c.gap()
-		n := c.read(bytesAt(l.out, l.tail+headerSize, room)[gap:])
+		n := c.read(bytesAt(l.out, l.tail+headerSize, room)[gap:], &l.lines)
 		l.commit(gap, uint64(n))
 		*sent += n
 	}
