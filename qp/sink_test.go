@@ -20,7 +20,7 @@ func TestSinkStoresWholeWords(t *testing.T) {
 		span.IOVA = rapid.Uint64Range(0, 9).Draw(t, "iova")
 		region, err := domain.Register(span, verbs.AccessLocalWrite)
 		require.NoError(t, err)
-		var s Sink
+		s := Sink{steps: steps{q: new(QP)}}
 		require.True(t, s.begin(&mem.User{Domain: domain}, []verbs.SGE{{Addr: span.IOVA, Length: uint32(total), LKey: region.Key()}}, uint32(total), verbs.AccessLocalWrite))
 		for done := 0; done < total; {
 			size := rapid.IntRange(1, min(total-done, 50)).Draw(t, "piece")
