@@ -81,6 +81,7 @@ type packets struct {
 	source    verbs.GID // of the last datagram sent, and its index
 	index     uint8
 	admitted  verbs.GID // the last to send one
+	ended     bool      // by ERR or RESET, and has not been in RTR since
 }
 
 // usePackets gives a new QP that transport.
@@ -113,10 +114,19 @@ func (p *packets) kick(g *progress.Group) {
 	}
 }
 
+// begin drops what has come since the last connection ended, as a card would have at once. Its PSNs may be used again.
+func (p *packets) begin() {
+	if p.ended {
+		p.link.Discard()
+	}
+	p.ended = false
+}
+
 func (p *packets) end(g *progress.Group) {
-	if p.connected != nil && !p.conn.Closed() {
+	if p.connected != nil && !p.conn.Closed() && !p.ended {
 		p.link.Send(g.Collect(p.connected.Farewell))
 	}
+	p.ended = true
 }
 
 func (p *packets) close(g *progress.Group) { g.Abort(&p.conn) }

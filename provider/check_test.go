@@ -97,7 +97,7 @@ func TestRightTrafficPassesTheCheck(t *testing.T) {
 	const slots, slotSize = 16, 256 << 10
 	for name, tune := range map[string]func(pair.Config) pair.Config{
 		"default": func(c pair.Config) pair.Config { return c },
-		"roce":    pair.OnRoCE,
+		"roce":    func(c pair.Config) pair.Config { return roceConfig(t, c) },
 		"lanes": func(c pair.Config) pair.Config {
 			c.Options = append(c.Options, provider.WithLocal("tcp"), provider.WithLanes(3), provider.WithFaults("reset:every=97"))
 			return c

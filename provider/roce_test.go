@@ -84,3 +84,25 @@ func TestWhatRoCERefuses(t *testing.T) {
 	a.Post(a.Request(verbs.OpSend, b, 4097))
 	a.Sent(verbs.LocLenErr)
 }
+
+// A card drops what comes for a QP in ERR. If it waited in our socket, a stale NAK would fail the next request with its PSN.
+func TestRoCEQPsThatAreResetHearNothingOld(t *testing.T) {
+	a, b := tuned(t, roceConfig(t, pair.Config{}), func(_, _ *verbs.QPAttr) {})
+	for i := range 300 {
+		b.PostRecv(0, 0, 1)
+		a.Post(a.Request(verbs.OpSend, b, 2))
+		for a.SendCQ.Poll(make([]verbs.WC, 1)) == 0 { // spinning keeps the background thread from reading
+			b.RecvCQ.Poll(nil)
+		}
+		for _, ends := range [][2]*pair.End{{b, a}, {a, b}} {
+			require.NoError(t, ends[0].QP.Modify(verbs.QPAttr{State: verbs.StateReset}, verbs.AttrState))
+			climb(t, ends[0], towards(ends[1]), verbs.StateRTS)
+		}
+		exchange(t, a, b, byte(i))
+		for _, ends := range [][2]*pair.End{{b, a}, {a, b}} {
+			require.NoError(t, ends[0].QP.Modify(verbs.QPAttr{State: verbs.StateReset}, verbs.AttrState))
+		}
+		climb(t, a, towards(b), verbs.StateRTS)
+		climb(t, b, towards(a), verbs.StateRTS)
+	}
+}

@@ -105,6 +105,24 @@ func (l *Link) Unread() bool {
 	return l.filled.Load()
 }
 
+// Discard drops the link's input, with what waits in the socket, unless that is being flooded.
+func (l *Link) Discard() {
+	const mostReads = 256
+	s := l.socket
+	s.reading.Lock()
+	for range mostReads {
+		if _, found := s.read(nil, nil); !found {
+			break
+		}
+	}
+	s.reading.Unlock()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	s.queued.Add(int64(-l.inbox.bytes))
+	l.inbox = inbox{}
+	l.filled.Store(false)
+}
+
 // Room implements link.Peeker.
 func (l *Link) Room() bool { return true }
 
