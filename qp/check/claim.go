@@ -44,7 +44,7 @@ type request struct {
 	afterResult       bool          // a fence makes it wait for a result, which may rightly land in its buffer
 	since, due, limit time.Duration // it waits from the first until the second, and for a poll until the third
 	polls, heard      uint64        // the process's count as it was posted, and what foreign gave as it started
-	peerShown         uint64
+	peerShown         uint64        // likewise; of a datagram, its own QP's as it was posted
 }
 
 // A use is one element of a list.

@@ -38,7 +38,7 @@ func (q *QP) Posted(w *queue.SendWQE, carries, fetches, signaled bool) {
 		c.sumPayload(w)
 	}
 	if q.Type == verbs.UD {
-		c.to = Handle{w.Dest().GID, w.Handle()}
+		c.to, c.peerShown = Handle{w.Dest().GID, w.Handle()}, q.shown
 	} else {
 		c.joinRemote(w)
 	}
@@ -122,6 +122,8 @@ func (q *QP) Start(ahead int) {
 		}
 		if c.afterResult && !c.started {
 			c.takeSums()
+		} else if q.Type == verbs.UD && q.shown != c.peerShown { // UCX takes a request that crosses its own for the answer
+			c.inspectAs(q.warnf)
 		} else if q.Full {
 			c.inspect()
 		}
