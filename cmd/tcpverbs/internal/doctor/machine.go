@@ -165,7 +165,7 @@ func describePeers(s settings.Settings) Finding {
 
 func checkKey(path string) Finding {
 	if path == "" {
-		return ok("key", `none, so traffic is plain text; "tcpverbs keygen" makes one`)
+		return ok("key", `none, so traffic is plain text; "tcpverbs keygen FILE" makes one`)
 	}
 	key, err := secure.Load(path)
 	if err != nil {
