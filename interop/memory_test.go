@@ -93,6 +93,8 @@ func TestOtherAllocators(t *testing.T) {
 func TestWordsDoNotTear(t *testing.T) {
 	program := compile(t, "words.c")
 	onLoopback(t, "words", func(_ *testing.T, h *testenv.Host) { h.Start(h.Verbs(nil, program)).Finish() })
+	h := testenv.Loopback(t) // the check cuts writes into pieces
+	h.Start(h.Verbs([]string{"TCPVERBS_CHECK=1", "TCPVERBS_IGNORE=unfinished"}, program)).Finish()
 }
 
 func TestReceiverThatEndsAtOnceHasAcknowledged(t *testing.T) {

@@ -18,11 +18,19 @@ func (s *Sink) room() []byte {
 	if s.buffer == nil {
 		size := s.total - s.done
 		if size > mem.BufferSize { // the message's end stays in one piece
-			size = min(size-wordSize, mem.BufferSize)
+			size = s.cut(s.done+min(size-wordSize, mem.BufferSize)) - s.done
 		}
 		s.buffer, s.filled = mem.NewBuffer(int(size)), 0
 	}
 	return s.buffer.Bytes[s.filled:]
+}
+
+// cut returns where a copy may end, at or before n. Under check the CPU makes the copies, and must tear no word.
+func (s *Sink) cut(n uint32) uint32 {
+	if s.steps.q.check != nil {
+		return s.boundary(n)
+	}
+	return min(n, s.total-min(s.total, wordSize))
 }
 
 func (s *Sink) stage(p []byte) {
@@ -42,7 +50,7 @@ func (s *Sink) staged(n int) {
 	}
 	s.buffer = nil
 	start := s.done - uint32(s.filled)
-	end := max(start, min(s.done, s.total-min(s.total, wordSize)))
+	end := max(start, s.cut(s.done))
 	pieces := []check.Piece{{Offset: start, Length: end - start}}
 	if s.scatters {
 		pieces = s.steps.q.check.Scatter(pieces[0], s.list[0].Addr+uint64(start))

@@ -197,6 +197,9 @@ func (c *Claim) landThen(beforeEnd func()) {
 	}
 	bytes := *c.shadow
 	body := len(bytes) - min(len(bytes), wordSize)
+	if span, _ := c.user.Resolve(c.at(body), 0); span.Addr() != 0 { // no word is torn
+		body -= min(body, int(span.Misalignment()))
+	}
 	c.store(0, bytes[:body])
 	beforeEnd()
 	c.store(body, bytes[body:])
