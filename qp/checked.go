@@ -65,7 +65,8 @@ func (q *QP) notePosts() {
 // lingers reports whether the request at next must wait before it is sent.
 func (r *Requester) lingers() bool {
 	wait := r.q.check.Wait(int(r.next - r.sq.Head()))
-	if r.q.probe.lingering = wait > 0; wait > 0 {
+	r.q.probe.lingering = wait > 0
+	if wait > 0 {
 		r.pause(delayed, wait)
 	}
 	return wait > 0
@@ -107,7 +108,8 @@ func (q *QP) Hurry(how string) bool {
 // awaitPoll follows a completion whose bytes may wait for it to be polled.
 func (q *QP) awaitPoll() {
 	if p := q.probe; p.landsAt == 0 && q.check.Full {
-		if p.landsAt = q.check.Due(); p.landsAt != 0 {
+		p.landsAt = q.check.Due()
+		if p.landsAt != 0 {
 			q.setTimer()
 		}
 	}

@@ -49,7 +49,8 @@ func (c *CQ) expect(claim *Claim) {
 	if c == nil || !claim.signaled {
 		return
 	}
-	if c.expected++; c.expected > c.queue.Size() {
+	c.expected++
+	if c.expected > c.queue.Size() {
 		c.checker.errorf(report.CQOverrun, claim.posted(), place{}, "with %v, more signalled requests are unpolled than the %d entries of their CQ", claim, c.queue.Size())
 	}
 }

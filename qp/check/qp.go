@@ -193,7 +193,7 @@ func (q *QP) Failed(err error, ofOldest bool) {
 	}
 }
 
-// Blame reports misuse by the newest request.
+// Blame reports misuse of the QP by the verb that this thread is in.
 func (q *QP) Blame(rule report.Rule, what error) {
 	all.Lock()
 	defer all.Unlock()

@@ -12,7 +12,6 @@ import (
 // word does that. There are few, so they go to the newest of a sample of buffers, and to the oldest.
 
 type watch struct {
-	claim      *Claim
 	thread     int
 	point      *watchpoint.Point // or nil, once another buffer has taken it
 	addr       uintptr
@@ -33,7 +32,7 @@ func (c *Claim) watchAt(thread int, offset uint32) *watch {
 		all.watches[1].stop()
 	}
 	size := min(1<<bits.TrailingZeros(uint(span.Addr())|wordSize), 1<<(bits.Len32(sge.Length)-1))
-	w := &watch{claim: c, thread: thread, point: watchpoint.Set(thread, span.Addr(), size), addr: span.Addr(), start: offset, end: offset + uint32(size)}
+	w := &watch{thread: thread, point: watchpoint.Set(thread, span.Addr(), size), addr: span.Addr(), start: offset, end: offset + uint32(size)}
 	if w.point == nil {
 		return nil
 	}
@@ -106,7 +105,7 @@ func (c *Claim) judgeWatch() {
 	case w.start >= c.length:
 	case w.end+wordSize <= c.length:
 		c.touched(w.meant())
-	case c.op == verbs.OpRead && c.receives == nil: // programs wait for a short read by looking now and then
+	case c.op == verbs.OpRead: // programs wait for a short read by looking now and then
 	// It is at the end, on which a program may spin. But then it would have looked again between its polls.
 	case len(w.hits) <= fewHits && w.hitAt != 0 && all.polls >= w.hitAt+manyPolls && c.landsAt > c.checker.Now():
 		c.touched(w.meant())
